@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.24)
+project(cpu_ops LANGUAGES CXX)
+
+option(CPU_OPS_TORCH "Build the torch extension" ON)
+option(CPU_OPS_TESTS "Build the kernel tests, which need no torch" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# Only an explicit fma() may fuse, or a result would depend on how its loop was compiled.
+add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
+
+add_subdirectory(csrc)
+if(CPU_OPS_TESTS)
+  add_subdirectory(tests/kernels)
+endif()

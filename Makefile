@@ -1,0 +1,38 @@
+# Each target does its own set-up, into .venv. It takes Python 3.10 or later and a C++20 compiler.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 8000
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+INSTALL := .venv/bin/uv pip install --python .venv/bin/python --compile-bytecode
+
+.PHONY: install serve test lint
+
+install: .venv/.installed
+
+serve: install
+	VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=$(if $(filter Darwin,$(shell uname)),lo0,lo) \
+		.venv/bin/vllm serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(ARGS)
+
+test: install
+	.venv/bin/pytest $(ARGS)
+
+lint: install
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/clang-format --dry-run --Werror $$(find csrc tests -name '*.h' -o -name '*.cpp')
+	.venv/bin/mypy
+	find csrc -name '*.cpp' | xargs -P $$(getconf _NPROCESSORS_ONLN) -n 1 .venv/bin/clang-tidy --quiet -p build/extension
+
+.venv/bin/uv:
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet uv
+
+.venv/.dependencies: pyproject.toml | .venv/bin/uv
+	$(INSTALL) --requirements pyproject.toml --extra vllm --extra plot --extra dev
+	touch $@
+
+# Editable, and built against the torch that is already there.
+.venv/.installed: .venv/.dependencies CMakeLists.txt $(shell find csrc)
+	$(INSTALL) --no-deps --no-build-isolation --reinstall --config-settings build-dir=build/extension --editable .
+	touch $@

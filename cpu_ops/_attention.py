@@ -1,0 +1,116 @@
+"""Attention, over a paged KV cache or over dense tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cpu_ops._library import FLOAT_DTYPES, fake, ops
+
+BLOCK_MULTIPLE = 16
+MAX_HEAD_SIZE = 576
+
+
+def allocate_kv_cache(
+    num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, dtype: torch.dtype
+) -> Tensor:
+    """An uninitialised cache [num_blocks, num_kv_heads, block_size, 2 * head_size].
+
+    The order inside a block belongs to the active ISA, so fill it with `write_kv_cache` only.
+    """
+    for name, value, valid, expected in (
+        ("num_blocks", num_blocks, num_blocks >= 0, "at least 0"),
+        (
+            "block_size",
+            block_size,
+            block_size > 0 and block_size % BLOCK_MULTIPLE == 0,
+            "a positive multiple of 16",
+        ),
+        ("num_kv_heads", num_kv_heads, num_kv_heads > 0, "at least 1"),
+        ("head_size", head_size, 1 <= head_size <= MAX_HEAD_SIZE, "from 1 to 576"),
+        ("dtype", dtype, dtype in FLOAT_DTYPES, "float32, bfloat16 or float16"),
+    ):
+        if not valid:
+            raise ValueError(f"cpu_ops.allocate_kv_cache: {name} is {value}, but must be {expected}")
+    return torch.empty((num_blocks, num_kv_heads, block_size, 2 * head_size), dtype=dtype, device="cpu")
+
+
+def write_kv_cache(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+    """Stores `key` and `value` [tokens, kv_heads, head_size] in the cache.
+
+    A token's slot is `block * block_size + offset`. A slot of -1 skips the token.
+    """
+    ops.write_kv_cache.default(key, value, kv_cache, slot_mapping)
+
+
+def paged_attention(
+    query: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Attention for a batch that may mix prefill, chunks and decode. A request's queries are its last tokens.
+
+    Args:
+        query: [tokens, heads, head_size]. Tokens past the last request are padding, and give zeros.
+        kv_cache: Holds all keys and values of the requests, those of the queries too.
+        block_table: [requests, blocks], the cache blocks of each request in order.
+        query_start_loc: [requests + 1], where each request's queries start, and where the last ones end.
+        seq_lens: [requests], the tokens that each request has in the cache.
+        scale: Multiplies the dot products. By default `head_size ** -0.5`.
+        causal: A query sees no later token.
+        sliding_window: A query sees `sliding_window - 1` tokens back, and as many ahead if not causal.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        alibi_slopes: [heads]. Adds `slope * (key position - query position)`, after the cap.
+        sinks: [heads], the score of one more token, whose value is zero.
+    """
+    batch = (block_table, query_start_loc, seq_lens)
+    return ops.paged_attention.default(
+        query, kv_cache, *batch, scale, causal, sliding_window, softcap, alibi_slopes, sinks
+    )
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As `torch.nn.functional.scaled_dot_product_attention`, with no dropout. A mask and `is_causal` combine."""
+    return ops.attention.default(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+
+
+@fake("write_kv_cache", returns_floats=False)
+def _(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+    return None
+
+
+@fake("paged_attention")
+def _(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return query.new_empty(query.shape)
+
+
+@fake("attention")
+def _(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    key_batch = (*key.shape[:-3], 1) if enable_gqa and key.dim() > 2 else key.shape[:-2]
+    return query.new_empty((*torch.broadcast_shapes(query.shape[:-2], key_batch), *query.shape[-2:]))

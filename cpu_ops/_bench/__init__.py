@@ -1,0 +1,1 @@
+"""Kernels beside the measured limits of this machine, and beside their peers."""

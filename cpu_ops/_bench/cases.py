@@ -1,0 +1,88 @@
+"""What is measured. Cases are made one at a time, since each holds several times the cache in memory."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+import cpu_ops
+from cpu_ops._bench.measure import Case, cycling, pool_bytes
+from cpu_ops._samples import PagedBatch
+
+ROWS = (1, 2, 4, 8, 16, 64, 512)
+
+# [N, K], with Q, K and V merged, and gate and up, as vLLM has them.
+LAYERS = {
+    "granite-3.3-2b qkv": (3072, 2048),
+    "granite-3.3-2b out": (2048, 2048),
+    "granite-3.3-2b gate+up": (16384, 2048),
+    "granite-3.3-2b down": (2048, 8192),
+    "SmolLM2-360M qkv": (1600, 960),
+    "SmolLM2-360M out": (960, 960),
+    "SmolLM2-360M gate+up": (5120, 960),
+    "SmolLM2-360M down": (960, 2560),
+}
+
+HEADS, KV_HEADS, BLOCK_SIZE = 32, 8, 128
+
+# (head size, requests, queries of each, context of each)
+ATTENTION = [
+    (size, *batch) for batch in ((16, 1, 2048), (1, 1, 16384), (1, 2048, 2048)) for size in (64, 128)
+]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _copies(nbytes: int) -> range:
+    return range(max(2, -(-pool_bytes() // nbytes)))
+
+
+def linear_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int]) -> Iterator[Case]:
+    for label in layers:
+        columns, depth = LAYERS[label]
+        weight = torch.randn(columns, depth, dtype=dtype)
+        transposed = weight.T.contiguous().T
+        pools = {
+            "packed": [cpu_ops.pack_weight(weight) for _ in _copies(weight.nbytes)],
+            "plain": [weight.clone() for _ in _copies(weight.nbytes)],
+            "transposed": [transposed.clone() for _ in _copies(weight.nbytes)],
+        }
+        for count in rows:
+            x = torch.randn(count, depth, dtype=dtype)
+            yield Case(
+                table=f"Linear, {dtype_name(dtype)}",
+                label=label,
+                rows=count,
+                flops=2 * count * columns * depth,
+                bytes=weight.nbytes + count * (columns + depth) * dtype.itemsize,
+                ours={name: cycling(partial(cpu_ops.linear, x), pool) for name, pool in pools.items()},
+                peers={"PyTorch": cycling(partial(F.linear, x), pools["plain"])},
+            )
+
+
+def attention_case(dtype: torch.dtype, head_size: int, requests: int, queries: int, context: int) -> Case:
+    batch = PagedBatch([(queries, context)] * requests, HEADS, KV_HEADS, head_size, dtype, BLOCK_SIZE)
+    query, key, value = (
+        torch.stack(x).transpose(1, 2).contiguous() for x in (batch.queries, batch.keys, batch.values)
+    )
+    copies = _copies(batch.cache.nbytes)
+    dense = [(query, key.clone(), value.clone()) for _ in copies]
+    options = {"is_causal": queries > 1, "enable_gqa": True}
+    pairs = queries * context - queries * (queries - 1) // 2
+    return Case(
+        table=f"Attention, {dtype_name(dtype)}, heads {HEADS}/{KV_HEADS}",
+        label=f"{'prefill' if queries > 1 else 'decode'} {requests} x {context}, size {head_size}",
+        flops=4 * requests * pairs * HEADS * head_size,
+        bytes=2 * (key.nbytes + query.nbytes),
+        ours={
+            "paged": cycling(
+                lambda cache: cpu_ops.paged_attention(batch.query, cache, *batch.arguments()[2:]),
+                [batch.cache.clone() for _ in copies],
+            ),
+            "dense": cycling(lambda qkv: cpu_ops.attention(*qkv, **options), dense),
+        },
+        peers={"PyTorch": cycling(lambda qkv: F.scaled_dot_product_attention(*qkv, **options), dense)},
+    )

@@ -1,0 +1,118 @@
+"""Time the kernels beside this machine's roofline and PyTorch."""
+
+import argparse
+import dataclasses
+import importlib.util
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import cpu_ops
+from cpu_ops import _machine, _settings, _threads
+from cpu_ops._bench import cases
+from cpu_ops._bench.measure import Case, Result, Roofline, by_table, mean_shares, measure
+from cpu_ops._cli.output import print_json, print_table, progress
+from cpu_ops._library import FLOAT_DTYPES
+
+_DTYPES = {cases.dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--only", choices=["linear", "attention"], help="run one kind of kernel")
+    parser.add_argument("--dtype", nargs="+", choices=_DTYPES, default=["bfloat16"], help="default: bfloat16")
+    parser.add_argument(
+        "--rows", nargs="+", type=_positive, default=cases.ROWS, metavar="M", help="rows of linear layers"
+    )
+    parser.add_argument("--rounds", type=_positive, default=5, help="samples of each case (default: 5)")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="also draw the results, to a new .png, .svg or .pdf file"
+    )
+
+
+def _check_plot(path: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib; install it, or cpu-ops with the `plot` extra")
+    if path.suffix not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot is {path}, but must end in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise ValueError(f"--plot is {path}, but there is no folder {path.parent}")
+    if path.exists():
+        raise ValueError(f"--plot is {path}, which exists; remove it or choose another name")
+
+
+def _measure(arguments: argparse.Namespace) -> list[Result]:
+    layers = [] if arguments.only == "attention" else list(cases.LAYERS)
+    batches = [] if arguments.only == "linear" else cases.ATTENTION
+
+    def all_cases() -> Iterator[Case]:
+        for name in arguments.dtype:
+            yield from cases.linear_cases(_DTYPES[name], layers, arguments.rows)
+            yield from (cases.attention_case(_DTYPES[name], *batch) for batch in batches)
+
+    roofline = Roofline()
+    total = len(arguments.dtype) * (len(layers) * len(arguments.rows) + len(batches))
+    with torch.inference_mode():
+        return [
+            measure(case, roofline, arguments.rounds) for case in progress(all_cases(), total, "Measuring")
+        ]
+
+
+def _print_tables(results: list[Result]) -> None:
+    for title, table in by_table(results).items():
+        variants, peers = list(table[0].shares), list(table[0].peer_seconds)
+        rows = []
+        for result in table:
+            seconds = result.seconds[variants[0]]
+            rows.append(
+                (
+                    result.label + (f", M = {result.rows}" if result.rows else ""),
+                    f"{result.flops / seconds / 1e9:.1f}",
+                    f"{result.bytes / seconds / 1e9:.1f}",
+                    *(f"{result.shares[name]:.0%}" for name in variants),
+                    *(f"{result.peer_seconds[name] / seconds:.2f}x" for name in peers),
+                )
+            )
+        rows.append(("Geometric mean", "", "", *(f"{share:.0%}" for share in mean_shares(table).values())))
+        header = ("", "GFLOP/s", "GB/s", *variants, *(f"over {name}" for name in peers))
+        print_table(rows, header, f"{title}: shares of the roofline; rates and ratios are for {variants[0]}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.plot:
+        _check_plot(arguments.plot)
+    isa, cores, machine = cpu_ops.active_isa(), _machine.cores(_machine.allowed_cpus()), _machine.cpu_name()
+    if not _settings.openmp_binds_threads():  # Otherwise this thread is already confined to one core.
+        torch.set_num_threads(_threads.count(cores))
+    _threads.bind(cores)
+
+    results = _measure(arguments)
+    gflops = statistics.median(result.peak_gflops for result in results)
+    gbps = statistics.median(result.peak_gbps for result in results)
+    summary = f"{machine}, {torch.get_num_threads()} threads, {isa}: {gflops:.0f} GFLOP/s, {gbps:.1f} GB/s"
+    if arguments.json:
+        print_json(
+            {
+                "cpu": machine,
+                "threads": torch.get_num_threads(),
+                "isa": isa,
+                "roofline": {"gflops": gflops, "gbps": gbps},
+                "mean_shares": {title: mean_shares(table) for title, table in by_table(results).items()},
+                "results": [dataclasses.asdict(result) for result in results],
+            }
+        )
+    else:
+        _print_tables(results)
+        print(f"Roofline of {summary}")
+    if arguments.plot:
+        from cpu_ops._bench.picture import draw
+
+        draw(results, summary, arguments.plot)
+    return 0

@@ -1,0 +1,89 @@
+"""Check this machine's kernels against a float64 reference."""
+
+import argparse
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import cpu_ops
+from cpu_ops import _reference
+from cpu_ops._bench.cases import dtype_name
+from cpu_ops._cli.output import print_json, print_table, progress
+from cpu_ops._library import FLOAT_DTYPES, use_isa
+from cpu_ops._linear import ACTIVATIONS
+from cpu_ops._samples import PagedBatch
+
+
+def _linear(dtype: torch.dtype) -> Iterator[float]:
+    for rows, activation, gated in zip((1, 2, 5, 8, 70), ACTIVATIONS, itertools.cycle((False, True))):
+        x, weight, bias = (torch.randn(shape, dtype=dtype) / 2 for shape in ((rows, 601), (278, 601), (278,)))
+        residual = torch.randn(rows, 139 if gated else 278, dtype=dtype)
+        options: dict[str, Any] = {
+            "activation": activation,
+            "gated": gated,
+            "out_scale": 0.5,
+            "residual": residual,
+        }
+        expected = _reference.linear(x, weight, bias, **options)
+        for form in (cpu_ops.pack_weight(weight), weight, weight.T.contiguous().T):
+            yield expected.error(cpu_ops.linear(x, form, bias, **options))
+
+
+def _paged_attention(dtype: torch.dtype) -> Iterator[float]:
+    variants: list[dict[str, Any]] = [
+        {},
+        {"sliding_window": 50, "softcap": 3.0},
+        {"causal": False, "alibi_slopes": torch.rand(6) / 50, "sinks": torch.randn(6)},
+    ]
+    for head_size, options in zip((128, 64, 40), variants, strict=True):
+        batch = PagedBatch([(1, 1300), (37, 37), (9, 200)], 6, 2, head_size, dtype, block_size=32)
+        yield batch.expected(**options).error(batch.run(**options))
+
+
+def _attention(dtype: torch.dtype) -> Iterator[float]:
+    query, key, value = (torch.randn(2, heads, 150, 64, dtype=dtype) for heads in (4, 2, 2))
+    for mask in (None, torch.rand(150, 150) > 0.3, torch.randn(2, 1, 150, 150, dtype=dtype)):
+        options: dict[str, Any] = {"is_causal": mask is None, "enable_gqa": True}
+        expected = _reference.attention(query, key, value, mask, **options)
+        yield expected.error(cpu_ops.attention(query, key, value, mask, **options))
+
+
+_CHECKS: dict[str, Callable[[torch.dtype], Iterator[float]]] = {
+    "linear": _linear,
+    "paged_attention": _paged_attention,
+    "attention": _attention,
+}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    torch.manual_seed(0)
+    plan = list(itertools.product(cpu_ops.available_isas(), _CHECKS, FLOAT_DTYPES))
+    checks: list[dict[str, Any]] = []
+    for isa, op, dtype in progress(plan, len(plan), "Checking"):
+        with use_isa(isa):
+            error = max(_CHECKS[op](dtype))
+        finite = error if math.isfinite(error) else None
+        checks.append(
+            {"isa": isa, "op": op, "dtype": dtype_name(dtype), "error": finite, "passed": error <= 1}
+        )
+
+    failed = sum(not check["passed"] for check in checks)
+    if arguments.json:
+        print_json({"passed": failed == 0, "checks": checks})
+    else:
+        rows = (
+            (
+                c["isa"],
+                c["op"],
+                c["dtype"],
+                "ok" if c["passed"] else "FAILED",
+                "NaN" if c["error"] is None else f"{c['error']:.2f}",
+            )
+            for c in checks
+        )
+        print_table(rows, ("ISA", "Op", "Dtype", "Result", "Error / tolerance"), left=4)
+        print(f"{len(checks) - failed} passed, {failed} failed")
+    return 1 if failed else 0

@@ -1,0 +1,42 @@
+"""Results go to standard output, and progress to standard error."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+_T = TypeVar("_T")
+
+
+def progress(items: Iterable[_T], total: int, description: str) -> Iterable[_T]:
+    """Draws only between items, so that no thread of its own disturbs a measurement."""
+    console = Console(stderr=True)
+    with Progress(
+        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(description, total=total)
+        for item in items:
+            yield item
+            bar.update(task, advance=1, refresh=True)
+
+
+def print_table(
+    rows: Iterable[Sequence[str]], header: Sequence[str] = (), title: str | None = None, left: int = 1
+) -> None:
+    """The first `left` columns are text, and the others numbers."""
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, show_header=bool(header))
+    for i, name in enumerate(header):
+        table.add_column(name, justify="left" if i < left else "right")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, highlight=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))

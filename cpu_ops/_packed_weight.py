@@ -1,0 +1,83 @@
+"""Weights in the order in which the kernels read them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from cpu_ops._library import constant_in_graphs, fake, ops
+
+_PICKLE_FORMAT = 1
+
+
+class PackedWeight:
+    """A weight [N, K] for `linear`, from `pack_weight`. A pickle holds plain values, and packs them on load."""
+
+    def __init__(self, data: Tensor, columns: int, depth: int, dtype: torch.dtype) -> None:
+        self._data = data
+        self._columns = columns
+        self._depth = depth
+        self._dtype = dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self._columns, self._depth))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.numel()
+
+    def unpack(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The weight as it was given, or converted to `dtype`."""
+        return self._rows(torch.arange(self._columns, device="cpu")).to(dtype or self._dtype)
+
+    def _rows(self, indices: Tensor) -> Tensor:
+        return ops._unpack_rows.default(self._data, indices, self._depth, self._dtype)
+
+    def __repr__(self) -> str:
+        return f"PackedWeight(shape={list(self.shape)}, dtype={self._dtype})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": _PICKLE_FORMAT, "weight": self.unpack()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] != _PICKLE_FORMAT:
+            raise ValueError(
+                f"this PackedWeight was saved in format {state['format']}, "
+                f"but this release reads up to {_PICKLE_FORMAT}; upgrade cpu-ops"
+            )
+        vars(self).update(vars(pack_weight(state["weight"])))
+
+
+# Pickles name the class by its public path.
+PackedWeight.__module__ = "cpu_ops"
+
+
+def pack_weight(weight: Tensor) -> PackedWeight:
+    """Copies a weight [N, K] into the layout of the active ISA."""
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"cpu_ops.pack_weight: weight is a {type(weight).__name__}, but must be a Tensor")
+    data = ops._pack_weight.default(weight.detach())
+    return PackedWeight(data, weight.shape[0], weight.shape[1], weight.dtype)
+
+
+@constant_in_graphs
+def exported(weight: PackedWeight) -> Tensor:
+    """The plain values, as a constant of the program that is being exported."""
+    with _disable_current_modes():
+        return weight.unpack()
+
+
+@fake("_pack_weight", returns_floats=False)
+def _(weight: Tensor) -> Tensor:
+    return weight.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
+
+
+@fake("_unpack_rows", returns_floats=False)
+def _(weight: Tensor, rows: Tensor, depth: int, dtype: torch.dtype) -> Tensor:
+    return weight.new_empty((rows.shape[0], depth), dtype=dtype)

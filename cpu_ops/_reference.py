@@ -1,0 +1,160 @@
+"""What the ops mean, in plain torch and float64, and how far a kernel may be from it."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_FLOAT32_ROUNDOFF = 2.0**-24
+
+_ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Expected:
+    """An exact result, and the most that float32 arithmetic can move each element before it is rounded."""
+
+    value: Tensor
+    slack: Tensor
+
+    def error(self, actual: Tensor) -> float:
+        """The error as a share of the tolerance: a right result stays at or below 1.
+
+        Each element may be off by its slack and half a step of its dtype. Rounding is unbiased, so the mean error,
+        taken away from zero, must also be small: truncation would pass the first test more often than this one.
+        """
+        if actual.shape != self.value.shape:
+            raise ValueError(f"the result has shape {list(actual.shape)}, not {list(self.value.shape)}")
+        if actual.numel() == 0:
+            return 0.0
+        info = torch.finfo(actual.dtype)
+        half_step = (self.value.abs() + self.slack).clamp(min=info.tiny) * info.eps / 2
+        shares = (actual.double() - self.value) / (self.slack + half_step)
+        bias = (shares * self.value.sign()).mean().abs() / (0.05 + 4 * self.value.unique().numel() ** -0.5)
+        return torch.maximum(shares.abs().max(), bias).nan_to_num(nan=torch.inf).item()
+
+
+def _sum_roundoff(terms: int) -> float:
+    """Bounds a float32 sum's error over the sum of its terms' magnitudes, with room for a few more operations.
+
+    The worst case grows with the length. Roundings of either sign grow with its root, and 2 roots are 6 sigmas.
+    """
+    return (2 * terms**0.5 + 8) * _FLOAT32_ROUNDOFF
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    gated: bool = False,
+    out_scale: float = 1.0,
+    residual: Tensor | None = None,
+) -> Expected:
+    x, weight = x.double(), weight.double()
+    offset = weight.new_zeros(len(weight)) if bias is None else bias.double()
+    sums = x @ weight.T + offset
+    slack = (x.abs() @ weight.abs().T + offset.abs()) * _sum_roundoff(x.shape[-1])
+
+    width = len(weight) // 2 if gated else len(weight)
+    value = _ACTIVATIONS[activation](sums[..., :width])
+    error = 1.2 * slack[..., :width]  # No activation is steeper.
+    if gated:
+        up, up_error = sums[..., width:], slack[..., width:]
+        value, error = value * up, error * (up.abs() + up_error) + value.abs() * up_error
+    value, error = value * out_scale, error * abs(out_scale)
+    if residual is not None:
+        value = value + residual.double()
+    return Expected(value, error + value.abs() * _FLOAT32_ROUNDOFF)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    scale: float | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Expected:
+    """Takes [..., heads, length, head_size]. `bias` is added to the scores, and is -inf where a token is hidden."""
+    query, key, value = query.double(), key.double(), value.double()
+    head_size, length = query.shape[-1], key.shape[-2]
+    scale = head_size**-0.5 if scale is None else scale
+    scores = query @ key.mT * scale
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores + bias
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks.double()[:, None, None])
+    weights = (scores - total).exp().nan_to_num(nan=0.0)
+
+    # An error in a score is a relative error in its weight, and in the sum that all weights are divided by.
+    score_error = query.abs() @ key.abs().mT * abs(scale) * _sum_roundoff(head_size)
+    score_error = score_error + 4 * _FLOAT32_ROUNDOFF * bias.abs().nan_to_num(posinf=0.0)
+    weight_error = weights * (score_error + _sum_roundoff(length))
+    slack = (weight_error + weights * weight_error.sum(-1, keepdim=True)) @ value.abs()
+    return Expected(weights @ value, slack)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Expected:
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    bias = torch.zeros(query.shape[-2], key.shape[-2], dtype=torch.float64)
+    if is_causal:
+        bias = torch.full_like(bias, -torch.inf).triu(1)
+    if attn_mask is not None:
+        bias = torch.where(attn_mask, bias, -torch.inf) if attn_mask.dtype == torch.bool else bias + attn_mask
+    return _attend(query, key, value, bias, scale)
+
+
+def paged_attention(
+    queries: list[Tensor],
+    keys: list[Tensor],
+    values: list[Tensor],
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Expected:
+    """Takes each request's tensors [tokens, heads, head_size], since a cache's layout is not part of the meaning."""
+    results = []
+    for query, key, value in zip(queries, keys, values, strict=True):
+        distance = torch.arange(len(key)) - torch.arange(len(key) - len(query), len(key))[:, None]
+        bias = torch.zeros(distance.shape, dtype=torch.float64)
+        if causal:
+            bias[distance > 0] = -torch.inf
+        if sliding_window is not None:
+            bias[distance.abs() >= sliding_window] = -torch.inf
+        if alibi_slopes is not None:
+            bias = bias + alibi_slopes.double()[:, None, None] * distance
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        results.append(
+            _attend(*(x.transpose(0, 1) for x in (query, key, value)), bias, scale, softcap, sinks)
+        )
+    return Expected(
+        torch.cat([result.value.transpose(0, 1) for result in results]),
+        torch.cat([result.slack.transpose(0, 1) for result in results]),
+    )

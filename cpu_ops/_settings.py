@@ -1,0 +1,44 @@
+"""The environment variables, all of which are read here."""
+
+import os
+
+
+def _choice(variable: str, *valid: str) -> str:
+    value = os.environ.get(variable) or valid[0]
+    if value not in valid:
+        raise ValueError(f"{variable} is {value!r}, but takes one of: {', '.join(valid)}")
+    return value
+
+
+def isa() -> str | None:
+    """The ISA to use in place of the best one. The library checks it against the CPU."""
+    return os.environ.get("CPU_OPS_ISA") or None
+
+
+def provider() -> str:
+    """Whose kernels run."""
+    _choice("CPU_OPS_PROVIDER", "auto", "native")
+    return "native"
+
+
+def vllm() -> str:
+    """Whether the plugin takes over in vLLM."""
+    return _choice("CPU_OPS_VLLM", "auto", "on", "off")
+
+
+def vllm_forced_to_stock_cpu() -> bool:
+    """Under this setting of its own, vLLM asks no platform plugin."""
+    return os.environ.get("VLLM_TARGET_DEVICE", "").lower() == "cpu"
+
+
+def threads() -> int | None:
+    """The thread count that the user gave OpenMP."""
+    count = os.environ.get("OMP_NUM_THREADS", "")
+    return int(count) if count.isdigit() and int(count) > 0 else None
+
+
+def openmp_binds_threads() -> bool:
+    """Whether the user has told OpenMP where its threads go."""
+    return any(
+        name in os.environ for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+    )

@@ -1,0 +1,75 @@
+"""Puts a loaded model's linear layers and LM head on our kernels, with each weight in memory once."""
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
+
+import cpu_ops
+from cpu_ops._library import FLOAT_DTYPES
+from cpu_ops._vllm_plugin import allocator, internals
+
+
+def _project(layer: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
+    return cpu_ops.linear(x, layer.weight if layer.cpu_ops_weight is None else layer.cpu_ops_weight, bias)
+
+
+class LinearMethod(UnquantizedLinearMethod):
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _project(layer, x, bias)
+
+
+class EmbeddingMethod(UnquantizedEmbeddingMethod):
+    """For an LM head, and for an embedding that is tied to it."""
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _project(layer, x, bias)
+
+    def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:
+        if layer.cpu_ops_weight is None:
+            return super().embedding(layer, input_)
+        return layer.cpu_ops_weight._rows(input_.flatten()).view(*input_.shape, layer.embedding_dim)
+
+
+_METHODS = {UnquantizedLinearMethod: LinearMethod, UnquantizedEmbeddingMethod: EmbeddingMethod}
+
+
+def is_ours(layer: nn.Module) -> bool:
+    """Whether a layer is an unquantised matrix. Going by its method finds every subclass of vLLM's layers."""
+    method, weight = getattr(layer, "quant_method", None), getattr(layer, "weight", None)
+    return (
+        type(method) in _METHODS and weight is not None and weight.dim() == 2 and weight.dtype in FLOAT_DTYPES
+    )
+
+
+def adopt(model: nn.Module, *, pack_head: bool) -> int:
+    """Returns how many linear layers and heads now run on our kernels.
+
+    A weight that other code reads stays plain, and runs on the kernel for plain weights. `pack_head` is false if
+    vLLM itself reads the head's.
+    """
+    owners: dict[int, list[nn.Module]] = {}
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            owners.setdefault(id(parameter), []).append(module)
+
+    adopted = 0
+    for layer in model.modules():
+        if not is_ours(layer):
+            continue
+        sharers = owners[id(layer.weight)]
+        is_head = any(isinstance(owner, ParallelLMHead) for owner in sharers)
+        is_linear = isinstance(layer.quant_method, UnquantizedLinearMethod)
+        if not hasattr(layer, "cpu_ops_weight"):
+            wanted = pack_head if is_head else is_linear
+            alone = all(is_ours(owner) and not internals.weight_is_read_directly(owner) for owner in sharers)
+            packed = cpu_ops.pack_weight(layer.weight) if wanted and alone else None
+            for owner in sharers:
+                owner.cpu_ops_weight = packed
+            if packed is not None:
+                # Empty, as stock vLLM leaves it. One layer at a time, so the peak is one layer more.
+                layer.weight.data = torch.empty(0, 0, dtype=packed.dtype)
+                allocator.release_free_memory()
+        layer.quant_method = _METHODS[type(layer.quant_method)]()
+        adopted += is_linear or isinstance(layer, ParallelLMHead)
+    return adopted

@@ -1,0 +1,55 @@
+"""Supplies the ops that vLLM expects of its own CPU build, in `torch.ops._C`."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cpu_ops._library import ops
+
+# vLLM calls `NAME_cpu`. Ours is `cpu_ops::_NAME`, in C++.
+RUNNER_OPS = (
+    "apply_logit_bias",
+    "combine_sampled_and_draft_tokens",
+    "compute_slot_mapping",
+    "gather_block_table",
+    "get_prompt_logprobs_token_ids",
+    "gumbel_sample",
+    "post_update",
+    "prepare_pos_seq_lens",
+    "prepare_prefill_inputs",
+)
+
+# Some layers look these up when they are built, even though they then run their plain form.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu_new": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_fast": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_quick": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+_library = torch.library.Library("_C", "FRAGMENT")
+
+
+def _define(name: str, signature: str, function: Callable[..., object]) -> None:
+    if not hasattr(torch.ops._C, name):
+        _library.define(name + signature)
+        _library.impl(name, function, "CompositeExplicitAutograd")
+
+
+def _storing(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], None]:
+    def op(out: Tensor, x: Tensor) -> None:
+        out.copy_(function(x))
+
+    return op
+
+
+def define_missing() -> None:
+    for name in RUNNER_OPS:
+        # An alias in the namespace, since a second op would add a trip through Python to every call.
+        if not hasattr(torch.ops._C, f"{name}_cpu"):
+            setattr(torch.ops._C, f"{name}_cpu", getattr(ops, f"_{name}"))
+    for name, function in _ACTIVATIONS.items():
+        _define(name, "(Tensor(a!) out, Tensor input) -> ()", _storing(function))
+    # This binds all memory to one NUMA node. Our threads may span several, and each first touches what it reads.
+    _define("init_cpu_memory_env", "(SymInt[] node_ids) -> ()", lambda node_ids: None)

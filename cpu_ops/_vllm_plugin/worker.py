@@ -1,0 +1,68 @@
+"""vLLM's CPU worker, which here also packs the model, places its threads and sizes the cache."""
+
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.utils.cpu_resource_utils import get_memory_node_info, get_visible_memory_node, parse_id_list
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+import cpu_ops
+from cpu_ops import _machine, _settings, _threads
+from cpu_ops._vllm_plugin import allocator, attention, internals, layers, logger
+
+# Inductor decides from the first batch which of its own loops are worth threads.
+_WARM_UP_TOKENS = 64
+_WARM_UP_REQUESTS = 2
+
+
+class Worker(CPUWorker):
+    def init_device(self) -> None:
+        # Under the other executors, vLLM has started this process with its threads already placed.
+        self._cpus: list[int] = []
+        if (
+            self.parallel_config.distributed_executor_backend == "uni"
+            and not _settings.openmp_binds_threads()
+        ):
+            binding = envs.VLLM_CPU_OMP_THREADS_BIND
+            cpus = (
+                _machine.cores(_machine.allowed_cpus())
+                if binding in ("auto", "nobind")
+                else parse_id_list(binding.split("|")[0])
+            )
+            torch.set_num_threads(_threads.count(cpus))
+            self._cpus = [] if binding == "nobind" else cpus
+        internals.replace_top_k_top_p()
+        with internals.without_preload_advice():
+            super().init_device()
+
+    def load_model(self, **options: Any) -> None:
+        with internals.stock_packing_skips(layers.is_ours):
+            super().load_model(**options)
+        model = self.model_runner.get_model()
+        _threads.bind(self._cpus)  # Before packing, so that each thread's panels land on its own NUMA node.
+        linear = layers.adopt(model, pack_head=self.model_config.head_dtype == self.model_config.dtype)
+        attending = sum(
+            isinstance(getattr(module, "impl", None), attention.Impl)
+            for module in self.compilation_config.static_forward_context.values()
+        )
+        logger.info(
+            "cpu-ops: ISA %s, provider %s, %d linear layers, %d attention layers, %d threads",
+            *(cpu_ops.active_isa(), _settings.provider(), linear, attending, torch.get_num_threads()),
+        )
+
+    def determine_available_memory(self) -> int:
+        cache = self.cache_config
+        if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
+            # vLLM's default is a share of all memory, as if it were a GPU's, and fails if others use some of it.
+            free = get_memory_node_info(get_visible_memory_node()[0]).available_memory
+            cache.kv_cache_memory_bytes = free // 2
+        with internals.short_warm_up(self.model_runner, _WARM_UP_TOKENS, _WARM_UP_REQUESTS):
+            return super().determine_available_memory()
+
+    def compile_or_warm_up_model(self) -> Any:
+        with internals.short_warm_up(self.model_runner, _WARM_UP_TOKENS, _WARM_UP_REQUESTS):
+            times = super().compile_or_warm_up_model()
+        allocator.release_free_memory()
+        allocator.keep_activations_mapped()
+        return times

@@ -1,0 +1,87 @@
+// The kernels behind attention.
+#pragma once
+
+#include "contract/types.h"
+
+namespace cpu_ops {
+
+inline constexpr Index kMaxHeadSize = 576;
+
+// Softmax advances by tiles of this many tokens, which start at multiples of it.
+inline constexpr Index kTileTokens = 128;
+
+// One head's share of a cache block: 2 * size * head_size elements, in an order that is the ISA's own.
+struct BlockShape {
+  Index size = 0;  // A multiple of kPanel.
+  Index head_size = 0;
+};
+
+// Copies `count` tokens of one head to consecutive slots of a block.
+struct CacheWrite {
+  Rows<const std::byte> keys;
+  Rows<const std::byte> values;
+  std::byte* block = nullptr;
+  BlockShape shape;
+  Index offset = 0;
+  Index count = 0;
+};
+
+// Tokens [start, start + count) of a context, at slots from `offset` on in `block`.
+// `start` and `offset` are multiples of kPanel.
+struct Run {
+  const std::byte* block = nullptr;
+  Index offset = 0;
+  Index start = 0;
+  Index count = 0;
+};
+
+// A row is one head of one query token.
+struct QueryRow {
+  Index begin = 0;  // The row sees tokens [begin, end). Neither bound falls from one row to the next.
+  Index end = 0;
+  Index position = 0;
+  float slope = 0;                  // ALiBi adds slope * (token - position).
+  const std::byte* mask = nullptr;  // An element for each token of the context.
+};
+
+enum class MaskKind : std::uint8_t { kNone, kBool, kFloat32, kQueryDtype };
+
+struct Scoring {
+  float scale = 1;
+  float softcap = 0;  // 0 for none.
+  MaskKind mask = MaskKind::kNone;
+};
+
+// A row's softmax over some tokens is a row of floats: this header, then the values' sum under the weights
+// exp(score - max), rounded up to whole panels. With no tokens it is {-infinity, 0, zeros}.
+inline constexpr Index kStateMax = 0;
+inline constexpr Index kStateSum = 1;
+inline constexpr Index kStateValues = kPanel;
+
+// Folds one tile of tokens into the states of `rows` rows.
+struct AttentionTile {
+  Rows<const float> queries;  // As LinearKernels::stage leaves them.
+  const QueryRow* row_info = nullptr;
+  Rows<float> states;
+  Index rows = 0;
+  Index start = 0;
+  const Run* runs = nullptr;  // In order, and covering all that the rows see of the tile.
+  Index run_count = 0;
+  const std::byte* next_block = nullptr;  // Where the caller goes on, or null: a hint for prefetching.
+  Index next_offset = 0;
+  BlockShape shape;
+  Scoring scoring;
+};
+
+struct AttentionKernels {
+  void (*write)(const CacheWrite&);
+  void (*attend)(const AttentionTile&);
+
+  // Folds the state of later tokens into that of earlier ones.
+  void (*merge)(float* state, const float* later, Index head_size);
+
+  // Divides a state out. `sink` is the score of a token whose value is zero; -infinity for none.
+  void (*normalize)(const float* state, float sink, Index head_size, std::byte* out);
+};
+
+}  // namespace cpu_ops

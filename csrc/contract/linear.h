@@ -1,0 +1,65 @@
+// The kernels behind a linear layer. docs/kernels.md gives the rules that all kernels keep.
+#pragma once
+
+#include "contract/types.h"
+
+namespace cpu_ops {
+
+// A rectangle of memory that a kernel pulls into the cache, spread evenly over its running time.
+// Nothing is read from it, so it may reach past the end of a buffer.
+struct Prefetch {
+  const std::byte* data = nullptr;
+  Index row_bytes = 0;
+  Index rows = 1;
+  Index stride_bytes = 0;
+};
+
+// sums[rows, panels * kPanel] = (or +=) left[rows, depth] * right[depth, panels * kPanel].
+// Each sum is one chain in rising order of depth, so cutting a product along any axis keeps its bits.
+struct Product {
+  Rows<const float> left;
+  Rows<const std::byte> right;  // One panel a row.
+  Rows<float> sums;
+  Index rows = 0;
+  Index panels = 0;
+  Index depth = 0;
+  bool accumulate = false;
+  Prefetch next;
+};
+
+// out = activation(sums + bias) * (up + up_bias) * scale + residual, without the operands that are null.
+struct Epilogue {
+  Rows<const float> sums;
+  const float* up = nullptr;  // Has the stride of sums.
+  const std::byte* bias = nullptr;
+  const std::byte* up_bias = nullptr;
+  Activation activation = Activation::kNone;
+  float scale = 1;
+  Rows<const std::byte> residual;
+  Rows<std::byte> out;
+  Index rows = 0;
+  Index columns = 0;
+};
+
+struct LinearKernels {
+  // The height of the tallest tile. Up to this many rows, a product passes over its panels once.
+  Index tile_rows;
+
+  // The width of the tile that a product of so many rows runs on.
+  Index (*tile_panels)(Index rows);
+
+  // Lays weight[columns, depth] out as panels, and fills the last one with zeros.
+  void (*pack)(const Matrix& weight, Index columns, Index depth, Rows<std::byte> panels,
+               const Prefetch& next);
+
+  // Copies one column of a panel to out[depth].
+  void (*unpack)(const std::byte* panel, Index column, Index depth, std::byte* out);
+
+  // Converts in[rows, depth] to the left operand of a product. May write up to a multiple of kPanel.
+  void (*stage)(Rows<const std::byte> in, Index rows, Index depth, Rows<float> left);
+
+  void (*multiply)(const Product&);
+  void (*finish)(const Epilogue&);
+};
+
+}  // namespace cpu_ops

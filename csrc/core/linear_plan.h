@@ -1,0 +1,29 @@
+// How a linear layer is cut up. No choice here changes a bit of the result.
+#pragma once
+
+#include "core/linear.h"
+
+namespace cpu_ops {
+
+// A task is a rectangle of the output. It stages x one block of depth at a time, in L2, and passes the weight
+// under that block in slices, each prefetched during the one before.
+struct LinearPlan {
+  Index workers = 0;
+  Index row_tasks = 0;
+  Index column_tasks = 0;
+  Index task_rows = 0;  // These two are upper bounds: tasks share rows and panels as evenly as they can.
+  Index task_panels = 0;
+  Index granule = 0;  // Tasks start at multiples of this many panels.
+  Index block_depth = 0;
+  Index slice_depth = 0;
+  Index slice_panels = 0;
+  bool prefetch = false;
+};
+
+// The call has at least one row and one column.
+LinearPlan plan_linear(const Context& context, const Linear& call);
+
+Interval task_rows(const LinearPlan& plan, const Linear& call, Index task);
+Interval task_columns(const LinearPlan& plan, const Linear& call, Index task);
+
+}  // namespace cpu_ops

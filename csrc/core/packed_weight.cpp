@@ -1,0 +1,97 @@
+#include "core/packed_weight.h"
+
+#include <cstring>
+#include <string_view>
+
+#include "core/error.h"
+#include "core/tasks.h"
+
+namespace cpu_ops {
+namespace {
+
+constexpr std::string_view kMagic = "cpu-ops1";
+constexpr Index kElementsPerWorker = 1 << 15;
+
+// The layout id is the magic, the ISA and the dtype together.
+struct Header {
+  char magic[kMagic.size()];
+  char isa[32];
+  Index dtype;
+  Index columns;
+  Index depth;
+};
+static_assert(sizeof(Header) == kCacheLine);
+
+Index panel_stride(const WeightShape& shape) { return shape.depth * kPanel; }
+
+}  // namespace
+
+Index packed_bytes(const Context& context, const WeightShape& shape) {
+  const Index elements = ceil_div(shape.columns, kPanel) * panel_stride(shape);
+  return kCacheLine + elements * context.kernels(shape.dtype).element_bytes;
+}
+
+void pack_weight(const Context& context, const WeightShape& shape, const Matrix& weight, std::byte* out) {
+  Header header = {.magic = {},
+                   .isa = {},
+                   .dtype = static_cast<Index>(shape.dtype),
+                   .columns = shape.columns,
+                   .depth = shape.depth};
+  kMagic.copy(header.magic, sizeof header.magic);
+  std::string_view(context.isa->name).copy(header.isa, sizeof header.isa - 1);
+  std::memcpy(out, &header, sizeof header);
+  if (shape.depth == 0) return;
+
+  const Kernels& kernels = context.kernels(shape.dtype);
+  const Index workers = workers_for(context, shape.columns * shape.depth, kElementsPerWorker);
+  run_ranged(context, ceil_div(shape.columns, kPanel), workers, [&](Index panel, Index) {
+    Matrix part = weight;
+    part.data += panel * kPanel * weight.row_stride * kernels.element_bytes;
+    std::byte* const to = out + sizeof header + panel * panel_stride(shape) * kernels.element_bytes;
+    kernels.linear.pack(part, min(kPanel, shape.columns - panel * kPanel), shape.depth, {to, 0}, {});
+  });
+}
+
+PackedWeight open_packed(const Context& context, const char* op, std::span<const std::byte> bytes) {
+  Header header = {};
+  if (bytes.size() >= sizeof header) std::memcpy(&header, bytes.data(), sizeof header);
+  // Bounding each size first keeps their product from overflowing.
+  const auto fits = [](Index size) { return size >= 0 && size < Index{1} << 30; };
+  if (std::string_view(header.magic, sizeof header.magic) != kMagic || header.dtype < 0 ||
+      header.dtype >= kDtypes || !fits(header.columns) || !fits(header.depth)) {
+    refuse(op, "weight has no layout id, but must come from pack_weight");
+  }
+  const std::string_view isa(header.isa, strnlen(header.isa, sizeof header.isa));
+  if (isa != context.isa->name) {
+    refuse(op, "weight has the layout of ", isa, ", but the active ISA is ", context.isa->name,
+           "; pack it again");
+  }
+  const WeightShape shape = {static_cast<Dtype>(header.dtype), header.columns, header.depth};
+  if (std::ssize(bytes) != packed_bytes(context, shape)) {
+    refuse(op, "weight has ", bytes.size(), " bytes, but its layout takes ", packed_bytes(context, shape));
+  }
+  return {shape, {bytes.data() + sizeof header, panel_stride(shape)}};
+}
+
+void unpack_rows(const Context& context, const PackedWeight& weight, std::span<const Index> rows,
+                 std::byte* out) {
+  for (Index i = 0; i < std::ssize(rows); ++i) {
+    if (rows[i] < 0 || rows[i] >= weight.shape.columns) {
+      refuse("unpack", "rows[", i, "] is ", rows[i], ", but weight has ", weight.shape.columns, " rows");
+    }
+  }
+  const Kernels& kernels = context.kernels(weight.shape.dtype);
+  const Index depth = weight.shape.depth;
+  const Index tasks = ceil_div(std::ssize(rows), kPanel);
+  run_ranged(context, tasks, workers_for(context, std::ssize(rows) * depth, kElementsPerWorker),
+             [&](Index task, Index) {
+               for (Index i = task * kPanel; i < min((task + 1) * kPanel, std::ssize(rows)); ++i) {
+                 const std::byte* const panel =
+                     weight.panels.data + rows[i] / kPanel * weight.panels.stride * kernels.element_bytes;
+                 kernels.linear.unpack(panel, rows[i] % kPanel, depth,
+                                       out + i * depth * kernels.element_bytes);
+               }
+             });
+}
+
+}  // namespace cpu_ops

@@ -1,0 +1,8 @@
+#include "isa/avx2/vector.h"
+#include "tiles/table.h"
+
+namespace cpu_ops::isa {
+
+extern constinit const Isa avx2 = make_isa<Avx2>("avx2", Avx2::kNeeds);
+
+}  // namespace cpu_ops::isa

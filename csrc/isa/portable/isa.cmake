@@ -1,0 +1,1 @@
+cpu_ops_isa(portable RANK 0)

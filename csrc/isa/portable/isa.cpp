@@ -1,0 +1,8 @@
+#include "isa/portable/vector.h"
+#include "tiles/table.h"
+
+namespace cpu_ops::isa {
+
+extern constinit const Isa portable = make_isa<Portable>("portable", {});
+
+}  // namespace cpu_ops::isa

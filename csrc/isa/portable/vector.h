@@ -1,0 +1,15 @@
+// 128-bit generic vectors, which the compiler maps to whatever the architecture's baseline has.
+#pragma once
+
+#include "tiles/vector.h"
+
+namespace cpu_ops {
+namespace {
+
+struct Portable : Vector<4> {
+  // Sized for the 16 registers of SSE2: 2 rows x 4 vectors = 8 sums, with room left to convert and multiply.
+  static constexpr int kTilePanels[] = {2, 1};
+};
+
+}  // namespace
+}  // namespace cpu_ops

@@ -1,0 +1,41 @@
+// The store of a linear layer: all that happens between the float32 sums and the one rounding.
+#pragma once
+
+#include "contract/linear.h"
+#include "tiles/math.h"
+
+namespace cpu_ops {
+namespace {
+
+// Takes a copy, so that the compiler knows that the stores leave it alone.
+template <class V, class T, Activation kActivation>
+void finish_with(const Epilogue e) {
+  for (Index r = 0; r < e.rows; ++r) {
+    for (Index n = 0; n < e.columns; n += V::kLanes) {
+      const Index count = e.columns - n;
+      const auto biased = [&](const float* sums, const std::byte* bias) {
+        const auto sum = load_some<V>(sums + r * e.sums.stride + n, count);
+        return bias ? sum + load_some<V>(as<T>(bias) + n, count) : sum;
+      };
+      auto y = activate<V, kActivation>(biased(e.sums.data, e.bias));
+      if (e.up) y *= biased(e.up, e.up_bias);
+      y *= e.scale;
+      if (e.residual.data) y += load_some<V>(as<T>(e.residual.data) + r * e.residual.stride + n, count);
+      store_some<V>(as<T>(e.out.data) + r * e.out.stride + n, y, count);
+    }
+  }
+}
+
+template <class V, class T>
+void finish(const Epilogue& epilogue) {
+  switch (epilogue.activation) {
+    case Activation::kNone: return finish_with<V, T, Activation::kNone>(epilogue);
+    case Activation::kRelu: return finish_with<V, T, Activation::kRelu>(epilogue);
+    case Activation::kSilu: return finish_with<V, T, Activation::kSilu>(epilogue);
+    case Activation::kGelu: return finish_with<V, T, Activation::kGelu>(epilogue);
+    case Activation::kGeluTanh: return finish_with<V, T, Activation::kGeluTanh>(epilogue);
+  }
+}
+
+}  // namespace
+}  // namespace cpu_ops

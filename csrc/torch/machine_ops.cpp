@@ -1,0 +1,67 @@
+// Ops on the machine itself: placing torch's threads, and the loops that measure its limits.
+#include <sched.h>
+#include <torch/csrc/stable/library.h>
+
+#include <atomic>
+#include <vector>
+
+#include "torch/argument.h"
+#include "torch/runtime.h"
+
+namespace cpu_ops {
+namespace {
+
+// Pins thread i of the caller's pool to cpus[i]. Returns how many the system let it pin.
+Index bind_threads(const std::vector<Index>& cpus) {
+  std::atomic<Index> bound = 0;
+#if defined(__linux__)
+  const Context context = current_context();
+  context.parallel_for(min(context.threads, std::ssize(cpus)), [&](Index thread) {
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    CPU_SET(cpus[thread], &set);
+    if (sched_setaffinity(0, sizeof set, &set) == 0) ++bound;
+  });
+#endif
+  return bound;
+}
+
+// Returns the floating-point operations that all threads did.
+Index peak_multiply_add(Index rounds) {
+  const Context context = current_context();
+  std::atomic<Index> operations = 0;
+  context.parallel_for(context.threads, [&](Index) {
+    float sink = 0.5F;
+    operations += context.isa->roofline.multiply_add(rounds, &sink);
+  });
+  return operations;
+}
+
+void peak_read(Tensor tensor) {
+  const Context context = current_context();
+  Argument data("_peak_read", "data", std::move(tensor));
+  const Index share =
+      data.with_dtype(ScalarType::Byte).with_dims(1, "[bytes]").dense().size(0) / context.threads;
+  context.parallel_for(context.threads, [&](Index thread) {
+    float sink = 0;
+    context.isa->roofline.read(data.bytes() + thread * share, share, &sink);
+  });
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
+  m.def("_bind_threads(int[] cpus) -> int");
+  m.def("_allocate_streamed(int bytes) -> Tensor");
+  m.def("_peak_multiply_add(int rounds) -> int");
+  m.def("_peak_read(Tensor data) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {
+  m.impl("_bind_threads", TORCH_BOX(&bind_threads));
+  m.impl("_allocate_streamed", TORCH_BOX(&allocate_streamed));
+  m.impl("_peak_multiply_add", TORCH_BOX(&peak_multiply_add));
+  m.impl("_peak_read", TORCH_BOX(&peak_read));
+}
+
+}  // namespace cpu_ops

@@ -1,0 +1,129 @@
+#include "torch/runtime.h"
+
+#include <sys/mman.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <memory>
+#include <new>
+#include <string>
+
+#include "core/dispatch.h"
+
+namespace cpu_ops {
+namespace {
+
+using torch::stable::Tensor;
+
+constexpr Index kHugePage = Index{2} << 20;
+
+struct Unmap {
+  Index bytes = 0;
+  void operator()(void* data) const { munmap(data, bytes); }
+};
+using Mapping = std::unique_ptr<std::byte, Unmap>;
+
+// Untouched memory that starts on a huge page, and goes straight back to the system when it is freed.
+// It ends on a small page, so it wastes none.
+Mapping map_pages(Index bytes) {
+  bytes = round_up(bytes, sysconf(_SC_PAGESIZE));
+  void* const area =
+      mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (area == MAP_FAILED) throw std::bad_alloc();
+  const auto lead = static_cast<Index>(-reinterpret_cast<std::uintptr_t>(area) % kHugePage);
+  std::byte* const data = static_cast<std::byte*>(area) + lead;
+  if (lead > 0) munmap(area, lead);
+  munmap(data + bytes, kHugePage - lead);
+#if defined(MADV_HUGEPAGE)
+  madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  return {data, {bytes}};
+}
+
+// Each calling thread has its own, so ops may run side by side.
+std::byte* workspace(Index bytes) {
+  thread_local Mapping memory;
+  if (!memory || bytes > memory.get_deleter().bytes) memory = map_pages(round_up(bytes + 1, kHugePage));
+  return memory.get();
+}
+
+void parallel_for(Index count, const std::function<void(Index)>& work) {
+  torch::stable::parallel_for(0, count, 1, [&](Index begin, Index end) {
+    for (Index i = begin; i < end; ++i) work(i);
+  });
+}
+
+const std::vector<const Isa*>& host_isas() {
+  static const std::vector<const Isa*> isas = usable_isas(host_features());
+  return isas;
+}
+
+// A refusal waits for the first op, so that importing the package never fails on a setting.
+struct Choice {
+  std::atomic<const Isa*> isa = host_isas().front();
+  std::string refusal;
+};
+
+Choice& choice() {
+  static Choice instance;
+  return instance;
+}
+
+std::string available_isas() {
+  std::string names;
+  for (const Isa* isa : host_isas()) names.append(names.empty() ? "" : ", ").append(isa->name);
+  return names;
+}
+
+void select_isa(const std::string& name) {
+  for (const Isa* isa : host_isas()) {
+    if (isa->name != name) continue;
+    choice().isa = isa;
+    return;
+  }
+  choice().refusal = "CPU_OPS_ISA is '" + name + "', but this CPU takes one of: " + available_isas();
+  choice().isa = nullptr;
+}
+
+std::string active_isa() { return current_context().isa->name; }
+
+std::tuple<Index, Index> cache_sizes() {
+  const Caches caches = current_context().caches;
+  return {caches.l1, caches.l2};
+}
+
+}  // namespace
+
+Context current_context() {
+  static const Caches caches = plausible(reported_caches());
+  const Isa* const isa = choice().isa;
+  if (!isa) throw std::invalid_argument(choice().refusal);
+  return {isa, caches, torch::stable::get_num_threads(), parallel_for, workspace};
+}
+
+Tensor allocate_streamed(Index bytes) {
+  if (bytes < kHugePage) return torch::stable::empty({bytes}, torch::headeronly::ScalarType::Byte);
+  Mapping memory = map_pages(bytes);
+  const Unmap unmap = memory.get_deleter();
+  return torch::stable::from_blob(memory.release(), {bytes}, {1},
+                                  torch::stable::Device(torch::headeronly::DeviceType::CPU),
+                                  torch::headeronly::ScalarType::Byte, unmap);
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
+  m.def("_select_isa(str name) -> ()");
+  m.def("_active_isa() -> str");
+  m.def("_available_isas() -> str");
+  m.def("_cache_sizes() -> (int, int)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {
+  m.impl("_select_isa", TORCH_BOX(&select_isa));
+  m.impl("_active_isa", TORCH_BOX(&active_isa));
+  m.impl("_available_isas", TORCH_BOX(&available_isas));
+  m.impl("_cache_sizes", TORCH_BOX(&cache_sizes));
+}
+
+}  // namespace cpu_ops
