@@ -1,5 +1,6 @@
 """Attention, over a paged KV cache or over dense tensors."""
 
+import math
 from typing import Any
 
 import torch
@@ -32,7 +33,10 @@ def allocate_kv_cache(
     ):
         if not valid:
             raise ValueError(f"cpu_ops.allocate_kv_cache: {name} is {value}, but must be {expected}")
-    return torch.empty((num_blocks, num_kv_heads, block_size, 2 * head_size), dtype=dtype, device="cpu")
+    shape = (num_blocks, num_kv_heads, block_size, 2 * head_size)
+    if torch.compiler.is_compiling() or num_blocks == 0:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return ops._allocate_streamed(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
 
 def write_kv_cache(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:

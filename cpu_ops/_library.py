@@ -77,9 +77,7 @@ def fake(name: str, *, returns_floats: bool = True) -> Callable[[_Function], _Fu
             # One meta tensor among real ones lands here too, and must not pass for a result.
             devices = {arg.device.type for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)}
             if len(devices) > 1:
-                raise ValueError(
-                    f"cpu_ops.{name}: tensors are on {sorted(devices)}, but must all be on the CPU"
-                )
+                raise ValueError(f"cpu_ops.{name}: tensors are on {sorted(devices)}, but must all be on the CPU")
             return function(*args, **kwargs)
 
         torch.library.register_fake(f"cpu_ops::{name}", checked)

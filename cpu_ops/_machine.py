@@ -55,7 +55,5 @@ def cpu_quota(root: Path = _ROOT) -> int | None:
     path = Path(own[1] if own else "")
     limits = [_read(groups / folder / "cpu.max") for folder in (path, *path.parents)]
     limits.append(f"{_read(groups / 'cpu/cpu.cfs_quota_us')} {_read(groups / 'cpu/cpu.cfs_period_us')}")
-    shares = [
-        int(match[1]) / int(match[2]) for limit in limits if (match := re.fullmatch(r"(\d+) (\d+)", limit))
-    ]
+    shares = [int(match[1]) / int(match[2]) for limit in limits if (match := re.fullmatch(r"(\d+) (\d+)", limit))]
     return max(1, math.floor(min(shares))) if shares else None

@@ -151,9 +151,7 @@ def paged_attention(
         if alibi_slopes is not None:
             bias = bias + alibi_slopes.double()[:, None, None] * distance
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        results.append(
-            _attend(*(x.transpose(0, 1) for x in (query, key, value)), bias, scale, softcap, sinks)
-        )
+        results.append(_attend(*(x.transpose(0, 1) for x in (query, key, value)), bias, scale, softcap, sinks))
     return Expected(
         torch.cat([result.value.transpose(0, 1) for result in results]),
         torch.cat([result.slack.transpose(0, 1) for result in results]),

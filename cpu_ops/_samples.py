@@ -28,16 +28,12 @@ class PagedBatch:
         self.values = [torch.randn_like(key) for key in self.keys]
 
         counts = [-(-context // block_size) for _, context in lengths]
-        self.cache = allocate_kv_cache(sum(counts) + 1, block_size, kv_heads, head_size, dtype).fill_(
-            torch.nan
-        )
+        self.cache = allocate_kv_cache(sum(counts) + 1, block_size, kv_heads, head_size, dtype).fill_(torch.nan)
         self.block_table = torch.full((len(lengths), max(counts) + 1), -1, dtype=torch.int32)
         self.slots = []
         for row, blocks in enumerate(torch.randperm(sum(counts) + 1)[1:].split(counts)):
             self.block_table[row, : len(blocks)] = blocks
-            self.slots.append(
-                (blocks[:, None] * block_size + torch.arange(block_size)).flatten()[: lengths[row][1]]
-            )
+            self.slots.append((blocks[:, None] * block_size + torch.arange(block_size)).flatten()[: lengths[row][1]])
         self.write()
 
         self.query = torch.cat(self.queries)

@@ -39,6 +39,4 @@ def threads() -> int | None:
 
 def openmp_binds_threads() -> bool:
     """Whether the user has told OpenMP where its threads go."""
-    return any(
-        name in os.environ for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-    )
+    return any(name in os.environ for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"))

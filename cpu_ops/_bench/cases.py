@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import cpu_ops
+from cpu_ops._bench import stock_vllm
 from cpu_ops._bench.measure import Case, cycling, pool_bytes
 from cpu_ops._samples import PagedBatch
+from cpu_ops._vllm_plugin.activation import this_host
 
 ROWS = (1, 2, 4, 8, 16, 64, 512)
 
@@ -27,9 +29,7 @@ LAYERS = {
 HEADS, KV_HEADS, BLOCK_SIZE = 32, 8, 128
 
 # (head size, requests, queries of each, context of each)
-ATTENTION = [
-    (size, *batch) for batch in ((16, 1, 2048), (1, 1, 16384), (1, 2048, 2048)) for size in (64, 128)
-]
+ATTENTION = [(size, *batch) for batch in ((16, 1, 2048), (1, 1, 16384), (1, 2048, 2048)) for size in (64, 128)]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -65,12 +65,13 @@ def linear_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int])
 
 def attention_case(dtype: torch.dtype, head_size: int, requests: int, queries: int, context: int) -> Case:
     batch = PagedBatch([(queries, context)] * requests, HEADS, KV_HEADS, head_size, dtype, BLOCK_SIZE)
-    query, key, value = (
-        torch.stack(x).transpose(1, 2).contiguous() for x in (batch.queries, batch.keys, batch.values)
-    )
+    query, key, value = (torch.stack(x).transpose(1, 2).contiguous() for x in (batch.queries, batch.keys, batch.values))
     copies = _copies(batch.cache.nbytes)
     dense = [(query, key.clone(), value.clone()) for _ in copies]
     options = {"is_causal": queries > 1, "enable_gqa": True}
+    peers = {"PyTorch": cycling(lambda qkv: F.scaled_dot_product_attention(*qkv, **options), dense)}
+    if this_host().has_stock_cpu_build:
+        peers["stock vLLM"] = stock_vllm.attention(batch, copies)
     pairs = queries * context - queries * (queries - 1) // 2
     return Case(
         table=f"Attention, {dtype_name(dtype)}, heads {HEADS}/{KV_HEADS}",
@@ -80,9 +81,14 @@ def attention_case(dtype: torch.dtype, head_size: int, requests: int, queries: i
         ours={
             "paged": cycling(
                 lambda cache: cpu_ops.paged_attention(batch.query, cache, *batch.arguments()[2:]),
-                [batch.cache.clone() for _ in copies],
+                [
+                    cpu_ops.allocate_kv_cache(len(batch.cache), BLOCK_SIZE, KV_HEADS, head_size, dtype).copy_(
+                        batch.cache
+                    )
+                    for _ in copies
+                ],
             ),
             "dense": cycling(lambda qkv: cpu_ops.attention(*qkv, **options), dense),
         },
-        peers={"PyTorch": cycling(lambda qkv: F.scaled_dot_product_attention(*qkv, **options), dense)},
+        peers=peers,
     )

@@ -113,9 +113,7 @@ def measure(case: Case, roofline: Roofline, rounds: int) -> Result:
 def mean_shares(results: list[Result]) -> dict[str, float]:
     """The geometric mean of each variant's share."""
     names = dict.fromkeys(name for result in results for name in result.shares)
-    return {
-        name: statistics.geometric_mean(r.shares[name] for r in results if name in r.shares) for name in names
-    }
+    return {name: statistics.geometric_mean(r.shares[name] for r in results if name in r.shares) for name in names}
 
 
 def by_table(results: list[Result]) -> dict[str, list[Result]]:

@@ -20,9 +20,7 @@ def draw(results: list[Result], title: str, path: Path) -> None:
     tables = by_table(results)
     figure = Figure(figsize=(9, 0.5 + 3.2 * len(tables)), layout="constrained")
     figure.suptitle(title)
-    for axes, (table, rows) in zip(
-        figure.subplots(len(tables), squeeze=False)[:, 0], tables.items(), strict=True
-    ):
+    for axes, (table, rows) in zip(figure.subplots(len(tables), squeeze=False)[:, 0], tables.items(), strict=True):
         groups: dict[str, list[dict[str, float]]] = {}
         for result in rows:
             label = f"M = {result.rows}" if result.rows else result.label.replace(", ", "\n")
@@ -30,10 +28,12 @@ def draw(results: list[Result], title: str, path: Path) -> None:
         names = list(_shares(rows[0]))
         width = 0.8 / len(names)
         for i, name in enumerate(names):
-            heights = [
-                statistics.geometric_mean(shares[name] for shares in group) for group in groups.values()
-            ]
-            color = ("#0b5394", "#3d85c6", "#9fc5e8")[i % 3] if name.startswith("cpu-ops") else "#e69138"
+            heights = [statistics.geometric_mean(shares[name] for shares in group) for group in groups.values()]
+            color = (
+                ("#0b5394", "#3d85c6", "#9fc5e8")[i % 3]
+                if name.startswith("cpu-ops")
+                else ("#e69138", "#999999")[i % 2]
+            )
             axes.bar(
                 [x - 0.4 + (i + 0.5) * width for x in range(len(groups))],
                 heights,

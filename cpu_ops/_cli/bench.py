@@ -1,4 +1,4 @@
-"""Time the kernels beside this machine's roofline and PyTorch."""
+"""Time the kernels beside this machine's roofline, PyTorch, and vLLM's own CPU build if it is installed."""
 
 import argparse
 import dataclasses
@@ -60,9 +60,7 @@ def _measure(arguments: argparse.Namespace) -> list[Result]:
     roofline = Roofline()
     total = len(arguments.dtype) * (len(layers) * len(arguments.rows) + len(batches))
     with torch.inference_mode():
-        return [
-            measure(case, roofline, arguments.rounds) for case in progress(all_cases(), total, "Measuring")
-        ]
+        return [measure(case, roofline, arguments.rounds) for case in progress(all_cases(), total, "Measuring")]
 
 
 def _print_tables(results: list[Result]) -> None:

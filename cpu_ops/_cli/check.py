@@ -66,9 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         with use_isa(isa):
             error = max(_CHECKS[op](dtype))
         finite = error if math.isfinite(error) else None
-        checks.append(
-            {"isa": isa, "op": op, "dtype": dtype_name(dtype), "error": finite, "passed": error <= 1}
-        )
+        checks.append({"isa": isa, "op": op, "dtype": dtype_name(dtype), "error": finite, "passed": error <= 1})
 
     failed = sum(not check["passed"] for check in checks)
     if arguments.json:

@@ -58,9 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
             ),
             (
                 "vLLM",
-                "will use cpu-ops"
-                if facts["vllm"]["active"]
-                else f"will not use cpu-ops: {facts['vllm']['reason']}",
+                "will use cpu-ops" if facts["vllm"]["active"] else f"will not use cpu-ops: {facts['vllm']['reason']}",
             ),
         ]
     )

@@ -15,9 +15,7 @@ _T = TypeVar("_T")
 def progress(items: Iterable[_T], total: int, description: str) -> Iterable[_T]:
     """Draws only between items, so that no thread of its own disturbs a measurement."""
     console = Console(stderr=True)
-    with Progress(
-        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(description, total=total)
         for item in items:
             yield item

@@ -58,9 +58,7 @@ class Impl(AttentionImpl):
         config = get_current_vllm_config()
         dtype = config.model_config.dtype
         if kv_cache_dtype != "auto" and getattr(torch, kv_cache_dtype, None) != dtype:
-            raise ValueError(
-                f"--kv-cache-dtype is {kv_cache_dtype}, but cpu-ops takes auto, or the model's {dtype}"
-            )
+            raise ValueError(f"--kv-cache-dtype is {kv_cache_dtype}, but cpu-ops takes auto, or the model's {dtype}")
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
         self.head_size = head_size
@@ -74,9 +72,7 @@ class Impl(AttentionImpl):
 
         # Requests with no tokens. Dynamo would take a size of 0 or 1 for a constant, and would merge tensors
         # that layers share, though those layers may turn out to have different block tables.
-        self.cache = _dynamic(
-            cpu_ops.allocate_kv_cache(2, BLOCK_MULTIPLE, num_kv_heads, head_size, dtype), 0, 2
-        )
+        self.cache = _dynamic(cpu_ops.allocate_kv_cache(2, BLOCK_MULTIPLE, num_kv_heads, head_size, dtype), 0, 2)
         self.step = Step(
             slot_mapping=_dynamic(torch.full((config.scheduler_config.max_num_batched_tokens + 1,), -1), 0),
             block_table=_dynamic(torch.zeros(2, 2, dtype=torch.int32), 0, 1),

@@ -1,6 +1,7 @@
 """All that reaches past vLLM's plugin interfaces. Check this file first against a new version of vLLM."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.cpu import sampler
 
 from cpu_ops._library import ops
@@ -31,19 +33,29 @@ def stock_packing_skips(is_ours: Callable[[nn.Module], bool]) -> Iterator[None]:
         yield
 
 
+def silence_stock_advice() -> None:
+    """Drops log lines that are untrue of our worker, which needs nothing preloaded and keeps its threads."""
+    for name, words in (
+        ("vllm.v1.worker.cpu_worker", "not found in LD_PRELOAD"),
+        ("vllm.v1.worker.cpu_worker", "`torch.set_num_threads` after the thread binding"),
+        ("vllm.utils.torch_utils", "Reducing Torch threads"),
+    ):
+        logging.getLogger(name).addFilter(functools.partial(_lacks, words))
+
+
+def _lacks(words: str, record: logging.LogRecord) -> bool:
+    return words not in str(record.msg)
+
+
 @contextlib.contextmanager
-def without_preload_advice() -> Iterator[None]:
-    """vLLM's worker warns unless tcmalloc and Intel's OpenMP are preloaded. Our kernels need neither."""
+def cache_on_huge_pages() -> Iterator[None]:
+    """vLLM would write zeros over the whole cache. Fresh pages are zero too, and cost nothing until they are used."""
 
-    def keep(record: logging.LogRecord) -> bool:
-        return "not found in LD_PRELOAD" not in str(record.msg)
+    def allocate(size: int, device: torch.device) -> Tensor:
+        return ops._allocate_streamed(size).view(torch.int8)
 
-    logger = logging.getLogger("vllm.v1.worker.cpu_worker")
-    logger.addFilter(keep)
-    try:
+    with mock.patch.object(worker_utils, "_allocate_kv_cache_buffer", allocate):
         yield
-    finally:
-        logger.removeFilter(keep)
 
 
 @contextlib.contextmanager

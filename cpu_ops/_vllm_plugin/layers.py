@@ -37,9 +37,7 @@ _METHODS = {UnquantizedLinearMethod: LinearMethod, UnquantizedEmbeddingMethod: E
 def is_ours(layer: nn.Module) -> bool:
     """Whether a layer is an unquantised matrix. Going by its method finds every subclass of vLLM's layers."""
     method, weight = getattr(layer, "quant_method", None), getattr(layer, "weight", None)
-    return (
-        type(method) in _METHODS and weight is not None and weight.dim() == 2 and weight.dtype in FLOAT_DTYPES
-    )
+    return type(method) in _METHODS and weight is not None and weight.dim() == 2 and weight.dtype in FLOAT_DTYPES
 
 
 def adopt(model: nn.Module, *, pack_head: bool) -> int:

@@ -60,18 +60,14 @@ class CpuOpsPlatform(CpuPlatform):
         }
         for feature, needed in refusals.items():
             if needed:
-                raise ValueError(
-                    f"cpu-ops does not serve {feature}; use vLLM's own CPU build with CPU_OPS_VLLM=off"
-                )
+                raise ValueError(f"cpu-ops does not serve {feature}; use vLLM's own CPU build with CPU_OPS_VLLM=off")
         return "cpu_ops._vllm_plugin.attention.Backend"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         parallel = vllm_config.parallel_config
         if vllm_config.kv_transfer_config is not None:
-            raise ValueError(
-                "cpu-ops does not serve KV connectors: the order inside its cache blocks is its own"
-            )
+            raise ValueError("cpu-ops does not serve KV connectors: the order inside its cache blocks is its own")
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "cpu_ops._vllm_plugin.worker.Worker"
 

@@ -20,10 +20,7 @@ class Worker(CPUWorker):
     def init_device(self) -> None:
         # Under the other executors, vLLM has started this process with its threads already placed.
         self._cpus: list[int] = []
-        if (
-            self.parallel_config.distributed_executor_backend == "uni"
-            and not _settings.openmp_binds_threads()
-        ):
+        if self.parallel_config.distributed_executor_backend == "uni" and not _settings.openmp_binds_threads():
             binding = envs.VLLM_CPU_OMP_THREADS_BIND
             cpus = (
                 _machine.cores(_machine.allowed_cpus())
@@ -33,8 +30,8 @@ class Worker(CPUWorker):
             torch.set_num_threads(_threads.count(cpus))
             self._cpus = [] if binding == "nobind" else cpus
         internals.replace_top_k_top_p()
-        with internals.without_preload_advice():
-            super().init_device()
+        internals.silence_stock_advice()
+        super().init_device()
 
     def load_model(self, **options: Any) -> None:
         with internals.stock_packing_skips(layers.is_ours):
@@ -59,6 +56,10 @@ class Worker(CPUWorker):
             cache.kv_cache_memory_bytes = free // 2
         with internals.short_warm_up(self.model_runner, _WARM_UP_TOKENS, _WARM_UP_REQUESTS):
             return super().determine_available_memory()
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        with internals.cache_on_huge_pages():
+            super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> Any:
         with internals.short_warm_up(self.model_runner, _WARM_UP_TOKENS, _WARM_UP_REQUESTS):

@@ -19,6 +19,7 @@ struct Prefetch {
 struct Product {
   Rows<const float> left;
   Rows<const std::byte> right;  // One panel a row.
+
   Rows<float> sums;
   Index rows = 0;
   Index panels = 0;
@@ -41,6 +42,11 @@ struct Epilogue {
   Index columns = 0;
 };
 
+inline constexpr Index kPlainDepth = 8;
+
+// With more rows than this, packing a weight [columns, depth] on the way beats transposing it in registers.
+inline constexpr Index kTransposingRows = 2;
+
 struct LinearKernels {
   // The height of the tallest tile. Up to this many rows, a product passes over its panels once.
   Index tile_rows;
@@ -49,8 +55,7 @@ struct LinearKernels {
   Index (*tile_panels)(Index rows);
 
   // Lays weight[columns, depth] out as panels, and fills the last one with zeros.
-  void (*pack)(const Matrix& weight, Index columns, Index depth, Rows<std::byte> panels,
-               const Prefetch& next);
+  void (*pack)(const Matrix& weight, Index columns, Index depth, Rows<std::byte> panels, const Prefetch& next);
 
   // Copies one column of a panel to out[depth].
   void (*unpack)(const std::byte* panel, Index column, Index depth, std::byte* out);
@@ -59,6 +64,11 @@ struct LinearKernels {
   void (*stage)(Rows<const std::byte> in, Index rows, Index depth, Rows<float> left);
 
   void (*multiply)(const Product&);
+
+  // The same bits from weight[columns, depth] where it lies, in place of `right`: for rows too few to repay packing.
+  // One of its strides is 1, and the depth is a multiple of kPlainDepth.
+  void (*multiply_plain)(const Product&, const Matrix& weight);
+
   void (*finish)(const Epilogue&);
 };
 

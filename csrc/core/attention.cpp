@@ -20,18 +20,15 @@ struct SpanTask {
 class Schedule {
  public:
   Schedule(const Context& context, const Attention& call)
-      : context_(context),
-        call_(call),
-        kernels_(context.kernels(call.dtype)),
-        plan_(plan_attention(context, call)) {
+      : context_(context), call_(call), kernels_(context.kernels(call.dtype)), plan_(plan_attention(context, call)) {
     Index split_rows = 0;
     for (const RowBlock& block : plan_.split) split_rows = max(split_rows, block.rows.size());
     state_floats_ = split_rows * AttentionWorker::state_stride(call);
     worker_bytes_ = scratch_bytes<AttentionWorker>(kernels_, call, plan_.max_rows);
 
     const Index states = std::ssize(plan_.split) + wave_size();
-    Arena arena(context.workspace(plan_.workers * worker_bytes_ +
-                                  states * state_floats_ * static_cast<Index>(sizeof(float))));
+    Arena arena(
+        context.workspace(plan_.workers * worker_bytes_ + states * state_floats_ * static_cast<Index>(sizeof(float))));
     workers_ = arena.take<std::byte>(plan_.workers * worker_bytes_);
     totals_ = arena.take<float>(std::ssize(plan_.split) * state_floats_);
     partials_ = arena.take<float>(wave_size() * state_floats_);

@@ -44,16 +44,13 @@ AttentionPlan plan_attention(const Context& context, const Attention& call) {
   plan.workers = workers_for(context, cost * call.head_size, kWorkPerWorker);
 
   const Index longest = plan.workers == 1 ? cost : cost / (plan.workers * kTasksPerWorker);
-  const auto too_long = [&](const RowBlock& block) {
-    return block.cost() > longest && block.spans().size() > 1;
-  };
+  const auto too_long = [&](const RowBlock& block) { return block.cost() > longest && block.spans().size() > 1; };
   std::ranges::copy_if(plan.whole, std::back_inserter(plan.split), too_long);
   std::erase_if(plan.whole, too_long);
 
   // Blocks that are short beside the whole stay in their order, where neighbours share keys in the cache.
   const Index step = max(1, longest / kTasksPerWorker);
-  std::ranges::stable_sort(plan.whole, std::greater(),
-                           [&](const RowBlock& block) { return block.cost() / step; });
+  std::ranges::stable_sort(plan.whole, std::greater(), [&](const RowBlock& block) { return block.cost() / step; });
   return plan;
 }
 

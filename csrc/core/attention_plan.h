@@ -21,9 +21,7 @@ struct RowBlock {
   Interval rows;
   Interval tokens;  // All that the rows see.
 
-  [[nodiscard]] Interval spans() const {
-    return {tokens.begin / kSpanTokens, ceil_div(tokens.end, kSpanTokens)};
-  }
+  [[nodiscard]] Interval spans() const { return {tokens.begin / kSpanTokens, ceil_div(tokens.end, kSpanTokens)}; }
 
   // Reading a token from memory takes about as long as the arithmetic of four rows.
   [[nodiscard]] Index cost() const { return (rows.size() + 4) * max(1, tokens.size()); }

@@ -23,8 +23,7 @@ AttentionWorker::AttentionWorker(Arena& arena, const Kernels& kernels, const Att
       row_info_(arena.take<QueryRow>(max_rows)),
       total_(arena.take<float>(max_rows * stride_)),
       partial_(arena.take<float>(max_rows * stride_)),
-      staged_(
-          arena.take<std::byte>(call.cache ? 0 : 2 * kTileTokens * call.head_size * kernels.element_bytes)) {}
+      staged_(arena.take<std::byte>(call.cache ? 0 : 2 * kTileTokens * call.head_size * kernels.element_bytes)) {}
 
 void AttentionWorker::run_whole(const RowBlock& block) {
   load(block);
@@ -43,16 +42,14 @@ void AttentionWorker::load(const RowBlock& block) {
   for (Index i = 0; i < block.rows.size(); ++i) {
     const Index query = (block.rows.begin + i) / call_.group();
     const Index head = block.kv_head * call_.group() + (block.rows.begin + i) % call_.group();
-    kernels_.linear.stage({request.query.at(query, head, bytes), 0}, 1, call_.head_size,
-                          {queries_ + i * stride_, 0});
+    kernels_.linear.stage({request.query.at(query, head, bytes), 0}, 1, call_.head_size, {queries_ + i * stride_, 0});
     const Interval visible = call_.visible(request, query);
     row_info_[i] = {
         .begin = visible.begin,
         .end = visible.end,
         .position = request.first_position + query,
         .slope = call_.slopes ? call_.slopes[head] : 0,
-        .mask =
-            request.mask.data ? request.mask.at(query, head, mask_bytes(call_.scoring.mask, bytes)) : nullptr,
+        .mask = request.mask.data ? request.mask.at(query, head, mask_bytes(call_.scoring.mask, bytes)) : nullptr,
     };
   }
 }
@@ -100,10 +97,8 @@ void AttentionWorker::stage_dense(const RowBlock& block, Interval tokens, Attent
   tile.shape = {kTileTokens, call_.head_size};
   runs_[tile.run_count++] = {staged_, 0, tokens.begin, tokens.size()};
   kernels_.attention.write({
-      .keys = {request.keys.at(tokens.begin, block.kv_head, kernels_.element_bytes),
-               request.keys.token_stride},
-      .values = {request.values.at(tokens.begin, block.kv_head, kernels_.element_bytes),
-                 request.values.token_stride},
+      .keys = {request.keys.at(tokens.begin, block.kv_head, kernels_.element_bytes), request.keys.token_stride},
+      .values = {request.values.at(tokens.begin, block.kv_head, kernels_.element_bytes), request.values.token_stride},
       .block = staged_,
       .shape = tile.shape,
       .count = tokens.size(),
@@ -125,8 +120,8 @@ void AttentionWorker::store(const RowBlock& block, const float* states) const {
   for (Index i = 0; i < block.rows.size(); ++i) {
     const Index query = (block.rows.begin + i) / call_.group();
     const Index head = block.kv_head * call_.group() + (block.rows.begin + i) % call_.group();
-    kernels_.attention.normalize(states + i * stride_, call_.sinks ? call_.sinks[head] : kNoScore,
-                                 call_.head_size, block.request->out.at(query, head, kernels_.element_bytes));
+    kernels_.attention.normalize(states + i * stride_, call_.sinks ? call_.sinks[head] : kNoScore, call_.head_size,
+                                 block.request->out.at(query, head, kernels_.element_bytes));
   }
 }
 

@@ -11,8 +11,8 @@ void write_kv_cache(const Context& context, const KvCache& cache, Heads<const st
   const Index block_size = cache.shape.size;
   for (Index i = 0; i < tokens; ++i) {
     if (slots[i] < -1 || slots[i] >= cache.blocks * block_size) {
-      refuse("write_kv_cache", "slot_mapping[", i, "] is ", slots[i], ", but kv_cache has ",
-             cache.blocks * block_size, " slots, and only -1 skips a token");
+      refuse("write_kv_cache", "slot_mapping[", i, "] is ", slots[i], ", but kv_cache has ", cache.blocks * block_size,
+             " slots, and only -1 skips a token");
     }
   }
 
@@ -20,8 +20,7 @@ void write_kv_cache(const Context& context, const KvCache& cache, Heads<const st
   constexpr Index kElementsPerWorker = 1 << 11;
   const Kernels& kernels = context.kernels(cache.dtype);
   const Index bytes = kernels.element_bytes;
-  const Index workers =
-      workers_for(context, tokens * cache.heads * cache.shape.head_size, kElementsPerWorker);
+  const Index workers = workers_for(context, tokens * cache.heads * cache.shape.head_size, kElementsPerWorker);
 
   // A task has some of the blocks of one head, so no two write to the same line.
   const Index parts = ceil_div(workers, cache.heads);
@@ -32,8 +31,7 @@ void write_kv_cache(const Context& context, const KvCache& cache, Heads<const st
       if (slots[i] < 0) continue;
       const Index block = slots[i] / block_size;
       const Index offset = slots[i] % block_size;
-      while (i + count < tokens && offset + count < block_size && slots[i + count] == slots[i] + count)
-        ++count;
+      while (i + count < tokens && offset + count < block_size && slots[i + count] == slots[i] + count) ++count;
       if (block % parts != task % parts) continue;
       kernels.attention.write({
           .keys = {keys.at(i, head, bytes), keys.token_stride},

@@ -59,8 +59,7 @@ class Task {
       if (call_.gated) sweep(up, block, gate.size() * kPanel);
     }
     // This worker most likely goes on with the columns next door.
-    const Interval beside = {gate.end,
-                             min(gate.end + plan_.slice_panels, ceil_div(call_.shape.columns, kPanel))};
+    const Interval beside = {gate.end, min(gate.end + plan_.slice_panels, ceil_div(call_.shape.columns, kPanel))};
     enqueue({beside, {0, min(depth, plan_.slice_depth)}});
 
     const auto bias_at = [&](Index column) { return call_.bias ? call_.bias + column * bytes_ : nullptr; };
@@ -79,9 +78,7 @@ class Task {
   }
 
  private:
-  static Interval covering(Interval columns) {
-    return {columns.begin / kPanel, ceil_div(columns.end, kPanel)};
-  }
+  static Interval covering(Interval columns) { return {columns.begin / kPanel, ceil_div(columns.end, kPanel)}; }
 
   // The task's rows of a matrix, from `column` on.
   template <class Byte>
@@ -113,8 +110,8 @@ class Task {
   [[nodiscard]] Prefetch memory_of(const Slice& slice) const {
     const Index depth = slice.depth.size();
     if (const auto [data, stride] = call_.panels; data) {
-      return {data + (slice.panels.begin * stride + slice.depth.begin * kPanel) * bytes_,
-              depth * kPanel * bytes_, slice.panels.size(), stride * bytes_};
+      return {data + (slice.panels.begin * stride + slice.depth.begin * kPanel) * bytes_, depth * kPanel * bytes_,
+              slice.panels.size(), stride * bytes_};
     }
     const auto [data, row_stride, column_stride] = call_.plain;
     const std::byte* const first =
@@ -131,27 +128,29 @@ class Task {
       staged_ = block;
     }
 
-    Rows<const std::byte> right = {memory_of(slice).data, call_.panels.stride};
-    if (!call_.panels.data) {
-      // Packing takes about as long as multiplying two rows, and does its share of the prefetching.
-      Prefetch during_pack = next;
-      during_pack.rows = next.rows * 2 / (2 + rows_.size());
-      if (next.data) next.data += during_pack.rows * next.stride_bytes;
-      next.rows -= during_pack.rows;
-      kernels_.pack({right.data, call_.plain.row_stride, call_.plain.column_stride}, columns_of(slice),
-                    slice.depth.size(), scratch_.panels, during_pack);
-      right = {scratch_.panels.data, scratch_.panels.stride};
-    }
-    kernels_.multiply({
+    Product product = {
         .left = {scratch_.left.data + slice.depth.begin - block, scratch_.left.stride},
-        .right = right,
+        .right = {memory_of(slice).data, call_.panels.stride},
         .sums = {scratch_.sums.data + slice.sums_column, scratch_.sums.stride},
         .rows = rows_.size(),
         .panels = slice.panels.size(),
         .depth = slice.depth.size(),
         .accumulate = slice.depth.begin > 0,
         .next = next,
-    });
+    };
+    if (call_.panels.data) return kernels_.multiply(product);
+
+    const Matrix weight = {product.right.data, call_.plain.row_stride, call_.plain.column_stride};
+    if (plan_.in_place && columns_of(slice) % kPanel == 0 && product.depth % kPlainDepth == 0) {
+      return kernels_.multiply_plain(product, weight);
+    }
+    // Packing takes about as long as multiplying three rows, and does its share of the prefetching.
+    next.rows = next.rows * 3 / (3 + product.rows);
+    product.next.rows -= next.rows;
+    if (next.data) product.next.data += next.rows * next.stride_bytes;
+    kernels_.pack(weight, columns_of(slice), product.depth, scratch_.panels, next);
+    product.right = {scratch_.panels.data, scratch_.panels.stride};
+    kernels_.multiply(product);
   }
 
   const LinearKernels& kernels_;

@@ -1,75 +1,83 @@
 #include "core/linear_plan.h"
 
-#include <cstdlib>
-
 #include "core/tasks.h"
 
 namespace cpu_ops {
 namespace {
-Index knob(const char* n, Index d) {
-  const char* v = getenv(n);
-  return v ? atol(v) : d;
-}
 
-constexpr Index kFloatBytes = sizeof(float);
-
-// Waking a worker takes a few microseconds, which is about this many weights at one row.
+// Waking a worker takes a few microseconds, which is about this many weights at up to four rows.
 constexpr Index kWeightsPerWorker = 1 << 15;
 
-// The largest size up to `limit`, give or take `granule`, that cuts `total` into equal parts.
-Index even_part(Index total, Index limit, Index granule) {
-  return max(granule, round_up(ceil_div(total, max(1, ceil_div(total, limit))), granule));
+// A task converts its rows of x once for all its columns, and reads its weights once for all its rows.
+// At these sizes each costs about 1% of the arithmetic, and the sums still fit L2 beside the rows of x.
+constexpr Index kTaskRows = 96;
+constexpr Index kTaskPanels = 32;
+
+// Up to this many rows, a transposed weight is read in place, in runs of up to kStripPanels.
+constexpr Index kStripRows = 16;
+constexpr Index kStripPanels = 64;
+
+// The size of equal parts of `total`, if each is at most `limit` before it is rounded up to whole cache lines.
+Index even_part(Index total, Index limit) {
+  return round_up(max(1, ceil_div(total, max(1, ceil_div(total, limit)))), 32);
+}
+
+bool reads_strips(const Linear& call) {
+  return !call.panels.data && call.plain.column_stride != 1 && call.plain.row_stride == 1 && call.rows <= kStripRows;
+}
+
+void plan_tasks(LinearPlan& plan, const Context& context, const Linear& call) {
+  const Index work = call.shape.columns * call.shape.depth * ceil_div(call.rows, 4);
+  plan.workers = workers_for(context, work, kWeightsPerWorker);
+  plan.row_tasks = ceil_div(call.rows, kTaskRows);
+  plan.task_rows = ceil_div(call.rows, plan.row_tasks);
+  plan.granule = context.kernels(call.shape.dtype).linear.tile_panels(plan.task_rows);
+
+  // As many tasks as give every worker the same number.
+  const Index panels = ceil_div(call.out_columns(), kPanel);
+  const Index granules = ceil_div(panels, plan.granule);
+  const Index tasks = ceil_div(panels, reads_strips(call) ? kStripPanels : kTaskPanels) * plan.row_tasks;
+  plan.column_tasks = min(granules, ceil_div(round_up(tasks, plan.workers), plan.row_tasks));
+  plan.task_panels = ceil_div(granules, plan.column_tasks) * plan.granule;
 }
 
 void plan_slices(LinearPlan& plan, const Context& context, const Linear& call) {
   const Kernels& kernels = context.kernels(call.shape.dtype);
   const Index depth = call.shape.depth;
-  const bool packed = call.panels.data != nullptr;
-  const bool one_pass = plan.task_rows <= kernels.linear.tile_rows;
-  const Index staged_depth = context.caches.l2 * knob("A", 4) / 8 / (plan.task_rows * kFloatBytes);
+  const Index block_depth = context.caches.l2 * 3 / 8 / (plan.task_rows * static_cast<Index>(sizeof(float)));
+  const auto depth_of = [&](Index bytes) { return bytes / (plan.slice_panels * kPanel * kernels.element_bytes); };
 
   plan.slice_panels = plan.granule;
-  plan.prefetch = true;
-  const Index line_bytes = plan.granule * kPanel * kernels.element_bytes;
-  plan.slice_depth =
-      even_part(depth, min(staged_depth, max(256, context.caches.l1 * knob("S", 4) / 8 / line_bytes)), 32);
-  if (!packed) plan.slice_depth = even_part(depth, min(staged_depth, knob("PS", 256)), 32);
-  plan.block_depth =
-      max(1, min(staged_depth, round_up(depth, plan.slice_depth)) / plan.slice_depth) * plan.slice_depth;
-
-  if (packed && one_pass && plan.granule >= knob("G", 2)) {
-    // A wide tile reads several streams, and the hardware's prefetcher does best left alone with them.
-    plan.slice_depth = plan.block_depth;
-    plan.prefetch = false;
-  } else if (!packed && call.plain.column_stride != 1) {
-    plan.slice_panels = min(plan.task_panels, round_up(knob("TP", 64), plan.granule));
-    plan.slice_depth =
-        even_part(depth, clamp(plan.task_rows * knob("TM", 4), knob("TD", 16), knob("TX", 256)), 16);
-    plan.block_depth = plan.slice_depth;
+  Index limit = 0;
+  if (call.panels.data) {
+    // A tile of four panels reads four streams, and the hardware's prefetcher does best left alone with them.
+    // Otherwise slices may overflow L1: reading them from L2 costs less than reloading the sums more often.
+    plan.prefetch = plan.task_rows > kernels.linear.tile_rows || plan.granule < 4;
+    limit = plan.prefetch ? max(256, depth_of(2 * context.caches.l1)) : block_depth;
+  } else if (reads_strips(call)) {
+    plan.in_place = true;
+    plan.slice_panels = plan.task_panels;
+    limit = 256;
+  } else if (call.plain.column_stride != 1) {
+    plan.slice_panels = min(plan.task_panels, round_up(8, plan.granule));  // Four lines or more of each row.
+    limit = 256;
+  } else if (plan.task_rows <= kTransposingRows) {
+    plan.in_place = true;
+    plan.slice_panels = 1;
+    limit = depth_of(context.caches.l2 / 4);
+  } else {
+    limit = max(256, depth_of(context.caches.l1 / 2));
   }
+  plan.slice_depth = even_part(depth, min(limit, block_depth));
+  plan.block_depth = max(1, min(block_depth / plan.slice_depth, ceil_div(depth, plan.slice_depth))) * plan.slice_depth;
+  if (call.plain.column_stride > 1) plan.block_depth = plan.slice_depth;  // Memory runs along the columns.
 }
 
 }  // namespace
 
 LinearPlan plan_linear(const Context& context, const Linear& call) {
-  const LinearKernels& kernels = context.kernels(call.shape.dtype).linear;
   LinearPlan plan;
-  plan.workers =
-      workers_for(context, call.shape.columns * call.shape.depth * ceil_div(call.rows, 4), kWeightsPerWorker);
-
-  const Index panels = ceil_div(call.out_columns(), kPanel);
-  const Index row_limit = knob("MC", 132);
-  plan.row_tasks = ceil_div(call.rows, row_limit);
-  plan.task_rows = ceil_div(call.rows, plan.row_tasks);
-  plan.granule = kernels.tile_panels(plan.task_rows);
-
-  const Index granules = ceil_div(panels, plan.granule);
-  const bool wide = !call.panels.data && call.plain.column_stride != 1 && call.rows <= 32;
-  const Index column_tasks = ceil_div(panels, wide ? knob("TN", 128) : knob("NC", 32));
-  plan.column_tasks =
-      min(granules, ceil_div(round_up(column_tasks * plan.row_tasks, plan.workers), plan.row_tasks));
-  plan.task_panels = ceil_div(granules, plan.column_tasks) * plan.granule;
-
+  plan_tasks(plan, context, call);
   plan_slices(plan, context, call);
   return plan;
 }

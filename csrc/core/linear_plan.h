@@ -17,7 +17,8 @@ struct LinearPlan {
   Index block_depth = 0;
   Index slice_depth = 0;
   Index slice_panels = 0;
-  bool prefetch = false;
+  bool in_place = false;  // A plain weight is read where it lies, and not packed on the way.
+  bool prefetch = true;
 };
 
 // The call has at least one row and one column.

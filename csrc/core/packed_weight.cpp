@@ -32,11 +32,8 @@ Index packed_bytes(const Context& context, const WeightShape& shape) {
 }
 
 void pack_weight(const Context& context, const WeightShape& shape, const Matrix& weight, std::byte* out) {
-  Header header = {.magic = {},
-                   .isa = {},
-                   .dtype = static_cast<Index>(shape.dtype),
-                   .columns = shape.columns,
-                   .depth = shape.depth};
+  Header header = {
+      .magic = {}, .isa = {}, .dtype = static_cast<Index>(shape.dtype), .columns = shape.columns, .depth = shape.depth};
   kMagic.copy(header.magic, sizeof header.magic);
   std::string_view(context.isa->name).copy(header.isa, sizeof header.isa - 1);
   std::memcpy(out, &header, sizeof header);
@@ -57,14 +54,13 @@ PackedWeight open_packed(const Context& context, const char* op, std::span<const
   if (bytes.size() >= sizeof header) std::memcpy(&header, bytes.data(), sizeof header);
   // Bounding each size first keeps their product from overflowing.
   const auto fits = [](Index size) { return size >= 0 && size < Index{1} << 30; };
-  if (std::string_view(header.magic, sizeof header.magic) != kMagic || header.dtype < 0 ||
-      header.dtype >= kDtypes || !fits(header.columns) || !fits(header.depth)) {
+  if (std::string_view(header.magic, sizeof header.magic) != kMagic || header.dtype < 0 || header.dtype >= kDtypes ||
+      !fits(header.columns) || !fits(header.depth)) {
     refuse(op, "weight has no layout id, but must come from pack_weight");
   }
   const std::string_view isa(header.isa, strnlen(header.isa, sizeof header.isa));
   if (isa != context.isa->name) {
-    refuse(op, "weight has the layout of ", isa, ", but the active ISA is ", context.isa->name,
-           "; pack it again");
+    refuse(op, "weight has the layout of ", isa, ", but the active ISA is ", context.isa->name, "; pack it again");
   }
   const WeightShape shape = {static_cast<Dtype>(header.dtype), header.columns, header.depth};
   if (std::ssize(bytes) != packed_bytes(context, shape)) {
@@ -73,8 +69,7 @@ PackedWeight open_packed(const Context& context, const char* op, std::span<const
   return {shape, {bytes.data() + sizeof header, panel_stride(shape)}};
 }
 
-void unpack_rows(const Context& context, const PackedWeight& weight, std::span<const Index> rows,
-                 std::byte* out) {
+void unpack_rows(const Context& context, const PackedWeight& weight, std::span<const Index> rows, std::byte* out) {
   for (Index i = 0; i < std::ssize(rows); ++i) {
     if (rows[i] < 0 || rows[i] >= weight.shape.columns) {
       refuse("unpack", "rows[", i, "] is ", rows[i], ", but weight has ", weight.shape.columns, " rows");
@@ -88,8 +83,7 @@ void unpack_rows(const Context& context, const PackedWeight& weight, std::span<c
                for (Index i = task * kPanel; i < min((task + 1) * kPanel, std::ssize(rows)); ++i) {
                  const std::byte* const panel =
                      weight.panels.data + rows[i] / kPanel * weight.panels.stride * kernels.element_bytes;
-                 kernels.linear.unpack(panel, rows[i] % kPanel, depth,
-                                       out + i * depth * kernels.element_bytes);
+                 kernels.linear.unpack(panel, rows[i] % kPanel, depth, out + i * depth * kernels.element_bytes);
                }
              });
 }

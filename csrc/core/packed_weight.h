@@ -28,7 +28,6 @@ void pack_weight(const Context& context, const WeightShape& shape, const Matrix&
 PackedWeight open_packed(const Context& context, const char* op, std::span<const std::byte> bytes);
 
 // out[i] = weight[rows[i]]
-void unpack_rows(const Context& context, const PackedWeight& weight, std::span<const Index> rows,
-                 std::byte* out);
+void unpack_rows(const Context& context, const PackedWeight& weight, std::span<const Index> rows, std::byte* out);
 
 }  // namespace cpu_ops

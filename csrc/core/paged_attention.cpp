@@ -29,8 +29,7 @@ void check_request(const Attention& call, const PagedBatch& batch, const Request
   // Without an order between queries and keys, as in cross-attention, there may be more queries than keys.
   const bool ordered = call.causal || call.window > 0;
   if (request.length < (ordered ? request.queries : 0)) {
-    refuse(kOp, "seq_lens[", i, "] is ", request.length, ", but the request has ", request.queries,
-           " queries");
+    refuse(kOp, "seq_lens[", i, "] is ", request.length, ", but the request has ", request.queries, " queries");
   }
   if (request.length > batch.table_width * cache.shape.size) {
     refuse(kOp, "seq_lens[", i, "] is ", request.length, ", but a row of block_table holds ",

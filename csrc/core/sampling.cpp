@@ -83,8 +83,8 @@ Index sample_token(const Logits& logits, float scale, double draw, float* weight
   const float largest = max_of(logits, 0, logits.count);
   if (!std::isfinite(largest) || !std::isfinite(scale)) return greedy_token(logits);
   const auto weigh = [&](Index begin, float* out) {
-    return logits.kernels.sampling.weigh(token_at(logits, begin), min(kChunk, logits.count - begin), largest,
-                                         scale, out);
+    return logits.kernels.sampling.weigh(token_at(logits, begin), min(kChunk, logits.count - begin), largest, scale,
+                                         out);
   };
   // The first entry at which the running sum passes `rest`, which loses the entries before. Never an empty
   // one.
@@ -108,10 +108,8 @@ Index sample_token(const Logits& logits, float scale, double draw, float* weight
   return begin + find(chunk, min(kChunk, logits.count - begin), rest);
 }
 
-void keep_top(const Kernels& float_kernels, float* logits, Index count, Index top_k, float top_p,
-              float* weights) {
-  if (top_k > 0 && top_k < count)
-    keep_until(logits, count, static_cast<double>(top_k), [](Index) { return 1.0; });
+void keep_top(const Kernels& float_kernels, float* logits, Index count, Index top_k, float top_p, float* weights) {
+  if (top_k > 0 && top_k < count) keep_until(logits, count, static_cast<double>(top_k), [](Index) { return 1.0; });
   if (top_p >= 1) return;
   const auto* const bytes = reinterpret_cast<const std::byte*>(logits);
   const float largest = float_kernels.sampling.max(bytes, count);

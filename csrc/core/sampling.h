@@ -22,7 +22,6 @@ Index sample_token(const Logits& logits, float scale, double draw, float* weight
 
 // Keeps the `top_k` largest logits, and of those the fewest largest whose probability reaches `top_p`.
 // Ties with the last one kept stay too, and the rest become -infinity. Nothing is sorted.
-void keep_top(const Kernels& float_kernels, float* logits, Index count, Index top_k, float top_p,
-              float* weights);
+void keep_top(const Kernels& float_kernels, float* logits, Index count, Index top_k, float top_p, float* weights);
 
 }  // namespace cpu_ops

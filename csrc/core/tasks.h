@@ -42,7 +42,10 @@ void run_ranged(const Context& context, Index tasks, Index workers, const Run& r
     Index end = 0;
   };
   workers = min(workers, tasks);
-  std::vector<Range> ranges(workers);
+  // A small layer takes so little time that an aligned allocation would show.
+  Range few[16];
+  std::vector<Range> many(workers > std::ssize(few) ? workers : 0);
+  Range* const ranges = many.empty() ? few : many.data();
   for (Index w = 0; w < workers; ++w) {
     ranges[w].next.store(tasks * w / workers, std::memory_order_relaxed);
     ranges[w].end = tasks * (w + 1) / workers;
@@ -50,8 +53,7 @@ void run_ranged(const Context& context, Index tasks, Index workers, const Run& r
   run_workers(context, workers, [&](Index worker) {
     for (Index visit = 0; visit < min(workers, kRangesVisited); ++visit) {
       Range& range = ranges[(worker + visit) % workers];
-      for (Index task = 0; (task = range.next.fetch_add(1, std::memory_order_relaxed)) < range.end;)
-        run(task, worker);
+      for (Index task = 0; (task = range.next.fetch_add(1, std::memory_order_relaxed)) < range.end;) run(task, worker);
     }
   });
 }

@@ -15,12 +15,7 @@ class RowGroup {
  public:
   // The group prefetches part `share` of `shares` of what comes next.
   RowGroup(const AttentionTile& tile, Index first, Index rows, Index share, Index shares)
-      : tile_(tile),
-        info_(tile.row_info + first),
-        first_(first),
-        rows_(rows),
-        share_(share),
-        shares_(shares) {}
+      : tile_(tile), info_(tile.row_info + first), first_(first), rows_(rows), share_(share), shares_(shares) {}
 
   void attend() {
     score(info_[0].begin, info_[rows_ - 1].end);
@@ -40,9 +35,7 @@ class RowGroup {
   // Strides that are no power of two keep the rows in different cache sets.
   static constexpr Index kWeightStride = kTileTokens + kPanel;
 
-  [[nodiscard]] float* state(Index row) const {
-    return tile_.states.data + (first_ + row) * tile_.states.stride;
-  }
+  [[nodiscard]] float* state(Index row) const { return tile_.states.data + (first_ + row) * tile_.states.stride; }
 
   [[nodiscard]] Prefetch part_of(const std::byte* block, Index offset, Index tokens) const {
     if (!block) return {};
@@ -73,8 +66,7 @@ class RowGroup {
     if (max(begin, tile_.start) >= min(end, tile_.start + kTileTokens)) return;
     for (Index r = 0, rows = 0; r < rows_; r += rows) {
       const QueryRow& info = info_[r];
-      for (rows = 1;
-           r + rows < rows_ && info_[r + rows].begin == info.begin && info_[r + rows].end == info.end;)
+      for (rows = 1; r + rows < rows_ && info_[r + rows].begin == info.begin && info_[r + rows].end == info.end;)
         ++rows;
       add_values(r, rows, max(begin, info.begin), min(end, info.end));
     }
@@ -98,8 +90,8 @@ class RowGroup {
           .panels = whole / kPanel,
           .depth = to - from,
           .accumulate = true,
-          .next = run == last ? part_of(tile_.next_block, key_offset(shape, tile_.next_offset), run->count)
-                              : Prefetch{},
+          .next =
+              run == last ? part_of(tile_.next_block, key_offset(shape, tile_.next_offset), run->count) : Prefetch{},
       };
       multiply<V, T>(product);
       if (whole < shape.head_size) add_narrow_panel(product, block + value_offset(shape, slot, whole));

@@ -10,6 +10,7 @@
 
 // An array of vectors stays in registers only if every loop over it is unrolled whole.
 #define CPU_OPS_UNROLL _Pragma("GCC unroll 32")
+#define CPU_OPS_ROLLED _Pragma("GCC unroll 1")
 
 namespace cpu_ops {
 namespace {

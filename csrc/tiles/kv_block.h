@@ -51,7 +51,7 @@ void write_block(const CacheWrite& task) {
     for (Index i = 0; i < task.count; ++i) {
       const T* const value = as<T>(task.values.data) + i * task.values.stride + column;
       // A constant size makes the usual case a move or two.
-      width == kPanel ? copy(panel + i * kPanel, value, kPanel) : copy(panel + i * width, value, width);
+      width == kPanel ? copy_vectors<V, kPanel>(panel + i * kPanel, value) : copy(panel + i * width, value, width);
     }
   }
 }

@@ -17,40 +17,83 @@ void gather_panel(const T* weight, const Matrix& strides, Index columns, Index b
   }
 }
 
+// memcpy would move 16 bytes at a time, whatever the ISA has.
+template <class V, Index kCount, class T>
+CPU_OPS_INLINE void copy_vectors(T* to, const T* from) {
+  using Piece = Lanes<std::uint8_t, min(sizeof(typename V::Floats), kCount * sizeof(T))>;
+  CPU_OPS_UNROLL
+  for (Index i = 0; i < kCount; i += sizeof(Piece) / sizeof(T)) write(to + i, read<Piece>(from + i));
+}
+
+// Fills `depth` rows of a panel from its columns. The first half of those is at `lower`, and the rest at `upper`.
+template <class V, class T>
+CPU_OPS_INLINE void transpose_panel(Rows<const T> lower, Rows<const T> upper, Index depth, T* panel,
+                                    Prefetcher& ahead) {
+  constexpr int kHalf = kPanel / 2;
+  for (Index k = 0; k < depth; k += 16 / sizeof(T)) {
+    CPU_OPS_UNROLL
+    for (int step = 0; step < 16 * kPanel / Prefetcher::kStepBytes; ++step) ahead.step();
+    V::transpose(
+        [&](int n) {
+          return n < kHalf ? lower.data + n * lower.stride + k : upper.data + (n - kHalf) * upper.stride + k;
+        },
+        panel + k * kPanel);
+  }
+}
+
+// Returns the depth that it has filled.
+template <class V, class T>
+Index pack_rows(Rows<const T> weight, Index panels, Index depth, Rows<T> to, const Prefetch& next) {
+  constexpr Index kChunk = 512 / sizeof(T);
+  constexpr Index kHalf = kPanel / 2;
+  depth = round_down(depth, 16 / sizeof(T));
+  Prefetcher ahead(next, panels * depth * kPanel * kBytes<T> / Prefetcher::kStepBytes, to.data);
+  for (Index p = 0; p < panels; ++p) {
+    const T* const lower = weight.data + p * kPanel * weight.stride;
+    const T* const upper = lower + kHalf * weight.stride;
+    T* const panel = to.data + p * to.stride;
+    Index k = 0;
+    // Rows that are whole pages apart all fall into one set of L1, which holds 8 of them, so each line would be
+    // fetched four times. Half of the rows go through a buffer, which takes half as long as that.
+    for (; weight.stride * kBytes<T> % 4096 == 0 && k + kChunk <= depth; k += kChunk) {
+      alignas(kCacheLine) T buffer[kHalf][kChunk + kCacheLine / sizeof(T)];
+      for (Index n = 0; n < kHalf; ++n) copy_vectors<V, kChunk>(buffer[n], upper + n * weight.stride + k);
+      transpose_panel<V, T>({lower + k, weight.stride}, {buffer[0], sizeof buffer[0] / sizeof(T)}, kChunk,
+                            panel + k * kPanel, ahead);
+    }
+    transpose_panel<V, T>({lower + k, weight.stride}, {upper + k, weight.stride}, depth - k, panel + k * kPanel, ahead);
+  }
+  return depth;
+}
+
+// Takes the weight as [depth, columns].
+template <class V, class T>
+void pack_columns(Rows<const T> weight, Index panels, Index depth, Rows<T> to, const Prefetch& next) {
+  Prefetcher ahead(next, panels * depth, to.data);
+  for (Index k = 0; k < depth; ++k) {
+    for (Index p = 0; p < panels; ++p) {
+      ahead.step();
+      copy_vectors<V, kPanel>(to.data + p * to.stride + k * kPanel, weight.data + k * weight.stride + p * kPanel);
+    }
+  }
+}
+
 template <class V, class T>
 void pack(const Matrix& weight, Index columns, Index depth, Rows<std::byte> panels, const Prefetch& next) {
   const T* const from = as<T>(weight.data);
-  T* const to = as<T>(panels.data);
-  const Index row_stride = weight.row_stride;
+  const Rows<T> to = {as<T>(panels.data), panels.stride};
   const Index whole = columns / kPanel;
 
   Index done = 0;  // The depth to which the whole panels are filled.
   if (weight.column_stride == 1) {
-    constexpr Index kStep = 16 / sizeof(T);
-    constexpr int kLines = 16 * kPanel / kCacheLine;
-    done = round_down(depth, kStep);
-    Prefetcher ahead(next, whole * done / kStep * kLines, to);
-    for (Index p = 0; p < whole; ++p) {
-      for (Index k = 0; k < done; k += kStep) {
-        CPU_OPS_UNROLL
-        for (int line = 0; line < kLines; ++line) ahead.step();
-        V::transpose(from + p * kPanel * row_stride + k, row_stride, to + p * panels.stride + k * kPanel);
-      }
-    }
-  } else if (row_stride == 1) {
+    done = pack_rows<V, T>({from, weight.row_stride}, whole, depth, to, next);
+  } else if (weight.row_stride == 1) {
+    pack_columns<V, T>({from, weight.column_stride}, whole, depth, to, next);
     done = depth;
-    const Index column_stride = weight.column_stride;
-    Prefetcher ahead(next, whole * depth, to);
-    for (Index k = 0; k < depth; ++k) {
-      for (Index p = 0; p < whole; ++p) {
-        ahead.step();
-        copy(to + p * panels.stride + k * kPanel, from + k * column_stride + p * kPanel, kPanel);
-      }
-    }
   }
   for (Index p = done == depth ? whole : 0; p * kPanel < columns; ++p) {
-    gather_panel(from + p * kPanel * row_stride, weight, columns - p * kPanel, p < whole ? done : 0, depth,
-                 to + p * panels.stride);
+    gather_panel(from + p * kPanel * weight.row_stride, weight, columns - p * kPanel, p < whole ? done : 0, depth,
+                 to.data + p * to.stride);
   }
 }
 

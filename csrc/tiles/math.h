@@ -25,8 +25,7 @@ template <class V>
 CPU_OPS_INLINE typename V::Floats exp(typename V::Floats x) {
   using Floats = typename V::Floats;
   // A minimax fit of 2^f on [-1/2, 1/2], with a relative error of 9.2e-8.
-  static constexpr float kExp2[] = {0.00132647355F, 0.00967151765F, 0.0555073395F,
-                                    0.240222424F,   0.693147004F,   1};
+  static constexpr float kExp2[] = {0.00132647355F, 0.00967151765F, 0.0555073395F, 0.240222424F, 0.693147004F, 1};
   // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
   constexpr float kRounder = 0x1.8p23F + 127;
   const Floats log2e = V::broadcast(1.44269504F);

@@ -15,6 +15,10 @@ namespace {
 template <class V>
 inline constexpr int kTileRows = sizeof V::kTilePanels / sizeof V::kTilePanels[0];
 
+// A round of a tile's loop takes as much of each panel as a step of prefetching brings in.
+template <class T>
+inline constexpr int kUnroll = Prefetcher::kStepBytes / (kPanel * sizeof(T));
+
 template <class V, class T, int kRows, int kPanels>
 struct Tile {
   using Floats = typename V::Floats;
@@ -27,7 +31,15 @@ struct Tile {
   CPU_OPS_INLINE void add_outer_product(const float* left, Index left_stride, const T* right, Index stride) {
     const auto load_left = [&](int r) { return V::broadcast(left[r * left_stride]); };
     const auto load_right = [&](int v) {
-      return V::load(right + v / kPerPanel * stride + v % kPerPanel * V::kLanes);
+      const T* const from = right + v / kPerPanel * stride + v % kPerPanel * V::kLanes;
+      if constexpr (requires {
+                      V::load_lean(from);
+                      requires kRows* kVectors >= V::kLeanFromSums;
+                    }) {
+        return V::load_lean(from);
+      } else {
+        return V::load(from);
+      }
     };
     if constexpr (kRows >= kVectors) {
       Floats held[kVectors];
@@ -37,7 +49,7 @@ struct Tile {
       for (int r = 0; r < kRows; ++r) {
         const Floats passing = load_left(r);
         CPU_OPS_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = V::fma(passing, held[v], sums[r][v]);
+        for (int v = 0; v < kVectors; ++v) sums[r][v] = V::accumulate(sums[r][v], passing, held[v]);
       }
     } else {
       Floats held[kRows];
@@ -47,64 +59,63 @@ struct Tile {
       for (int v = 0; v < kVectors; ++v) {
         const Floats passing = load_right(v);
         CPU_OPS_UNROLL
-        for (int r = 0; r < kRows; ++r) sums[r][v] = V::fma(held[r], passing, sums[r][v]);
+        for (int r = 0; r < kRows; ++r) sums[r][v] = V::accumulate(sums[r][v], held[r], passing);
       }
     }
   }
 
-  // Computes the tile whose corner is at `row` and `panel` of the product.
-  [[gnu::noinline]] static void run(const Product& product, Index row, Index panel, Prefetcher& prefetcher) {
-    constexpr int kPerLine = kCacheLine / (kPanel * sizeof(T));
-    const Index left_stride = product.left.stride;
-    const Index right_stride = product.right.stride;
-    const float* left = product.left.data + row * left_stride;
-    const T* right = as<T>(product.right.data) + panel * right_stride;
-    float* const out = product.sums.data + row * product.sums.stride + panel * kPanel;
-
-    Tile tile;
+  CPU_OPS_INLINE void load(const float* from, Index stride, bool accumulate) {
     CPU_OPS_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) tile.sums[i / kVectors][i % kVectors] = Floats{};
-    if (product.accumulate) {
-      CPU_OPS_UNROLL
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        const auto [r, v] = Place{i / kVectors, i % kVectors};
-        tile.sums[r][v] = V::load(out + r * product.sums.stride + v * V::kLanes);
-      }
-    }
-
-    Prefetcher ahead = prefetcher;
-    Index depth = product.depth;
-    for (; depth >= kPerLine; depth -= kPerLine) {
-      CPU_OPS_UNROLL
-      for (int p = 0; p < kPanels; ++p) ahead.step();
-      CPU_OPS_UNROLL
-      for (int k = 0; k < kPerLine; ++k, ++left, right += kPanel) {
-        tile.add_outer_product(left, left_stride, right, right_stride);
-      }
-    }
-    if (depth > 0) tile.add_outer_product(left, left_stride, right, right_stride);
-    static_assert(kPerLine <= 2);
-    prefetcher = ahead;
-
-    const Index out_stride = product.sums.stride;
+    for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Floats{};
+    if (!accumulate) return;
     CPU_OPS_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i) {
-      const auto [r, v] = Place{i / kVectors, i % kVectors};
-      V::store(out + r * out_stride + v * V::kLanes, tile.sums[r][v]);
+      sums[i / kVectors][i % kVectors] = V::load(from + i / kVectors * stride + i % kVectors * V::kLanes);
     }
   }
 
- private:
-  struct Place {
-    int row;
-    int vector;
-  };
+  CPU_OPS_INLINE void store(float* to, Index stride) const {
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      V::store(to + i / kVectors * stride + i % kVectors * V::kLanes, sums[i / kVectors][i % kVectors]);
+    }
+  }
+
+  // Computes `count` tiles side by side, from `row` and `panel` of the product on.
+  [[gnu::noinline]] static void run(const Product& product, Index row, Index panel, Index count,
+                                    Prefetcher& prefetcher) {
+    const Index left_stride = product.left.stride;
+    const Index right_stride = product.right.stride;
+    Prefetcher ahead = prefetcher;
+    for (; count > 0; --count, panel += kPanels) {
+      const float* left = product.left.data + row * left_stride;
+      const T* right = as<T>(product.right.data) + panel * right_stride;
+      float* const out = product.sums.data + row * product.sums.stride + panel * kPanel;
+
+      Tile tile;
+      tile.load(out, product.sums.stride, product.accumulate);
+      for (Index rounds = product.depth / kUnroll<T>; rounds > 0; --rounds) {
+        CPU_OPS_UNROLL
+        for (int p = 0; p < kPanels; ++p) ahead.step();
+        CPU_OPS_UNROLL
+        for (int k = 0; k < kUnroll<T>; ++k, ++left, right += kPanel) {
+          tile.add_outer_product(left, left_stride, right, right_stride);
+        }
+      }
+      CPU_OPS_ROLLED
+      for (Index rest = product.depth % kUnroll<T>; rest > 0; --rest, ++left, right += kPanel) {
+        tile.add_outer_product(left, left_stride, right, right_stride);
+      }
+      tile.store(out, product.sums.stride);
+    }
+    prefetcher = ahead;
+  }
 };
 
 // Every tile that the ISA has room for, by rows and panels.
 template <class V, class T>
 struct TileTable {
-  using Function = void (*)(const Product&, Index, Index, Prefetcher&);
+  using Function = void (*)(const Product&, Index, Index, Index, Prefetcher&);
   static constexpr int kWidest = V::kTilePanels[0];
 
   Function tiles[kTileRows<V>][kWidest] = {};
@@ -140,16 +151,18 @@ void multiply(const Product& product) {
   const Index height = product.rows / passes;
   const Index taller = product.rows % passes;
   const Index width = V::kTilePanels[height - (taller == 0 ? 1 : 0)];
-  const Index lines = product.depth * kPanel * kBytes<T> / kCacheLine;
-  Prefetcher ahead(product.next, lines * product.panels * passes, product.left.data);
 
-  for (Index panel = 0; panel < product.panels; panel += width) {
+  Prefetcher ahead(product.next, product.depth / kUnroll<T> * product.panels * passes, product.left.data);
+
+  for (Index panel = 0; panel < product.panels;) {
     const Index panels = min(width, product.panels - panel);
+    const Index count = passes == 1 ? (product.panels - panel) / panels : 1;
     for (Index pass = 0, row = 0; pass < passes; ++pass) {
       const Index rows = height + (pass < taller ? 1 : 0);
-      kTable.tiles[rows - 1][panels - 1](product, row, panel, ahead);
+      kTable.tiles[rows - 1][panels - 1](product, row, panel, count, ahead);
       row += rows;
     }
+    panel += count * panels;
   }
 }
 

@@ -20,8 +20,7 @@ CPU_OPS_INLINE typename V::Floats apply_mask(typename V::Floats scores, MaskKind
   if (kind == MaskKind::kFloat32) return scores + load_some<V>(as<float>(mask) + token, count);
   if (kind == MaskKind::kQueryDtype) return scores + load_some<V>(as<T>(mask) + token, count);
   Lanes<std::int8_t, V::kLanes> keep = {};
-  count >= V::kLanes ? __builtin_memcpy(&keep, mask + token, V::kLanes)
-                     : __builtin_memcpy(&keep, mask + token, count);
+  count >= V::kLanes ? __builtin_memcpy(&keep, mask + token, V::kLanes) : __builtin_memcpy(&keep, mask + token, count);
   return __builtin_convertvector(keep, typename V::Ints) != 0 ? scores : V::broadcast(-kInfinity);
 }
 
@@ -43,8 +42,7 @@ CPU_OPS_INLINE float score_row(float* row, Index start, Index begin, Index end, 
         scores = V::fma(V::broadcast(info.slope), __builtin_convertvector(distance, Floats), scores);
       }
       if (info.mask) scores = apply_mask<V, T>(scores, scoring.mask, info.mask, start + i, end - i);
-      const auto seen =
-          (index >= static_cast<std::int32_t>(begin)) & (index < static_cast<std::int32_t>(end));
+      const auto seen = (index >= static_cast<std::int32_t>(begin)) & (index < static_cast<std::int32_t>(end));
       scores = seen ? scores : V::broadcast(-kInfinity);
     }
     V::store(row + i, scores);
@@ -66,8 +64,7 @@ CPU_OPS_INLINE void weigh_row(float* row, const AttentionTile& tile, const Query
   if (largest > state[kStateMax]) {
     const float factor = rebase<V>(state[kStateMax], largest);
     float* const values = state + kStateValues;
-    for (Index d = 0; d < tile.shape.head_size; d += V::kLanes)
-      V::store(values + d, V::load(values + d) * factor);
+    for (Index d = 0; d < tile.shape.head_size; d += V::kLanes) V::store(values + d, V::load(values + d) * factor);
     state[kStateSum] *= factor;
     state[kStateMax] = largest;
   }

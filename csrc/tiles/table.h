@@ -4,6 +4,7 @@
 #include "contract/isa.h"
 #include "tiles/attention.h"
 #include "tiles/epilogue.h"
+#include "tiles/plain_product.h"
 #include "tiles/roofline.h"
 #include "tiles/sampling.h"
 
@@ -14,7 +15,7 @@ template <class V, class T>
 consteval Kernels make_kernels() {
   return {
       .element_bytes = sizeof(T),
-      .linear = {kTileRows<V>, tile_panels<V>, pack<V, T>, unpack<T>, stage<V, T>, multiply<V, T>,
+      .linear = {kTileRows<V>, tile_panels<V>, pack<V, T>, unpack<T>, stage<V, T>, multiply<V, T>, multiply_plain<V, T>,
                  finish<V, T>},
       .attention = {write_block<V, T>, attend<V, T>, merge<V>, normalize<V, T>},
       .sampling = {max_logit<V, T>, weigh_logits<V, T>},

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "tiles/base.h"
 
@@ -46,6 +47,9 @@ struct Vector {
   // a * b + c. An ISA may round once or twice, as long as it always does the same.
   CPU_OPS_INLINE static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
+  // sum + a * b, in the inner loop of a tile.
+  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats a, Floats b) { return sum + a * b; }
+
   // Either operand, if one is NaN.
   CPU_OPS_INLINE static Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
@@ -66,13 +70,7 @@ struct Vector {
 
   CPU_OPS_INLINE static Floats load(const BFloat16* from) { return bit_cast<Floats>(widen(from) << 16); }
 
-  CPU_OPS_INLINE static Floats load(const Float16* from) {
-    const Bits half = widen(from);
-    const Bits magnitude = half & 0x7fff;
-    const Bits normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 2 * kRebias + Bits{} : kRebias + Bits{});
-    const Floats denormal = __builtin_convertvector(bit_cast<Ints>(magnitude), Floats) * 0x1p-24F;
-    return bit_cast<Floats>((magnitude < 0x400 ? bit_cast<Bits>(denormal) : normal) | (half & 0x8000) << 16);
-  }
+  CPU_OPS_INLINE static Floats load(const Float16* from) { return from_float16(widen(from)); }
 
   // Stores round to nearest even, and keep a NaN a NaN.
   CPU_OPS_INLINE static void store(float* to, Floats x) { write(to, x); }
@@ -91,27 +89,31 @@ struct Vector {
     narrow(to, half | (bits >> 16 & 0x8000));
   }
 
-  // Sets panel[k * kPanel + n] = rows[n * stride + k], for kPanel rows and the 16 bytes that start each.
-  template <class T>
-  CPU_OPS_INLINE static void transpose(const T* rows, Index stride, T* panel) {
+  // Sets panel[k * kPanel + n] = row(n)[k], for kPanel rows and the 16 bytes that start each.
+  template <class Row, class T>
+  CPU_OPS_INLINE static void transpose(Row row, T* panel) {
     constexpr int kSide = 16 / sizeof(T);
-    using Line = Lanes<Unsigned<T>, kSide>;
+    CPU_OPS_UNROLL
     for (int n = 0; n < kPanel; n += kSide) {
-      Line lines[kSide];
+      Lanes<std::uint32_t, 4> lines[kSide];
       CPU_OPS_UNROLL
-      for (int i = 0; i < kSide; ++i) lines[i] = read<Line>(rows + (n + i) * stride);
-      if constexpr (kSide == 4) {
-        riffle(
-            lines, [](Line a, Line b) { return shuffle<0, 4, 1, 5>(a, b); },
-            [](Line a, Line b) { return shuffle<2, 6, 3, 7>(a, b); });
-      } else {
-        riffle(
-            lines, [](Line a, Line b) { return shuffle<0, 8, 1, 9, 2, 10, 3, 11>(a, b); },
-            [](Line a, Line b) { return shuffle<4, 12, 5, 13, 6, 14, 7, 15>(a, b); });
-      }
+      for (int i = 0; i < kSide; ++i) lines[i] = read<Lanes<std::uint32_t, 4>>(row(n + i));
+      riffle<sizeof(T)>(lines);
       CPU_OPS_UNROLL
       for (int k = 0; k < kSide; ++k) write(panel + k * kPanel + n, lines[k]);
     }
+  }
+
+  // Calls use(k, column) in order of k, where column[n] = rows[n * stride + k], for kLanes rows and the 16 bytes
+  // that start each.
+  template <class T, class Use>
+  CPU_OPS_INLINE static void for_each_column(const T* rows, Index stride, Use use) {
+    static_assert(kLanes == 4);
+    Bits lines[4];
+    CPU_OPS_UNROLL
+    for (int i = 0; i < 4; ++i) lines[i] = read<Bits>(rows + i * stride);
+    riffle<4>(lines);
+    split_lines<T>(lines, use);
   }
 
  protected:
@@ -122,34 +124,65 @@ struct Vector {
     return x != x ? 0x7fc0 + Bits{} : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   }
 
-  // A riffle shuffle rotates the bits of an element's index by one, so log2(kSide) of them swap row and
-  // column.
-  template <class Line, int kSide, class ZipLow, class ZipHigh>
-  CPU_OPS_INLINE static void riffle(Line (&lines)[kSide], ZipLow zip_low, ZipHigh zip_high) {
+  // Interleaves the low or high halves of each 128 bits of a and b, in units of kUnit bytes. Every ISA has that.
+  template <int kUnit, bool kHigh, class Line>
+  CPU_OPS_INLINE static Line zip(Line a, Line b) {
+    constexpr int kCount = sizeof(Line) / kUnit;
+    constexpr int kSide = 16 / kUnit;
+    using Units = Lanes<std::conditional_t<kUnit == 2, std::uint16_t, std::uint32_t>, kCount>;
+    return [&]<int... kAt>(std::integer_sequence<int, kAt...>) __attribute__((always_inline)) {
+      return bit_cast<Line>(
+          shuffle<(kAt % 2 * kCount + kAt / kSide * kSide + (kHigh ? kSide / 2 : 0) + kAt % kSide / 2)...>(
+              bit_cast<Units>(a), bit_cast<Units>(b)));
+    }(std::make_integer_sequence<int, kCount>());
+  }
+
+  // Transposes each 128-bit column of `lines`. A riffle shuffle rotates the bits of an element's index by one, so
+  // log2(kCount) of them swap row and column.
+  template <int kUnit, class Line, int kCount>
+  CPU_OPS_INLINE static void riffle(Line (&lines)[kCount]) {
     CPU_OPS_UNROLL
-    for (int round = 0; round < __builtin_ctz(kSide); ++round) {
-      Line next[kSide];
+    for (int round = 0; round < __builtin_ctz(kCount); ++round) {
+      Line next[kCount];
       CPU_OPS_UNROLL
-      for (int i = 0; i < kSide; ++i) {
-        const Line a = lines[i / 2];
-        const Line b = lines[i / 2 + kSide / 2];
-        next[i] = i % 2 == 0 ? zip_low(a, b) : zip_high(a, b);
+      for (int i = 0; i < kCount / 2; ++i) {
+        next[2 * i] = zip<kUnit, false>(lines[i], lines[i + kCount / 2]);
+        next[2 * i + 1] = zip<kUnit, true>(lines[i], lines[i + kCount / 2]);
       }
       CPU_OPS_UNROLL
-      for (int i = 0; i < kSide; ++i) lines[i] = next[i];
+      for (int i = 0; i < kCount; ++i) lines[i] = next[i];
+    }
+  }
+
+  // Hands on the columns in transposed lines, where a lane holds one float32 or a pair of 16-bit values.
+  template <class T, class Use>
+  CPU_OPS_INLINE static void split_lines(const Bits (&lines)[4], Use use) {
+    CPU_OPS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (std::is_same_v<T, float>) {
+        use(i, bit_cast<Floats>(lines[i]));
+      } else if constexpr (std::is_same_v<T, BFloat16>) {
+        use(2 * i, bit_cast<Floats>(lines[i] << 16));
+        use(2 * i + 1, bit_cast<Floats>(lines[i] & 0xffff0000));
+      } else {
+        use(2 * i, from_float16(lines[i] & 0xffff));
+        use(2 * i + 1, from_float16(lines[i] >> 16));
+      }
     }
   }
 
  private:
-  template <class T>
-  using Unsigned = std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint32_t>;
-
   // The gap between the exponent biases of float32 and float16.
   static constexpr std::uint32_t kRebias = (127 - 15) << 23;
 
-  CPU_OPS_INLINE static Bits widen(const void* from) {
-    return __builtin_convertvector(read<Halves>(from), Bits);
+  CPU_OPS_INLINE static Floats from_float16(Bits half) {
+    const Bits magnitude = half & 0x7fff;
+    const Bits normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 2 * kRebias + Bits{} : kRebias + Bits{});
+    const Floats denormal = __builtin_convertvector(bit_cast<Ints>(magnitude), Floats) * 0x1p-24F;
+    return bit_cast<Floats>((magnitude < 0x400 ? bit_cast<Bits>(denormal) : normal) | (half & 0x8000) << 16);
   }
+
+  CPU_OPS_INLINE static Bits widen(const void* from) { return __builtin_convertvector(read<Halves>(from), Bits); }
   CPU_OPS_INLINE static void narrow(void* to, Bits x) { write(to, __builtin_convertvector(x, Halves)); }
 };
 

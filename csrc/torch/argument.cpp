@@ -44,8 +44,7 @@ Tensor allocate(std::span<const Index> sizes, ScalarType type) {
   return Tensor(handle);
 }
 
-Argument::Argument(const char* op, const char* name, Tensor tensor)
-    : op_(op), name_(name), tensor_(std::move(tensor)) {
+Argument::Argument(const char* op, const char* name, Tensor tensor) : op_(op), name_(name), tensor_(std::move(tensor)) {
   if (!tensor_.is_cpu()) refuse(" is on another device, but must be on the CPU");
   hold(tensor_);
 }
@@ -72,8 +71,7 @@ Argument& Argument::with_shape(std::span<const Index> shape, const char* axes) {
 
 Argument& Argument::with_dtype(ScalarType type, const char* source) {
   if (dtype() != type) {
-    refuse(" is ", name_of(dtype()), ", but must be ", name_of(type), source ? ", like " : "",
-           source ? source : "");
+    refuse(" is ", name_of(dtype()), ", but must be ", name_of(type), source ? ", like " : "", source ? source : "");
   }
   return *this;
 }
@@ -85,9 +83,7 @@ Dtype Argument::float_dtype() const {
   refuse(" is ", name_of(dtype()), ", but must be float32, bfloat16 or float16");
 }
 
-Argument& Argument::dense() {
-  return tensor_.is_contiguous() ? *this : hold(torch::stable::contiguous(tensor_));
-}
+Argument& Argument::dense() { return tensor_.is_contiguous() ? *this : hold(torch::stable::contiguous(tensor_)); }
 
 Argument& Argument::dense_rows() { return stride(-1) == 1 || size(-1) == 1 ? *this : dense(); }
 
@@ -105,11 +101,10 @@ Argument& Argument::as_integers(ScalarType type) {
 
   // Narrowing saturates, so that a value out of range stays out of range.
   const Tensor narrow = allocate(shape_, type);
-  std::ranges::transform(dense().elements<const Index>(), static_cast<std::int32_t*>(narrow.data_ptr()),
-                         [](Index x) {
-                           using Limits = std::numeric_limits<std::int32_t>;
-                           return static_cast<std::int32_t>(clamp(x, Limits::min(), Limits::max()));
-                         });
+  std::ranges::transform(dense().elements<const Index>(), static_cast<std::int32_t*>(narrow.data_ptr()), [](Index x) {
+    using Limits = std::numeric_limits<std::int32_t>;
+    return static_cast<std::int32_t>(clamp(x, Limits::min(), Limits::max()));
+  });
   return hold(narrow);
 }
 

@@ -15,9 +15,7 @@ constexpr Index kHeadAxis = -3;
 
 // Axes count from the end, and broadcast: one that is missing has size 1, and one of size 1 has stride 0.
 Index size_of(const Argument& tensor, Index axis) { return -axis <= tensor.dims() ? tensor.size(axis) : 1; }
-Index stride_of(const Argument& tensor, Index axis) {
-  return size_of(tensor, axis) == 1 ? 0 : tensor.stride(axis);
-}
+Index stride_of(const Argument& tensor, Index axis) { return size_of(tensor, axis) == 1 ? 0 : tensor.stride(axis); }
 
 // The output's shape: [batch..., heads, queries, head_size].
 std::vector<Index> broadcast_shape(const Argument& query, const Argument& key, bool enable_gqa) {
@@ -45,10 +43,8 @@ MaskKind check_mask(Argument& mask, const Argument& query, std::vector<Index> sc
   bool fits = mask.dims() <= dims;
   for (Index axis = -dims; axis < 0; ++axis)
     fits &= size_of(mask, axis) == 1 || size_of(mask, axis) == scores[dims + axis];
-  if (!fits)
-    mask.refuse(" has shape ", mask.shape(), ", but must broadcast to ", Shape(scores.data(), scores.size()));
-  if (mask.dtype() != ScalarType::Bool && mask.dtype() != ScalarType::Float &&
-      mask.dtype() != query.dtype()) {
+  if (!fits) mask.refuse(" has shape ", mask.shape(), ", but must broadcast to ", Shape(scores.data(), scores.size()));
+  if (mask.dtype() != ScalarType::Bool && mask.dtype() != ScalarType::Float && mask.dtype() != query.dtype()) {
     mask.refuse(" is ", name_of(mask.dtype()), ", but must be bool, float32 or like query");
   }
 
@@ -81,9 +77,8 @@ Heads<Byte> batch_entry(const Argument& tensor, std::span<const Index> shape, In
           stride_of(tensor, kHeadAxis)};
 }
 
-Tensor attention_op(Tensor query_tensor, Tensor key_tensor, Tensor value_tensor,
-                    std::optional<Tensor> attn_mask, bool is_causal, std::optional<double> scale,
-                    bool enable_gqa) {
+Tensor attention_op(Tensor query_tensor, Tensor key_tensor, Tensor value_tensor, std::optional<Tensor> attn_mask,
+                    bool is_causal, std::optional<double> scale, bool enable_gqa) {
   Argument query(kOp, "query", std::move(query_tensor));
   Argument key(kOp, "key", std::move(key_tensor));
   Argument value(kOp, "value", std::move(value_tensor));
@@ -95,8 +90,7 @@ Tensor attention_op(Tensor query_tensor, Tensor key_tensor, Tensor value_tensor,
   }
   const Index head_size = query.size(-1);
   check_head_size(query, head_size);
-  if (key.size(-1) != head_size)
-    key.refuse(" has a head size of ", key.size(-1), ", but query has ", head_size);
+  if (key.size(-1) != head_size) key.refuse(" has a head size of ", key.size(-1), ", but query has ", head_size);
   value.with_shape(key.shape(), "key's");
 
   const std::vector<Index> shape = broadcast_shape(query, key, enable_gqa);
@@ -143,8 +137,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
       "float? scale=None, bool enable_gqa=False) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {
-  m.impl("attention", TORCH_BOX(&attention_op));
-}
+STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) { m.impl("attention", TORCH_BOX(&attention_op)); }
 
 }  // namespace cpu_ops

@@ -30,14 +30,12 @@ Tensor run_linear(const Context& context, Linear call, Operands operands) {
   Argument x(kOp, "x", std::move(operands.x));
   x.with_dtype(type, "weight");
   if (x.dims() == 0 || x.size(-1) != depth) {
-    x.refuse(" has shape ", x.shape(), ", but must be [..., ", depth, "] for a weight of [", columns, ", ",
-             depth, "]");
+    x.refuse(" has shape ", x.shape(), ", but must be [..., ", depth, "] for a weight of [", columns, ", ", depth, "]");
   }
   if (operands.activation < 0 || operands.activation >= kActivations) {
     refuse(kOp, "activation is ", operands.activation, ", but must be from 0 to ", kActivations - 1);
   }
-  if (operands.gated && columns % 2 != 0)
-    refuse(kOp, "weight has ", columns, " rows, but gated takes an even number");
+  if (operands.gated && columns % 2 != 0) refuse(kOp, "weight has ", columns, " rows, but gated takes an even number");
   call.activation = static_cast<Activation>(operands.activation);
   call.gated = operands.gated;
   call.out_scale = static_cast<float>(operands.out_scale);
@@ -75,8 +73,7 @@ Linear plain_weight(const char* op, Tensor tensor) {
 PackedWeight packed_weight(const Context& context, const char* op, Tensor tensor) {
   Argument packed(op, "weight", std::move(tensor));
   packed.with_dtype(ScalarType::Byte).with_dims(1, "[bytes]");
-  if (!packed.tensor().is_contiguous() ||
-      reinterpret_cast<std::uintptr_t>(packed.bytes()) % sizeof(float) != 0) {
+  if (!packed.tensor().is_contiguous() || reinterpret_cast<std::uintptr_t>(packed.bytes()) % sizeof(float) != 0) {
     packed.refuse(" is a strided or shifted view, but must be as pack_weight made it");
   }
   return open_packed(context, op, packed.elements<const std::byte>());
@@ -89,8 +86,8 @@ Tensor linear_op(Tensor x, const Tensor& weight, std::optional<Tensor> bias, Ind
 }
 
 // `columns` repeats the header, for the fake, which cannot read it.
-Tensor linear_packed_op(Tensor x, const Tensor& packed, Index columns, std::optional<Tensor> bias,
-                        Index activation, bool gated, double out_scale, std::optional<Tensor> residual) {
+Tensor linear_packed_op(Tensor x, const Tensor& packed, Index columns, std::optional<Tensor> bias, Index activation,
+                        bool gated, double out_scale, std::optional<Tensor> residual) {
   const Context context = current_context();
   const PackedWeight weight = packed_weight(context, "linear", packed);
   if (columns != weight.shape.columns)
@@ -112,8 +109,8 @@ Tensor unpack_rows_op(const Tensor& packed, Tensor indices, Index depth, ScalarT
   const Context context = current_context();
   const PackedWeight weight = packed_weight(context, kOp, packed);
   if (depth != weight.shape.depth || type != scalar_type(weight.shape.dtype)) {
-    refuse(kOp, "rows of ", depth, " x ", name_of(type), " were asked for, but weight has ",
-           weight.shape.depth, " x ", name_of(scalar_type(weight.shape.dtype)));
+    refuse(kOp, "rows of ", depth, " x ", name_of(type), " were asked for, but weight has ", weight.shape.depth, " x ",
+           name_of(scalar_type(weight.shape.dtype)));
   }
   Argument rows(kOp, "rows", std::move(indices));
   rows.with_dims(1, "[count]").as_integers(ScalarType::Long);

@@ -40,8 +40,7 @@ Index peak_multiply_add(Index rounds) {
 void peak_read(Tensor tensor) {
   const Context context = current_context();
   Argument data("_peak_read", "data", std::move(tensor));
-  const Index share =
-      data.with_dtype(ScalarType::Byte).with_dims(1, "[bytes]").dense().size(0) / context.threads;
+  const Index share = data.with_dtype(ScalarType::Byte).with_dims(1, "[bytes]").dense().size(0) / context.threads;
   context.parallel_for(context.threads, [&](Index thread) {
     float sink = 0;
     context.isa->roofline.read(data.bytes() + thread * share, share, &sink);

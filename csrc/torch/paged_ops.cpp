@@ -14,8 +14,7 @@ KvCache open_cache(const char* op, const Tensor& tensor) {
   constexpr const char* kAxes = "[num_blocks, num_kv_heads, block_size, 2 * head_size]";
   Argument cache(op, "kv_cache", tensor);
   cache.with_dims(4, kAxes);
-  if (cache.size(1) < 1 || cache.size(3) % 2 != 0)
-    cache.refuse(" has shape ", cache.shape(), ", but must be ", kAxes);
+  if (cache.size(1) < 1 || cache.size(3) % 2 != 0) cache.refuse(" has shape ", cache.shape(), ", but must be ", kAxes);
   const BlockShape shape = {cache.size(2), cache.size(3) / 2};
   check_head_size(cache, shape.head_size);
   if (shape.size < 1 || shape.size % kPanel != 0) {
@@ -25,11 +24,7 @@ KvCache open_cache(const char* op, const Tensor& tensor) {
     cache.refuse(" has strides of ", cache.stride(2), " and ", cache.stride(3),
                  " in a block, but blocks must be dense");
   }
-  return {cache.float_dtype(),
-          cache.size(0),
-          cache.size(1),
-          shape,
-          {cache.bytes(), cache.stride(0), cache.stride(1)}};
+  return {cache.float_dtype(), cache.size(0), cache.size(1), shape, {cache.bytes(), cache.stride(0), cache.stride(1)}};
 }
 
 void write_kv_cache_op(Tensor key, Tensor value, const Tensor& kv_cache, Tensor slot_mapping) {
@@ -42,15 +37,14 @@ void write_kv_cache_op(Tensor key, Tensor value, const Tensor& kv_cache, Tensor 
   Argument values(kOp, "value", std::move(value));
   for (Argument* argument : {&keys, &values}) {
     argument->with_dtype(scalar_type(cache.dtype), "kv_cache")
-        .with_shape(std::array{slots.size(0), cache.heads, cache.shape.head_size},
-                    "[tokens, num_kv_heads, head_size]")
+        .with_shape(std::array{slots.size(0), cache.heads, cache.shape.head_size}, "[tokens, num_kv_heads, head_size]")
         .dense_rows();
   }
   write_kv_cache(current_context(), cache, keys.heads(), values.heads(), slots.elements<const Index>());
 }
 
-Tensor paged_attention_op(Tensor query_tensor, const Tensor& kv_cache, Tensor block_table,
-                          Tensor query_start_loc, Tensor seq_lens, std::optional<double> scale, bool causal,
+Tensor paged_attention_op(Tensor query_tensor, const Tensor& kv_cache, Tensor block_table, Tensor query_start_loc,
+                          Tensor seq_lens, std::optional<double> scale, bool causal,
                           std::optional<Index> sliding_window, std::optional<double> softcap,
                           std::optional<Tensor> alibi_slopes, std::optional<Tensor> sinks) {
   constexpr const char* kOp = "paged_attention";
@@ -58,11 +52,8 @@ Tensor paged_attention_op(Tensor query_tensor, const Tensor& kv_cache, Tensor bl
   const Index head_size = cache.shape.head_size;
 
   Argument query(kOp, "query", std::move(query_tensor));
-  query.with_dims(3, "[tokens, heads, head_size]")
-      .with_dtype(scalar_type(cache.dtype), "kv_cache")
-      .dense_rows();
-  if (query.size(2) != head_size)
-    query.refuse(" has a head size of ", query.size(2), ", but kv_cache has ", head_size);
+  query.with_dims(3, "[tokens, heads, head_size]").with_dtype(scalar_type(cache.dtype), "kv_cache").dense_rows();
+  if (query.size(2) != head_size) query.refuse(" has a head size of ", query.size(2), ", but kv_cache has ", head_size);
   check_groups(query, query.size(1), cache.heads);
 
   Argument lengths(kOp, "seq_lens", std::move(seq_lens));
@@ -71,20 +62,17 @@ Tensor paged_attention_op(Tensor query_tensor, const Tensor& kv_cache, Tensor bl
   starts.with_shape(std::array{requests + 1}, "[requests + 1]").as_integers(ScalarType::Int);
   Argument table(kOp, "block_table", std::move(block_table));
   table.with_dims(2, "[requests, blocks]").as_integers(ScalarType::Int);
-  if (table.size(0) < requests)
-    table.refuse(" has ", table.size(0), " rows, but seq_lens has ", requests, " requests");
+  if (table.size(0) < requests) table.refuse(" has ", table.size(0), " rows, but seq_lens has ", requests, " requests");
 
   if (sliding_window && *sliding_window < 1) {
     refuse(kOp, "sliding_window is ", *sliding_window, ", but must be at least 1, or None");
   }
   const auto cap = static_cast<float>(softcap.value_or(0));
-  if (softcap && !(std::isnormal(cap) && cap > 0))
-    refuse(kOp, "softcap is ", cap, ", but must be positive, or None");
+  if (softcap && !(std::isnormal(cap) && cap > 0)) refuse(kOp, "softcap is ", cap, ", but must be positive, or None");
 
   const auto per_head = [&](const char* name, std::optional<Tensor>& tensor) -> const float* {
     if (!tensor) return nullptr;
-    tensor =
-        Argument(kOp, name, *tensor).with_shape(std::array{query.size(1)}, "[heads]").as_floats().tensor();
+    tensor = Argument(kOp, name, *tensor).with_shape(std::array{query.size(1)}, "[heads]").as_floats().tensor();
     return static_cast<const float*>(tensor->data_ptr());
   };
   const Attention call = {

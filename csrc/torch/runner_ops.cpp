@@ -14,8 +14,7 @@ namespace {
 
 // Calls visit(place, state, tokens) for each request of the batch.
 template <class Visit>
-void for_each_request(const char* op, const Tensor& idx_mapping, const Tensor& query_start_loc,
-                      const Visit& visit) {
+void for_each_request(const char* op, const Tensor& idx_mapping, const Tensor& query_start_loc, const Visit& visit) {
   const Int64s states(op, "idx_mapping", idx_mapping);
   const Int32s starts(op, "query_start_loc", query_start_loc);
   for (Index place = 0; place < states.rows(); ++place)
@@ -55,9 +54,8 @@ void compute_slot_mapping(const Tensor& block_table, const Tensor& slot_mapping,
   });
 }
 
-void prepare_prefill_inputs(const Tensor& input_ids, const Tensor& next_prefill_tokens,
-                            const Tensor& idx_mapping, const Tensor& query_start_loc,
-                            const Tensor& all_token_ids, const Tensor& prefill_len,
+void prepare_prefill_inputs(const Tensor& input_ids, const Tensor& next_prefill_tokens, const Tensor& idx_mapping,
+                            const Tensor& query_start_loc, const Tensor& all_token_ids, const Tensor& prefill_len,
                             const Tensor& num_computed_tokens) {
   const Int32s inputs(__func__, "input_ids", input_ids);
   const Int32s upcoming(__func__, "next_prefill_tokens", next_prefill_tokens);
@@ -68,13 +66,12 @@ void prepare_prefill_inputs(const Tensor& input_ids, const Tensor& next_prefill_
     Index at = done(state);
     if (at >= prompt(state)) return;
     for (Index t = tokens.begin; t < tokens.end; ++t) inputs(t) = history(state, at++);
-    for (Index i = 0; i < upcoming.rows(); ++i, ++at)
-      upcoming(i, state) = at < prompt(state) ? history(state, at) : 0;
+    for (Index i = 0; i < upcoming.rows(); ++i, ++at) upcoming(i, state) = at < prompt(state) ? history(state, at) : 0;
   });
 }
 
-void prepare_pos_seq_lens(const Tensor& idx_mapping, const Tensor& query_start_loc,
-                          const Tensor& num_computed_tokens, const Tensor& pos, const Tensor& seq_lens) {
+void prepare_pos_seq_lens(const Tensor& idx_mapping, const Tensor& query_start_loc, const Tensor& num_computed_tokens,
+                          const Tensor& pos, const Tensor& seq_lens) {
   const Int32s done(__func__, "num_computed_tokens", num_computed_tokens);
   const Int64s position(__func__, "pos", pos);
   const Int32s lengths(__func__, "seq_lens", seq_lens);
@@ -89,9 +86,8 @@ void prepare_pos_seq_lens(const Tensor& idx_mapping, const Tensor& query_start_l
 // Returns the tokens of the step whose logits are needed: the last few of each request.
 Tensor combine_sampled_and_draft_tokens(const Tensor& input_ids, const Tensor& idx_mapping,
                                         const Tensor& last_sampled_tokens, const Tensor& query_start_loc,
-                                        const Tensor& seq_lens, const Tensor& prefill_len,
-                                        const Tensor& draft_tokens, const Tensor& cu_num_logits,
-                                        Index num_logits, Index num_new_sampled_tokens) {
+                                        const Tensor& seq_lens, const Tensor& prefill_len, const Tensor& draft_tokens,
+                                        const Tensor& cu_num_logits, Index num_logits, Index num_new_sampled_tokens) {
   const Int32s inputs(__func__, "input_ids", input_ids);
   const Int64s sampled(__func__, "last_sampled_tokens", last_sampled_tokens);
   const Int32s lengths(__func__, "seq_lens", seq_lens);
@@ -115,11 +111,10 @@ Tensor combine_sampled_and_draft_tokens(const Tensor& input_ids, const Tensor& i
   return result;
 }
 
-void post_update(const Tensor& idx_mapping, const Tensor& num_computed_tokens,
-                 const Tensor& last_sampled_tokens, const std::optional<Tensor>& output_bin_counts,
-                 const Tensor& sampled_tokens, const Tensor& num_sampled, const Tensor& num_rejected,
-                 const std::optional<Tensor>& query_start_loc, const Tensor& all_token_ids,
-                 const Tensor& total_len) {
+void post_update(const Tensor& idx_mapping, const Tensor& num_computed_tokens, const Tensor& last_sampled_tokens,
+                 const std::optional<Tensor>& output_bin_counts, const Tensor& sampled_tokens,
+                 const Tensor& num_sampled, const Tensor& num_rejected, const std::optional<Tensor>& query_start_loc,
+                 const Tensor& all_token_ids, const Tensor& total_len) {
   const Int64s states(__func__, "idx_mapping", idx_mapping);
   const Int32s done(__func__, "num_computed_tokens", num_computed_tokens);
   const Int64s last(__func__, "last_sampled_tokens", last_sampled_tokens);
@@ -148,9 +143,8 @@ void post_update(const Tensor& idx_mapping, const Tensor& num_computed_tokens,
 }
 
 // Returns, for each token of the step, the one that follows it in its request.
-Tensor get_prompt_logprobs_token_ids(Index num_tokens, const Tensor& query_start_loc,
-                                     const Tensor& idx_mapping, const Tensor& num_computed_tokens,
-                                     const Tensor& all_token_ids) {
+Tensor get_prompt_logprobs_token_ids(Index num_tokens, const Tensor& query_start_loc, const Tensor& idx_mapping,
+                                     const Tensor& num_computed_tokens, const Tensor& all_token_ids) {
   const Int32s done(__func__, "num_computed_tokens", num_computed_tokens);
   const Int32s history(__func__, "all_token_ids", all_token_ids);
   Tensor result = allocate(std::array{num_tokens}, ScalarType::Long);

@@ -1,51 +1,23 @@
 #include "torch/runtime.h"
 
-#include <sys/mman.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
-#include <unistd.h>
 
 #include <atomic>
-#include <memory>
-#include <new>
 #include <string>
 
 #include "core/dispatch.h"
+#include "torch/pages.h"
 
 namespace cpu_ops {
 namespace {
 
 using torch::stable::Tensor;
 
-constexpr Index kHugePage = Index{2} << 20;
-
-struct Unmap {
-  Index bytes = 0;
-  void operator()(void* data) const { munmap(data, bytes); }
-};
-using Mapping = std::unique_ptr<std::byte, Unmap>;
-
-// Untouched memory that starts on a huge page, and goes straight back to the system when it is freed.
-// It ends on a small page, so it wastes none.
-Mapping map_pages(Index bytes) {
-  bytes = round_up(bytes, sysconf(_SC_PAGESIZE));
-  void* const area =
-      mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (area == MAP_FAILED) throw std::bad_alloc();
-  const auto lead = static_cast<Index>(-reinterpret_cast<std::uintptr_t>(area) % kHugePage);
-  std::byte* const data = static_cast<std::byte*>(area) + lead;
-  if (lead > 0) munmap(area, lead);
-  munmap(data + bytes, kHugePage - lead);
-#if defined(MADV_HUGEPAGE)
-  madvise(data, bytes, MADV_HUGEPAGE);
-#endif
-  return {data, {bytes}};
-}
-
 // Each calling thread has its own, so ops may run side by side.
 std::byte* workspace(Index bytes) {
-  thread_local Mapping memory;
-  if (!memory || bytes > memory.get_deleter().bytes) memory = map_pages(round_up(bytes + 1, kHugePage));
+  thread_local Pages memory;
+  if (!memory || bytes > memory.get_deleter().bytes) memory = map_huge_pages(bytes);
   return memory.get();
 }
 
@@ -104,8 +76,9 @@ Context current_context() {
 }
 
 Tensor allocate_streamed(Index bytes) {
-  if (bytes < kHugePage) return torch::stable::empty({bytes}, torch::headeronly::ScalarType::Byte);
-  Mapping memory = map_pages(bytes);
+  constexpr Index kSmall = 1 << 17;  // Rounding up to pages would waste more than 3%.
+  if (bytes < kSmall) return torch::stable::full({bytes}, 0, torch::headeronly::ScalarType::Byte);
+  Pages memory = map_shared_huge_pages(bytes);
   const Unmap unmap = memory.get_deleter();
   return torch::stable::from_blob(memory.release(), {bytes}, {1},
                                   torch::stable::Device(torch::headeronly::DeviceType::CPU),

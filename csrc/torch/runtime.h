@@ -10,7 +10,7 @@ namespace cpu_ops {
 // Throws if the ISA that the user asked for cannot run here.
 Context current_context();
 
-// A 1-D uint8 tensor for data that is read from end to end on every step.
+// A 1-D uint8 tensor of zeros on huge pages, for data that is read from end to end on every step.
 torch::stable::Tensor allocate_streamed(Index bytes);
 
 }  // namespace cpu_ops

@@ -34,14 +34,13 @@ void for_each_row(const Context& context, const Argument& logits, const Run& run
   const Index stride = round_up(logits.size(1), kCacheLine);
   auto* const weights =
       reinterpret_cast<float*>(context.workspace(workers * stride * static_cast<Index>(sizeof(float))));
-  run_queued(context, logits.size(0), workers,
-             [&](Index row, Index worker) { run(row, weights + worker * stride); });
+  run_queued(context, logits.size(0), workers, [&](Index row, Index worker) { run(row, weights + worker * stride); });
 }
 
 // Draws from the distribution that vLLM's Gumbel sampler has. The draw is a double whatever `use_fp64` says.
-Tensor gumbel_sample(const Tensor& logits_tensor, const Tensor& expanded_idx_mapping,
-                     const Tensor& temperature, const Tensor& seeds, const Tensor& positions,
-                     bool apply_temperature, bool is_drafting, bool /*use_fp64*/) {
+Tensor gumbel_sample(const Tensor& logits_tensor, const Tensor& expanded_idx_mapping, const Tensor& temperature,
+                     const Tensor& seeds, const Tensor& positions, bool apply_temperature, bool is_drafting,
+                     bool /*use_fp64*/) {
   const Argument logits = open_logits(__func__, logits_tensor);
   const Int64s states(__func__, "expanded_idx_mapping", expanded_idx_mapping);
   const Float32s heat(__func__, "temperature", temperature);
@@ -73,8 +72,7 @@ Tensor gumbel_sample(const Tensor& logits_tensor, const Tensor& expanded_idx_map
   return result;
 }
 
-void top_k_top_p(const Tensor& logits_tensor, const std::optional<Tensor>& k,
-                 const std::optional<Tensor>& p) {
+void top_k_top_p(const Tensor& logits_tensor, const std::optional<Tensor>& k, const std::optional<Tensor>& p) {
   Argument logits = open_logits(__func__, logits_tensor);
   float* const data = logits.with_dtype(ScalarType::Float).elements<float>().data();
   const std::array shape = {logits.size(0)};
@@ -88,20 +86,18 @@ void top_k_top_p(const Tensor& logits_tensor, const std::optional<Tensor>& k,
                  .as_integers(ScalarType::Long)
                  .elements<Index>()
                  .data();
-  if (p)
-    shares =
-        top_p.emplace(__func__, "p", *p).with_shape(shape, "[rows]").as_floats().elements<float>().data();
+  if (p) shares = top_p.emplace(__func__, "p", *p).with_shape(shape, "[rows]").as_floats().elements<float>().data();
 
   const Context context = current_context();
   for_each_row(context, logits, [&](Index row, float* weights) {
-    keep_top(context.kernels(Dtype::kFloat32), data + row * logits.stride(0), logits.size(1),
-             counts ? counts[row] : 0, shares ? shares[row] : 1, weights);
+    keep_top(context.kernels(Dtype::kFloat32), data + row * logits.stride(0), logits.size(1), counts ? counts[row] : 0,
+             shares ? shares[row] : 1, weights);
   });
 }
 
 // The logits of the first `count` tokens that `tokens` lists for a request.
-std::vector<std::pair<float*, float>> remember(const Float32s& logits, Index row, const Int32s& tokens,
-                                               Index state, Index count) {
+std::vector<std::pair<float*, float>> remember(const Float32s& logits, Index row, const Int32s& tokens, Index state,
+                                               Index count) {
   std::vector<std::pair<float*, float>> saved;
   for (Index i = 0; i < count; ++i) {
     float& logit = logits(row, tokens(state, i));
@@ -111,11 +107,10 @@ std::vector<std::pair<float*, float>> remember(const Float32s& logits, Index row
 }
 
 // Keeps only the allowed tokens, adds the biases, and bars stop tokens until a request has its least length.
-void apply_logit_bias(const Tensor& logits_tensor, const Tensor& expanded_idx_mapping,
-                      const Tensor& positions, const Tensor& num_allowed_token_ids,
-                      const Tensor& allowed_token_ids, const Tensor& num_logit_bias,
-                      const Tensor& logit_bias_token_ids, const Tensor& logit_bias, const Tensor& min_lens,
-                      const Tensor& num_stop_token_ids, const Tensor& restore_when_all_masked,
+void apply_logit_bias(const Tensor& logits_tensor, const Tensor& expanded_idx_mapping, const Tensor& positions,
+                      const Tensor& num_allowed_token_ids, const Tensor& allowed_token_ids,
+                      const Tensor& num_logit_bias, const Tensor& logit_bias_token_ids, const Tensor& logit_bias,
+                      const Tensor& min_lens, const Tensor& num_stop_token_ids, const Tensor& restore_when_all_masked,
                       const Tensor& stop_token_ids, bool check_all_masked_rows) {
   const Float32s logits(__func__, "logits", open_logits(__func__, logits_tensor).tensor());
   const Int64s states(__func__, "expanded_idx_mapping", expanded_idx_mapping);
@@ -143,8 +138,7 @@ void apply_logit_bias(const Tensor& logits_tensor, const Tensor& expanded_idx_ma
     const auto barred = remember(logits, row, stops, state, stop_count(state));
     for (const auto& [logit, value] : barred) *logit = kMasked;
     // A grammar may have left nothing but stop tokens.
-    if (check_all_masked_rows && may_restore(state) != 0 &&
-        std::ranges::count(all, kMasked) == std::ssize(all)) {
+    if (check_all_masked_rows && may_restore(state) != 0 && std::ranges::count(all, kMasked) == std::ssize(all)) {
       for (const auto& [logit, value] : barred) *logit = std::isfinite(value) ? value : kMasked;
     }
   }

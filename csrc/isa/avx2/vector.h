@@ -17,8 +17,8 @@ struct Avx2 : Vector<8> {
   };
 
   // 6 rows x 2 vectors = 12 sums, + 2 weights + 1 broadcast, of 16 registers. Two FMA pipes with a latency of
-  // 4 need 8 sums in flight, so shorter tiles are wider: 1x64, 2x32, 3x32.
-  static constexpr int kTilePanels[] = {4, 2, 2, 1, 1, 1};
+  // 4 need 8 sums in flight, so shorter tiles are wider: 1x64 and 2x32.
+  static constexpr int kTilePanels[] = {4, 2, 1, 1, 1, 1};
 
   using Vector::load;
   using Vector::store;
@@ -33,16 +33,25 @@ struct Avx2 : Vector<8> {
     return reduce(x, [](Floats a, Floats b) { return a + b; });
   }
 
+  // By hand, and in program order. GCC would pick forms that overwrite a factor, and move loads up, and then run
+  // out of registers.
+  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats a, Floats b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+  }
+
   // The load unit does the broadcast, so this costs one ALU operation, as a shift of interleaved pairs would,
-  // and leaves the elements in order. The pattern is a memory operand, since the tallest tile has no register
-  // for it, and a compiler would rather spill a sum.
+  // and leaves the elements in order.
   CPU_OPS_INLINE static Floats load(const BFloat16* from) {
-    static constexpr Bits kToHighHalves = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
-                                           0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+    return bit_cast<Floats>(_mm256_shuffle_epi8(load_twice(from), bit_cast<__m256i>(kToHighHalves)));
+  }
+
+  // A tile of 12 sums has no register to spare for the pattern, and GCC would rather spill a sum.
+  static constexpr int kLeanFromSums = 12;
+
+  CPU_OPS_INLINE static Floats load_lean(const BFloat16* from) {
     Floats x;
-    asm("vpshufb %2, %1, %0"
-        : "=x"(x)
-        : "x"(_mm256_broadcastsi128_si256(read<__m128i>(from))), "m"(kToHighHalves));
+    asm("vpshufb %2, %1, %0" : "=x"(x) : "x"(load_twice(from)), "m"(kToHighHalves));
     return x;
   }
 
@@ -53,37 +62,55 @@ struct Avx2 : Vector<8> {
     write(to, _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1)));
   }
 
-  CPU_OPS_INLINE static void store(Float16* to, Floats x) {
-    write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-  }
+  CPU_OPS_INLINE static void store(Float16* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-  // Two squares at once, one in each 128-bit half. The loads fill the halves, so no shuffle crosses them.
-  template <class T>
-  CPU_OPS_INLINE static void transpose(const T* rows, Index stride, T* panel) {
+  // These two transpose a square in each 128-bit half. The loads fill the halves, so no shuffle crosses them.
+  template <class Row, class T>
+  CPU_OPS_INLINE static void transpose(Row row, T* panel) {
     constexpr int kSide = 16 / sizeof(T);
-    using Line = Lanes<long long, 4>;
     CPU_OPS_UNROLL
     for (int n = 0; n < kPanel; n += 2 * kSide) {
-      Line lines[kSide];
+      Bits lines[kSide];
       CPU_OPS_UNROLL
-      for (int i = 0; i < kSide; ++i) {
-        lines[i] = _mm256_set_m128i(read<__m128i>(rows + (n + kSide + i) * stride),
-                                    read<__m128i>(rows + (n + i) * stride));
-      }
-      riffle(
-          lines,
-          [](Line a, Line b) {
-            return kSide == 4 ? _mm256_unpacklo_epi32(a, b) : _mm256_unpacklo_epi16(a, b);
-          },
-          [](Line a, Line b) {
-            return kSide == 4 ? _mm256_unpackhi_epi32(a, b) : _mm256_unpackhi_epi16(a, b);
-          });
+      for (int i = 0; i < kSide; ++i) lines[i] = load_halves(row(n + i), row(n + kSide + i));
+      riffle<sizeof(T)>(lines);
       CPU_OPS_UNROLL
       for (int k = 0; k < kSide; ++k) write(panel + k * kPanel + n, lines[k]);
     }
   }
 
+  template <class T, class Use>
+  CPU_OPS_INLINE static void for_each_column(const T* rows, Index stride, Use use) {
+    Bits lines[4];
+    CPU_OPS_UNROLL
+    for (int i = 0; i < 4; ++i) lines[i] = load_halves(rows + i * stride, rows + (4 + i) * stride);
+    if constexpr (std::is_same_v<T, Float16>) {
+      // Each half now has 4 rows of two columns, and the conversion wants 8 rows of one.
+      riffle<2>(lines);
+      CPU_OPS_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const __m256i columns = _mm256_permute4x64_epi64(bit_cast<__m256i>(lines[i]), _MM_SHUFFLE(3, 1, 2, 0));
+        use(2 * i, _mm256_cvtph_ps(_mm256_castsi256_si128(columns)));
+        use(2 * i + 1, _mm256_cvtph_ps(_mm256_extracti128_si256(columns, 1)));
+      }
+    } else {
+      riffle<4>(lines);
+      split_lines<T>(lines, use);
+    }
+  }
+
  private:
+  static constexpr Bits kToHighHalves = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                                         0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+
+  CPU_OPS_INLINE static Bits load_halves(const void* low, const void* high) {
+    return bit_cast<Bits>(_mm256_set_m128i(read<__m128i>(high), read<__m128i>(low)));
+  }
+
+  CPU_OPS_INLINE static __m256i load_twice(const void* from) {
+    return _mm256_broadcastsi128_si256(read<__m128i>(from));
+  }
+
   template <class Combine>
   CPU_OPS_INLINE static float reduce(Floats x, Combine combine) {
     x = combine(x, shuffle<4, 5, 6, 7, 0, 1, 2, 3>(x, x));

@@ -1,0 +1,1 @@
+"""End-to-end benchmarks. They are not part of the package."""

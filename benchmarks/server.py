@@ -1,0 +1,81 @@
+"""A `vllm serve` on the loopback interface, for the length of a `with` block. The tests use it too."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+OUR_VLLM = shlex.quote(str(Path(sys.executable).with_name("vllm")))
+LOOPBACK_ONLY = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+@dataclass(frozen=True)
+class Server:
+    pid: int
+    port: int
+    log: Path
+    start_seconds: float
+
+    def open(self, route: str, **body: Any) -> Any:
+        url = f"http://127.0.0.1:{self.port}{route}"
+        data = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600)
+
+    def post(self, route: str, **body: Any) -> Any:
+        with self.open(route, **body) as response:
+            return json.load(response)
+
+    def engine_peak_bytes(self) -> int:
+        """The largest peak resident size among the server's processes, which is that of the one with the model."""
+        root = psutil.Process(self.pid)
+        statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in (root, *root.children(True)))
+        return max(int(status.split("VmHWM:")[1].split()[0]) << 10 for status in statuses if "VmHWM:" in status)
+
+
+@contextlib.contextmanager
+def serve(
+    model: str, arguments: Sequence[str], log: Path, vllm: str = OUR_VLLM, env: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    """`vllm` is a shell command, so that it can set up another environment first."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = f"{vllm} {shlex.join(['serve', model, '--host', '127.0.0.1', '--port', str(port), *arguments])}"
+    start = time.monotonic()
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            ["bash", "-c", command],
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **LOOPBACK_ONLY, **(env or {})},
+            start_new_session=True,
+        )
+    try:
+        while "Application startup complete" not in (text := log.read_text(errors="replace")):
+            if process.poll() is not None or time.monotonic() > start + 1200:
+                raise RuntimeError(f"`{command}` did not start:\n{text[-20000:]}")
+            time.sleep(0.5)
+        time.sleep(0.5)
+        yield Server(process.pid, port, log, time.monotonic() - start)
+    finally:
+        for request in (signal.SIGTERM, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, request)
+                process.wait(20)

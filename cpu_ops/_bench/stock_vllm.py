@@ -1,0 +1,54 @@
+"""The attention kernel of vLLM's own CPU build, as a peer."""
+
+import importlib
+from collections.abc import Callable
+
+import torch
+
+from cpu_ops._bench.measure import cycling
+from cpu_ops._samples import PagedBatch
+
+
+def attention(batch: PagedBatch, copies: range) -> Callable[[], object]:
+    """Its plan is made once, outside the timing, as vLLM shares one between layers."""
+    backend = importlib.import_module("vllm.v1.attention.backends.cpu_attn")
+    blocks, kv_heads, block_size, _ = batch.cache.shape
+    _, heads, head_size = batch.query.shape
+    dtype, table = batch.query.dtype, batch.block_table.clamp(min=0)
+    isa = backend._get_attn_isa(dtype, block_size, head_size)
+
+    cache = torch.zeros(blocks, kv_heads, 2 * block_size, head_size, dtype=dtype)
+    for key, value, slots in zip(batch.keys, batch.values, batch.slots, strict=True):
+        backend.ops.cpu_attn_reshape_and_cache(key, value, *cache.chunk(2, dim=2), slots, isa)
+    shared = {"seq_lens": batch.seq_lens, "query_start_loc": batch.query_start_loc, "causal": True}
+    plan = backend.ops.cpu_attn_get_scheduler_metadata(
+        len(table),
+        heads,
+        kv_heads,
+        head_size,
+        dtype=dtype,
+        sliding_window_size=-1,
+        isa=isa,
+        enable_kv_split=True,
+        **shared,
+    )
+    out = torch.empty_like(batch.query)
+
+    def run(halves: tuple[torch.Tensor, ...]) -> None:
+        backend.ops.cpu_attention_with_kv_cache(
+            batch.query,
+            *halves,
+            out,
+            scale=head_size**-0.5,
+            alibi_slopes=None,
+            sliding_window=-1,
+            block_table=table,
+            softcap=0.0,
+            scheduler_metadata=plan,
+            s_aux=None,
+            **shared,
+        )
+
+    run(cache.chunk(2, dim=2))
+    torch.testing.assert_close(out, batch.run(), atol=0.05, rtol=0.05)  # Both do the same work.
+    return cycling(run, [cache.clone().chunk(2, dim=2) for _ in copies])
