@@ -75,9 +75,11 @@ def fake(name: str, *, returns_floats: bool = True) -> Callable[[_Function], _Fu
     def register(function: _Function) -> _Function:
         def checked(*args: Any, **kwargs: Any) -> Any:
             # One meta tensor among real ones lands here too, and must not pass for a result.
-            devices = {arg.device.type for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)}
-            if len(devices) > 1:
-                raise ValueError(f"cpu_ops.{name}: tensors are on {sorted(devices)}, but must all be on the CPU")
+            names = (argument.name for argument in getattr(ops, name).default._schema.arguments)
+            devices = {key: x.device for key, x in zip(names, args, strict=False) if isinstance(x, torch.Tensor)}
+            for key, device in devices.items():
+                if device.type != "cpu" and len(set(devices.values())) > 1:
+                    raise ValueError(f"cpu_ops.{name}: {key} is on {device}, but must be on the CPU")
             return function(*args, **kwargs)
 
         torch.library.register_fake(f"cpu_ops::{name}", checked)

@@ -1,6 +1,7 @@
 """What the ops mean, in plain torch and float64, and how far a kernel may be from it."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 _FLOAT32_ROUNDOFF = 2.0**-24
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "relu": F.relu,
     "silu": F.silu,
@@ -151,7 +152,8 @@ def paged_attention(
         if alibi_slopes is not None:
             bias = bias + alibi_slopes.double()[:, None, None] * distance
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        results.append(_attend(*(x.transpose(0, 1) for x in (query, key, value)), bias, scale, softcap, sinks))
+        query, key, value = (x.transpose(0, 1) for x in (query, key, value))
+        results.append(_attend(query, key, value, bias, scale, softcap, sinks))
     return Expected(
         torch.cat([result.value.transpose(0, 1) for result in results]),
         torch.cat([result.slack.transpose(0, 1) for result in results]),

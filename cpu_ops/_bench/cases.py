@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -45,7 +46,7 @@ def linear_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int])
         columns, depth = LAYERS[label]
         weight = torch.randn(columns, depth, dtype=dtype)
         transposed = weight.T.contiguous().T
-        pools = {
+        pools: dict[str, list[Any]] = {
             "packed": [cpu_ops.pack_weight(weight) for _ in _copies(weight.nbytes)],
             "plain": [weight.clone() for _ in _copies(weight.nbytes)],
             "transposed": [transposed.clone() for _ in _copies(weight.nbytes)],
@@ -68,7 +69,7 @@ def attention_case(dtype: torch.dtype, head_size: int, requests: int, queries: i
     query, key, value = (torch.stack(x).transpose(1, 2).contiguous() for x in (batch.queries, batch.keys, batch.values))
     copies = _copies(batch.cache.nbytes)
     dense = [(query, key.clone(), value.clone()) for _ in copies]
-    options = {"is_causal": queries > 1, "enable_gqa": True}
+    options: dict[str, Any] = {"is_causal": queries > 1, "enable_gqa": True}
     peers = {"PyTorch": cycling(lambda qkv: F.scaled_dot_product_attention(*qkv, **options), dense)}
     if this_host().has_stock_cpu_build:
         peers["stock vLLM"] = stock_vllm.attention(batch, copies)

@@ -1,5 +1,7 @@
 """Puts a loaded model's linear layers and LM head on our kernels, with each weight in memory once."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
@@ -10,22 +12,22 @@ from cpu_ops._library import FLOAT_DTYPES
 from cpu_ops._vllm_plugin import allocator, internals
 
 
-def _project(layer: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
+def _project(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
     return cpu_ops.linear(x, layer.weight if layer.cpu_ops_weight is None else layer.cpu_ops_weight, bias)
 
 
 class LinearMethod(UnquantizedLinearMethod):
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return _project(layer, x, bias)
 
 
 class EmbeddingMethod(UnquantizedEmbeddingMethod):
     """For an LM head, and for an embedding that is tied to it."""
 
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return _project(layer, x, bias)
 
-    def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:
+    def embedding(self, layer: Any, input_: Tensor) -> Tensor:
         if layer.cpu_ops_weight is None:
             return super().embedding(layer, input_)
         return layer.cpu_ops_weight._rows(input_.flatten()).view(*input_.shape, layer.embedding_dim)
@@ -34,7 +36,7 @@ class EmbeddingMethod(UnquantizedEmbeddingMethod):
 _METHODS = {UnquantizedLinearMethod: LinearMethod, UnquantizedEmbeddingMethod: EmbeddingMethod}
 
 
-def is_ours(layer: nn.Module) -> bool:
+def is_ours(layer: Any) -> bool:
     """Whether a layer is an unquantised matrix. Going by its method finds every subclass of vLLM's layers."""
     method, weight = getattr(layer, "quant_method", None), getattr(layer, "weight", None)
     return type(method) in _METHODS and weight is not None and weight.dim() == 2 and weight.dtype in FLOAT_DTYPES
@@ -46,12 +48,13 @@ def adopt(model: nn.Module, *, pack_head: bool) -> int:
     A weight that other code reads stays plain, and runs on the kernel for plain weights. `pack_head` is false if
     vLLM itself reads the head's.
     """
-    owners: dict[int, list[nn.Module]] = {}
+    owners: dict[int, list[Any]] = {}
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             owners.setdefault(id(parameter), []).append(module)
 
     adopted = 0
+    layer: Any
     for layer in model.modules():
         if not is_ours(layer):
             continue

@@ -24,6 +24,13 @@ class _StockRules(CpuPlatform):
         return CpuArchEnum.OTHER
 
 
+def _refuse(features: dict[str, object]) -> None:
+    """Takes what we cannot serve, each with whether it is asked for."""
+    for feature, needed in features.items():
+        if needed:
+            raise ValueError(f"cpu-ops does not serve {feature}; use vLLM's own CPU build, with CPU_OPS_VLLM=off")
+
+
 def _graph_key() -> str:
     """Covers all of ours that can change a compiled graph."""
     sources = sorted(Path(cpu_ops.__file__).parent.rglob("*.py"))
@@ -52,22 +59,29 @@ class CpuOpsPlatform(CpuPlatform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         config = attn_selector_config
-        refusals = {
-            "multi-head latent attention": config.use_mla,
-            "sparse attention": config.use_sparse,
-            "bidirectional attention over multimodal tokens": config.use_mm_prefix,
-            f"{config.attn_type} attention": config.attn_type != "decoder",
-        }
-        for feature, needed in refusals.items():
-            if needed:
-                raise ValueError(f"cpu-ops does not serve {feature}; use vLLM's own CPU build with CPU_OPS_VLLM=off")
+        _refuse(
+            {
+                "multi-head latent attention": config.use_mla,
+                "sparse attention": config.use_sparse,
+                "bidirectional attention over multimodal tokens": config.use_mm_prefix,
+                "encoder attention or cross-attention": config.attn_type != "decoder",
+            }
+        )
         return "cpu_ops._vllm_plugin.attention.Backend"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         parallel = vllm_config.parallel_config
-        if vllm_config.kv_transfer_config is not None:
-            raise ValueError("cpu-ops does not serve KV connectors: the order inside its cache blocks is its own")
+        _refuse({"KV connectors": vllm_config.kv_transfer_config is not None})
+        if model := vllm_config.model_config:
+            _refuse(
+                {
+                    f"checkpoints quantised with {model.quantization}": model.quantization,
+                    "mixtures of experts": model.is_moe,
+                    "state-space layers": model.has_inner_state or model.is_hybrid,
+                    "multi-axis rotary positions": model.uses_mrope,
+                }
+            )
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "cpu_ops._vllm_plugin.worker.Worker"
 

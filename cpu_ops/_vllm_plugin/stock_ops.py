@@ -1,12 +1,13 @@
 """Supplies the ops that vLLM expects of its own CPU build, in `torch.ops._C`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cpu_ops._library import ops
+from cpu_ops._library import fake, ops
 
 # vLLM calls `NAME_cpu`. Ours is `cpu_ops::_NAME`, in C++.
 RUNNER_OPS = (
@@ -53,3 +54,20 @@ def define_missing() -> None:
         _define(name, "(Tensor(a!) out, Tensor input) -> ()", _storing(function))
     # This binds all memory to one NUMA node. Our threads may span several, and each first touches what it reads.
     _define("init_cpu_memory_env", "(SymInt[] node_ids) -> ()", lambda node_ids: None)
+
+
+# Of the runner's ops, these return a tensor. The others only change their arguments, and need no fake.
+@fake("_gumbel_sample", returns_floats=False)
+def _(logits: Tensor, *args: object) -> Tensor:
+    return logits.new_empty(logits.shape[0], dtype=torch.int64)
+
+
+@fake("_get_prompt_logprobs_token_ids", returns_floats=False)
+def _(num_tokens: int, query_start_loc: Tensor, *args: object) -> Tensor:
+    return query_start_loc.new_empty(num_tokens, dtype=torch.int64)
+
+
+@fake("_combine_sampled_and_draft_tokens", returns_floats=False)
+def _(input_ids: Tensor, *args: Any) -> Tensor:
+    *_, num_logits, _num_new_sampled_tokens = args
+    return input_ids.new_empty(num_logits, dtype=torch.int64)

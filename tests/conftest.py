@@ -1,0 +1,40 @@
+import hypothesis
+import pytest
+import torch
+
+import cpu_ops
+from cpu_ops._library import FLOAT_DTYPES, use_isa
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=cpu_ops.available_isas())
+def isa(request):
+    with use_isa(request.param):
+        assert cpu_ops.active_isa() == request.param
+        yield request.param
+
+
+@pytest.fixture(params=FLOAT_DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

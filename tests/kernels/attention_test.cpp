@@ -1,0 +1,286 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "buffer.h"
+#include "core/attention_plan.h"
+#include "core/paged_attention.h"
+#include "harness.h"
+
+namespace cpu_ops::test {
+namespace {
+
+struct Options {
+  bool causal = true;
+  Index window = 0;
+  float softcap = 0;
+  bool alibi = false;
+  bool sinks = false;
+  float scale = 0.4F;
+};
+
+// One request's whole history, of which any stretch can be the queries. Its cache has scattered blocks, and NaN
+// wherever nothing was written.
+struct History {
+  Dtype dtype;
+  Index length;
+  Index heads;
+  Index kv_heads;
+  Index head_size;
+  Index block_size = 16;
+  Options options = {};
+
+  Index blocks = ceil_div(length, block_size);
+  Index width = heads * head_size;
+  Index kv_width = kv_heads * head_size;
+  Buffer query = Buffer::random(dtype, length* width, 2);
+  Buffer key = Buffer::random(dtype, length* kv_width);
+  Buffer value = Buffer::random(dtype, length* kv_width);
+  Buffer memory = Buffer(dtype, blocks * block_size * 2 * kv_width);
+  Buffer per_head = Buffer::random(Dtype::kFloat32, heads, 0.1);
+  KvCache cache = {dtype,
+                   blocks,
+                   kv_heads,
+                   {block_size, head_size},
+                   {memory.at(), block_size * 2 * kv_width, block_size * 2 * head_size}};
+  std::vector<std::int32_t> table = reversed(blocks);
+
+  static std::vector<std::int32_t> reversed(Index count) {
+    std::vector<std::int32_t> ids(count);
+    std::iota(ids.rbegin(), ids.rend(), 0);
+    return ids;
+  }
+
+  void write(const Context& context, Interval tokens) const {
+    std::vector<Index> slots;
+    for (Index t = tokens.begin; t < tokens.end; ++t)
+      slots.push_back(table[t / block_size] * block_size + t % block_size);
+    write_kv_cache(context, cache, {key.at(tokens.begin * kv_width), kv_width, head_size},
+                   {value.at(tokens.begin * kv_width), kv_width, head_size}, slots);
+  }
+
+  [[nodiscard]] Attention call() const {
+    const auto* const floats = reinterpret_cast<const float*>(per_head.at());
+    return {.dtype = dtype,
+            .heads = heads,
+            .kv_heads = kv_heads,
+            .head_size = head_size,
+            .cache = &cache,
+            .scoring = {options.scale, options.softcap},
+            .causal = options.causal,
+            .window = options.window,
+            .slopes = options.alibi ? floats : nullptr,
+            .sinks = options.sinks ? floats : nullptr};
+  }
+
+  // One batch, in which each stretch between two cuts is a request that ends there.
+  [[nodiscard]] Buffer run(const Context& context, const std::vector<Index>& cuts) const {
+    std::vector<std::int32_t> starts;
+    for (const Index cut : cuts) starts.push_back(static_cast<std::int32_t>(cut - cuts[0]));
+    const std::vector<std::int32_t> lengths(cuts.begin() + 1, cuts.end());
+    const Buffer out(dtype, starts.back() * width);
+    paged_attention(context, call(),
+                    {starts.back(),
+                     {query.at(cuts[0] * width), width, head_size},
+                     out.at(),
+                     starts,
+                     lengths,
+                     {table.data(), 0},
+                     blocks});
+    return out;
+  }
+
+  [[nodiscard]] Buffer run_dense(const Context& context, Index first) const {
+    const Buffer out(dtype, (length - first) * width);
+    const Request request = {.queries = length - first,
+                             .length = length,
+                             .first_position = first,
+                             .query = {query.at(first * width), width, head_size},
+                             .out = {out.at(), width, head_size},
+                             .keys = {key.at(), kv_width, head_size},
+                             .values = {value.at(), kv_width, head_size}};
+    Attention dense = call();
+    dense.cache = nullptr;
+    dense.requests = {&request, 1};
+    attention(context, dense);
+    return out;
+  }
+
+  // Compares the outputs of the last tokens with float64.
+  [[nodiscard]] Index count_wrong(const Buffer& out) const {
+    const std::vector<double> keys = key.values();
+    const std::vector<double> values = value.values();
+    const Index first = length - out.size() / width;
+    Index wrong = 0;
+    for (Index row = 0; row < out.size() / head_size; ++row) {
+      const Index position = first + row / heads;
+      const Index head = row % heads;
+      const Index kv = head / (heads / kv_heads) * head_size;
+      std::vector<double> q(head_size);
+      for (Index d = 0; d < head_size; ++d) q[d] = query[position * width + head * head_size + d];
+
+      std::vector<double> scores(length, -INFINITY);
+      double largest = options.sinks ? per_head[head] : -INFINITY;
+      double magnitude = 0;
+      for (Index t = 0; t < length; ++t) {
+        if ((options.causal && t > position) || (options.window > 0 && std::abs(t - position) >= options.window))
+          continue;
+        double score = 0;
+        double size = 0;
+        for (Index d = 0; d < head_size; ++d) {
+          score += q[d] * keys[t * kv_width + kv + d] * options.scale;
+          size += std::abs(q[d] * keys[t * kv_width + kv + d] * options.scale);
+        }
+        if (options.softcap > 0) score = options.softcap * std::tanh(score / options.softcap);
+        scores[t] = score + (options.alibi ? per_head[head] * static_cast<double>(t - position) : 0);
+        largest = std::max(largest, scores[t]);
+        magnitude = std::max(magnitude, size * (2 * std::sqrt(head_size) + 8) + 4 * std::abs(scores[t]));
+      }
+      double total = options.sinks ? std::exp(per_head[head] - largest) : 0;
+      for (double& score : scores) total += score = std::exp(score - largest);
+
+      // An error in a score is a relative error in its weight, and in the total.
+      const double roundoff = 2 * (magnitude + 2 * std::sqrt(length) + 8) * 0x1p-24;
+      for (Index d = 0; d < head_size; ++d) {
+        double exact = 0;
+        double slack = 0;
+        for (Index t = 0; t < length; ++t) {
+          exact += scores[t] / total * values[t * kv_width + kv + d];
+          slack += scores[t] / total * std::abs(values[t * kv_width + kv + d]) * roundoff;
+        }
+        wrong +=
+            std::abs(out[row * head_size + d] - exact) <= slack + half_step(dtype, std::abs(exact) + slack) ? 0 : 1;
+      }
+    }
+    return wrong;
+  }
+
+  void check(const Context& context, Index queries) const {
+    write(context, {0, length});
+    const Buffer out = run(context, {length - queries, length});
+    CHECK(count_wrong(out) == 0, static_cast<int>(dtype), length, queries, heads, head_size, block_size,
+          options.window);
+    CHECK(run_dense(context, length - queries).same_as(out), static_cast<int>(dtype), length, queries, head_size);
+  }
+};
+
+TEST(head_sizes_round_every_panel_edge) {
+  for (const Dtype dtype : kAllDtypes) {
+    for (const Index size : {1, 2, 7, 8, 15, 16, 17, 31, 33, 40, 64, 80, 100, 128, 256, 512, 575, 576}) {
+      History{dtype, 19, 2, 1, size}.check(context, size > 100 ? 1 : 4);
+    }
+  }
+}
+
+TEST(lengths_round_every_block_tile_and_span_edge) {
+  for (const Dtype dtype : kAllDtypes) {
+    for (const Index edge : {Index{2}, kPanel, Index{48}, kTileTokens, kSpanTokens, 2 * kSpanTokens}) {
+      for (const Index length : {edge - 1, edge, edge + 1}) {
+        for (const Index block_size : {16, 48, 256}) {
+          if (quick() && (edge > kSpanTokens || block_size == 256)) continue;
+          History{dtype, length, 2, 1, 16, block_size}.check(context, min(length, 3));
+        }
+      }
+    }
+  }
+}
+
+TEST(every_group_size_is_right) {
+  for (const Dtype dtype : kAllDtypes) {
+    for (Index group = 1; group <= 2 * context.kernels(dtype).linear.tile_rows + 1; ++group) {
+      History{dtype, 70, 2 * group, 2, quick() ? 16 : 80, 64}.check(context, 1);
+      History{dtype, 9, group, 1, 16}.check(context, 9);
+    }
+  }
+}
+
+constexpr Options kVariants[] = {
+    {.causal = false},
+    {.window = 1},
+    {.window = 10},
+    {.window = 129, .sinks = true},
+    {.causal = false, .window = 7},
+    {.softcap = 1.5F, .alibi = true},
+    {.causal = false, .alibi = true, .sinks = true, .scale = -0.3F},
+    {.softcap = 30, .scale = 1e30F},
+};
+
+TEST(every_variant_is_right) {
+  for (const Dtype dtype : kAllDtypes) {
+    for (const Options& options : kVariants) {
+      History{dtype, 640, 3, 1, 24, 32, options}.check(with_threads(context, 3), quick() ? 3 : 140);
+      History{dtype, 21, 4, 2, 16, 16, options}.check(context, 21);
+    }
+  }
+}
+
+TEST(a_row_is_the_same_however_its_prompt_is_cut_and_on_any_threads) {
+  for (const Dtype dtype : kAllDtypes) {
+    for (const Options& options : {Options{}, Options{.window = 200, .softcap = 2, .alibi = true, .sinks = true}}) {
+      const Index length = quick() ? 530 : 1100;
+      const Index first = quick() ? 505 : 0;
+      const History history = {dtype, length, quick() ? 3 : 7, 1, 24, 48, options};
+      for (Index t = 0; t < length; t += 37) history.write(context, {t, min(length, t + 37)});
+      const Buffer whole = history.run(context, {first, length});
+      for (const Index threads : {1, 3, 7}) {
+        const Context other = with_threads(context, threads);
+        CHECK(history.run(other, {first, first + 1, 511, 512, 512, 513, length - 1, length}).same_as(whole), threads);
+        CHECK(history.run(other, {length - 1, length}).same_as(whole, (length - 1 - first) * history.width), threads);
+      }
+    }
+  }
+}
+
+TEST(one_long_request_goes_to_every_thread_in_bounded_waves) {
+  const History history = {Dtype::kBFloat16, 66 * kSpanTokens + 5, 2, 1, 4, 128};
+  history.write(context, {0, history.length});
+  const std::vector<Index> cuts = {history.length - 1, history.length};
+  CHECK(history.run(with_threads(context, 2), cuts).same_as(history.run(context, cuts)));
+
+  const Request request = {.queries = 1, .length = 1 << 17, .first_position = (1 << 17) - 1};
+  const Attention call = {.heads = 8, .kv_heads = 1, .head_size = 128, .requests = {&request, 1}, .causal = true};
+  const AttentionPlan plan = plan_attention(with_threads(context, 64), call);
+  CHECK(plan.workers == 64 && plan.whole.empty() && plan.split.size() == 1 && plan.split[0].spans().size() >= 4 * 64);
+}
+
+TEST(a_nan_that_a_row_does_not_see_leaves_it_alone) {
+  for (const Dtype dtype : kAllDtypes) {
+    for (const Index poisoned : {20, 27, 127, 128}) {
+      const History history = {dtype, 140, 3, 1, 20, 16, {.window = 6}};
+      history.write(context, {0, 140});
+      const Buffer clean = history.run(context, {0, 140});
+      for (Index d = 0; d < 20; ++d) {
+        history.key.set(poisoned * 20 + d, NAN);
+        history.value.set(poisoned * 20 + d, d % 2 == 0 ? NAN : INFINITY);
+      }
+      history.write(context, {0, 140});
+      const Buffer out = history.run(context, {0, 140});
+      for (Index i = 0; i < out.size(); ++i) {
+        const Index distance = i / history.width - poisoned;
+        CHECK(distance >= 0 && distance < 6 ? std::isnan(out[i]) : out.bits(i) == clean.bits(i), poisoned, i);
+      }
+    }
+  }
+}
+
+TEST(blocks_outside_the_window_are_neither_checked_nor_read) {
+  History history = {Dtype::kBFloat16, 640, 2, 1, 16, 16, {.window = 10}};
+  history.write(context, {629, 640});
+  std::fill_n(history.table.begin(), 629 / 16, -7);
+  CHECK(history.count_wrong(history.run(context, {638, 640})) == 0);
+  CHECK(refusal([&] { static_cast<void>(history.run(context, {630, 640})); }) ==
+        "cpu_ops.paged_attention: block_table[0, 38] is -7, but kv_cache has 40 blocks");
+}
+
+TEST(the_tolerance_notices_a_missing_token) {
+  for (const Dtype dtype : kAllDtypes) {
+    History history = {dtype, 30, 2, 1, 16, 16, {.window = 20, .scale = 0.1F}};
+    history.write(context, {0, 30});
+    const Buffer out = history.run(context, {29, 30});
+    history.options.window = 19;
+    CHECK(history.count_wrong(out) > out.size() / 2);
+  }
+}
+
+}  // namespace
+}  // namespace cpu_ops::test

@@ -1,0 +1,72 @@
+#include "core/sampling.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "buffer.h"
+#include "harness.h"
+
+namespace cpu_ops::test {
+namespace {
+
+float* floats(const Buffer& buffer) { return reinterpret_cast<float*>(buffer.at()); }
+
+TEST(greedy_takes_the_first_largest_and_skips_nan) {
+  for (const Dtype dtype : kAllDtypes) {
+    for (const Index count : {2, 7, 8, 9, 255, 256, 257, 700}) {
+      const Buffer logits = Buffer::random(dtype, count);
+      logits.set(0, NAN);
+      for (const Index winner : {count - 1, count / 2}) {
+        logits.set(winner, 2);
+        CHECK(greedy_token({context.kernels(dtype), logits.at(), count}) == winner, count);
+      }
+    }
+  }
+}
+
+TEST(a_draw_lands_on_the_token_whose_share_holds_it) {
+  constexpr Index kCount = 531;
+  for (const Dtype dtype : kAllDtypes) {
+    const Buffer logits = Buffer::random(dtype, kCount, 3);
+    for (const Index masked : {0, 1, 255, 256, 530}) logits.set(masked, -INFINITY);
+    const Buffer scratch(Dtype::kFloat32, kCount);
+    const auto sample = [&](double draw) {
+      return sample_token({context.kernels(dtype), logits.at(), kCount}, 0.5F, draw, floats(scratch));
+    };
+
+    double total = 0;
+    for (const double logit : logits.values()) total += std::exp(logit / 2);
+    double below = 0;
+    for (Index token = 0; token < kCount; ++token) {
+      const double share = std::exp(logits[token] / 2) / total;
+      if (share > 0 && (!quick() || token % 16 == 1)) CHECK(sample(below + share / 2) == token, token);
+      below += share;
+    }
+    CHECK(sample(0) == 2 && sample(1 - 0x1p-53) == 529);
+  }
+}
+
+TEST(top_k_and_top_p_keep_what_a_sort_would) {
+  constexpr Index kCount = 1001;
+  for (const Index top_k : {0, 1, 50, 1001}) {
+    for (const float top_p : {0.0F, 0.3F, 0.95F, 1.0F}) {
+      const Buffer logits = Buffer::random(Dtype::kFloat32, kCount, 5);
+      const std::vector<double> before = logits.values();
+      std::vector<double> sorted = before;
+      std::ranges::sort(sorted, std::greater());
+      if (top_k > 0) sorted.resize(top_k);
+      double goal = 0;
+      for (const double logit : sorted) goal += top_p * std::exp(logit);
+      std::size_t last = 0;
+      while (last + 1 < sorted.size() && (top_p == 1 || (goal -= std::exp(sorted[last])) > 0)) ++last;
+
+      const Buffer scratch(Dtype::kFloat32, kCount);
+      keep_top(context.kernels(Dtype::kFloat32), floats(logits), kCount, top_k, top_p, floats(scratch));
+      for (Index i = 0; i < kCount; ++i)
+        CHECK(logits[i] == (before[i] >= sorted[last] ? before[i] : -INFINITY), top_k, top_p);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cpu_ops::test

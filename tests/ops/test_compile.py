@@ -1,0 +1,85 @@
+"""The ops under PyTorch's own checks, and under the compiler."""
+
+import pytest
+import torch
+
+import cpu_ops
+from cpu_ops._library import ops
+from cpu_ops._samples import PagedBatch
+
+
+def samples(dtype):
+    x, weight, bias = (torch.randn(shape, dtype=dtype) for shape in [(2, 3, 9), (20, 9), (20,)])
+    packed, epilogue = cpu_ops.pack_weight(weight)._data, (bias, 2, True, 0.5, torch.randn(2, 3, 10, dtype=dtype))
+    batch = PagedBatch([(3, 20), (1, 5)], 4, 2, 8, dtype)
+    batch.cache.nan_to_num_()
+    query, key = torch.randn(2, 5, 4, 8, dtype=dtype).transpose(1, 2), torch.randn(2, 2, 7, 8, dtype=dtype)
+    return {
+        "linear": [(x, weight), (x.transpose(0, 1), weight), (x, weight, *epilogue)],
+        "_linear_packed": [(x, packed, 20), (x, packed, 20, *epilogue)],
+        "_pack_weight": [(weight,)],
+        "_unpack_rows": [(packed, torch.tensor([19, 0, 0]), 9, dtype)],
+        "write_kv_cache": [(batch.keys[0], batch.values[0], batch.cache, batch.slots[0])],
+        "paged_attention": [batch.arguments(), (*batch.arguments(), 0.3, False, 4, 2.0, torch.rand(4), torch.rand(4))],
+        "attention": [(query, query, query), (query, key, key, torch.rand(5, 7) > 0.5, True, 0.3, True)],
+    }
+
+
+@pytest.mark.parametrize("name", samples(torch.float32))
+def test_opcheck(name, dtype):
+    for arguments in samples(dtype)[name]:
+        assert set(torch.library.opcheck(getattr(ops, name).default, arguments).values()) == {"SUCCESS"}
+
+
+def test_every_public_op_has_samples():
+    names = (
+        name.removeprefix("cpu_ops::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("cpu_ops::")
+    )
+    assert {name for name in names if name[0] != "_"} == {name for name in samples(torch.float32) if name[0] != "_"}
+
+
+@pytest.fixture
+def compile_once():
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield torch.compile(fullgraph=True, dynamic=True)
+
+
+def test_linear_compiles_once_for_all_lengths(dtype, compile_once):
+    weight, bias = torch.randn(40, 33, dtype=dtype), torch.randn(40, dtype=dtype)
+    packed = cpu_ops.pack_weight(weight)
+
+    def layers(x):
+        gated = cpu_ops.linear(x, packed, bias, activation="silu", gated=True)
+        repacked = cpu_ops.pack_weight(weight)
+        return gated, cpu_ops.linear(x, weight, residual=cpu_ops.linear(x, repacked), out_scale=0.5), repacked.unpack()
+
+    compiled = compile_once(layers)
+    for rows in (2, 7, 130):
+        x = torch.randn(rows, 33, dtype=dtype)
+        assert all(map(torch.equal, compiled(x), layers(x)))
+
+
+def test_attention_compiles_once_for_all_batches(dtype, compile_once):
+    def step(key, value, slots, query, blocks, *metadata):
+        cache = cpu_ops.allocate_kv_cache(blocks.shape[0], 16, 2, 24, dtype)
+        cpu_ops.write_kv_cache(key, value, cache, slots)
+        dense = cpu_ops.attention(*(x.transpose(0, 1) for x in (query, key, value)), is_causal=True, enable_gqa=True)
+        return cpu_ops.paged_attention(query, cache, *metadata, sliding_window=30), dense, cpu_ops.active_isa()
+
+    compiled = compile_once(step)
+    for lengths in ([(7, 50), (1, 9), (3, 3)], [(20, 20), (1, 100), (1, 1), (2, 40), (1, 7)]):
+        batch = PagedBatch(lengths, 10, 2, 24, dtype)
+        arguments = (torch.cat(batch.keys), torch.cat(batch.values), torch.cat(batch.slots), *batch.arguments())
+        paged, dense, isa = compiled(*arguments)
+        assert torch.equal(paged, batch.run(sliding_window=30))
+        assert torch.equal(dense, step(*arguments)[1])
+        assert isa == cpu_ops.active_isa()
+
+
+def test_a_compiled_write_changes_the_cache_in_place(compile_once):
+    batch = PagedBatch([(1, 20)], 2, 2, 8, torch.float32)
+    expected = batch.run()
+    batch.cache.zero_()
+    compile_once(cpu_ops.write_kv_cache)(batch.keys[0], batch.values[0], batch.cache, batch.slots[0])
+    assert torch.equal(batch.run(), expected)

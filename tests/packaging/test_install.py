@@ -1,0 +1,62 @@
+"""The package as users get it: built from the repository, and run far from it, beside torch alone."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+UV = Path(sys.executable).with_name("uv")
+
+
+def run(*command, cwd=None):
+    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from the source distribution, against the torch of the tests."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(UV, "build", "--no-build-isolation", "--python", sys.executable, "--out-dir", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def test_one_wheel_serves_every_python_and_holds_only_the_package(wheel):
+    assert "-py3-none-" in wheel.name
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "cpu_ops/libcpu_ops.so" in names
+    assert all(name.startswith(("cpu_ops/", "cpu_ops-")) for name in names)
+
+
+def test_the_wheel_runs_on_the_oldest_torch_without_vllm(wheel, tmp_path):
+    environment = ROOT / "build/oldest-torch"
+    if not (environment / "bin/pip").exists():
+        run(sys.executable, "-m", "venv", environment)
+    run(environment / "bin/pip", "install", "--quiet", "torch==2.13.0", "rich")
+    run(environment / "bin/pip", "install", "--quiet", "--force-reinstall", "--no-deps", wheel)
+    assert run(environment / "bin/cpu-ops", "check", cwd=tmp_path).endswith(" passed, 0 failed\n")
+    info = run(environment / "bin/cpu-ops", "info", cwd=tmp_path)
+    assert "torch 2.13.0" in info
+    assert "vLLM is not installed" in info
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_importing_loads_one_library_and_changes_nothing():
+    script = """
+import os, sys, torch
+def state():
+    libraries = {line.split()[-1] for line in open("/proc/self/maps") if ".so" in line}
+    return {name for name in libraries if "omp" in name or "cpu_ops" in name}, dict(os.environ), torch.get_num_threads()
+before = state()
+import cpu_ops
+cpu_ops.linear(torch.ones(64, 512), torch.ones(512, 512))
+after = state()
+assert before[1:] == after[1:]
+added = [os.path.basename(name) for name in after[0] - before[0]]
+print(added, sorted({"vllm", "triton", "zentorch", "torch._inductor"} & set(sys.modules)))
+"""
+    assert run(sys.executable, "-c", script).strip() == "['libcpu_ops.so'] []"
