@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
@@ -42,27 +43,33 @@ def is_ours(layer: Any) -> bool:
     return type(method) in _METHODS and weight is not None and weight.dim() == 2 and weight.dtype in FLOAT_DTYPES
 
 
-def adopt(model: nn.Module, *, pack_head: bool) -> int:
+def _heads(model: nn.Module, config: ModelConfig) -> list[Any]:
+    """Some models have no layer for their head, and take their logits from the embedding itself."""
+    heads = [layer for layer in model.modules() if isinstance(layer, ParallelLMHead)]
+    if heads or config.runner_type != "generate":
+        return heads
+    return [layer for layer in model.modules() if getattr(layer, "org_vocab_size", None) == config.get_vocab_size()][:1]
+
+
+def adopt(model: nn.Module, config: ModelConfig) -> int:
     """Returns how many linear layers and heads now run on our kernels.
 
-    A weight that other code reads stays plain, and runs on the kernel for plain weights. `pack_head` is false if
-    vLLM itself reads the head's.
+    A weight that other code reads stays plain, and runs on the kernel for plain weights.
     """
     owners: dict[int, list[Any]] = {}
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             owners.setdefault(id(parameter), []).append(module)
+    heads = _heads(model, config)
 
     adopted = 0
     layer: Any
-    for layer in model.modules():
-        if not is_ours(layer):
-            continue
+    for layer in filter(is_ours, model.modules()):
         sharers = owners[id(layer.weight)]
-        is_head = any(isinstance(owner, ParallelLMHead) for owner in sharers)
         is_linear = isinstance(layer.quant_method, UnquantizedLinearMethod)
         if not hasattr(layer, "cpu_ops_weight"):
-            wanted = pack_head if is_head else is_linear
+            # For logits in another dtype, vLLM reads the head's weight itself.
+            wanted = config.head_dtype == config.dtype if any(owner in heads for owner in sharers) else is_linear
             alone = all(is_ours(owner) and not internals.weight_is_read_directly(owner) for owner in sharers)
             packed = cpu_ops.pack_weight(layer.weight) if wanted and alone else None
             for owner in sharers:
@@ -72,5 +79,5 @@ def adopt(model: nn.Module, *, pack_head: bool) -> int:
                 layer.weight.data = torch.empty(0, 0, dtype=packed.dtype)
                 allocator.release_free_memory()
         layer.quant_method = _METHODS[type(layer.quant_method)]()
-        adopted += is_linear or isinstance(layer, ParallelLMHead)
+        adopted += is_linear or layer in heads
     return adopted

@@ -38,7 +38,7 @@ class Worker(CPUWorker):
             super().load_model(**options)
         model = self.model_runner.get_model()
         _threads.bind(self._cpus)  # Before packing, so that each thread's panels land on its own NUMA node.
-        linear = layers.adopt(model, pack_head=self.model_config.head_dtype == self.model_config.dtype)
+        linear = layers.adopt(model, self.model_config)
         attending = sum(
             isinstance(getattr(module, "impl", None), attention.Impl)
             for module in self.compilation_config.static_forward_context.values()
