@@ -3,6 +3,7 @@ project(cpu_ops LANGUAGES CXX)
 
 option(CPU_OPS_TORCH "Build the torch extension" ON)
 option(CPU_OPS_TESTS "Build the kernel tests, which need no torch" OFF)
+set(CPU_OPS_ISAS "" CACHE STRING "Build only these ISAs, of which one must be portable")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -2,11 +2,12 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
+ARCH ?= aarch64 ppc64le
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/uv pip install --python .venv/bin/python --compile-bytecode
 
-.PHONY: install serve test lint
+.PHONY: install serve test test-isas test-foreign test-compilers lint
 
 install: .venv/.installed
 
@@ -17,12 +18,22 @@ serve: install
 test: install
 	.venv/bin/pytest $(ARGS)
 
+test-isas: .venv/.dependencies
+	.venv/bin/python -m tests.isas $(ARGS)
+
+test-foreign: .venv/.dependencies
+	for arch in $(ARCH); do .venv/bin/python -m tests.isas.foreign $$arch $(ARGS) || exit; done
+
+test-compilers: .venv/.dependencies
+	$(INSTALL) ziglang
+	.venv/bin/python -m tests.isas.compilers
+
 lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/clang-format --dry-run --Werror $$(find csrc tests -name '*.h' -o -name '*.cpp')
 	.venv/bin/mypy
-	find csrc -name '*.cpp' | xargs -P $$(getconf _NPROCESSORS_ONLN) -n 1 .venv/bin/clang-tidy --quiet -p build/extension
+	.venv/bin/python -m tests.isas.tidy
 
 .venv/bin/uv:
 	$(PYTHON) -m venv .venv

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cpu_ops._library import ops
+
 _FLOAT32_ROUNDOFF = 2.0**-24
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -88,6 +90,8 @@ def _attend(
     sinks: Tensor | None = None,
 ) -> Expected:
     """Takes [..., heads, length, head_size]. `bias` is added to the scores, and is -inf where a token is hidden."""
+    # With bfloat16 dot instructions, each weight is rounded to bfloat16 too.
+    weight_roundoff = 2.0**-8 if query.dtype == torch.bfloat16 and ops._rounds_softmax_weights() else 0.0
     query, key, value = query.double(), key.double(), value.double()
     head_size, length = query.shape[-1], key.shape[-2]
     scale = head_size**-0.5 if scale is None else scale
@@ -103,7 +107,7 @@ def _attend(
     # An error in a score is a relative error in its weight, and in the sum that all weights are divided by.
     score_error = query.abs() @ key.abs().mT * abs(scale) * _sum_roundoff(head_size)
     score_error = score_error + 4 * _FLOAT32_ROUNDOFF * bias.abs().nan_to_num(posinf=0.0)
-    weight_error = weights * (score_error + _sum_roundoff(length))
+    weight_error = weights * (score_error + _sum_roundoff(length) + weight_roundoff)
     slack = (weight_error + weights * weight_error.sum(-1, keepdim=True)) @ value.abs()
     return Expected(weights @ value, slack)
 

@@ -3,15 +3,27 @@ add_library(cpu_ops_core STATIC ${core_sources})
 target_include_directories(cpu_ops_core PUBLIC . PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 string(TOLOWER "${CMAKE_SYSTEM_PROCESSOR}" architecture)
+if(CMAKE_OSX_ARCHITECTURES)
+  set(architecture "${CMAKE_OSX_ARCHITECTURES}")
+endif()
 string(REPLACE amd64 x86_64 architecture "${architecture}")
 string(REPLACE arm64 aarch64 architecture "${architecture}")
 
+# A tile has no register to spare. These two passes of GCC's spend them freely: on an offset for each row and depth,
+# and on loading early.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set(tile_flags -fno-ivopts -fno-schedule-insns)
+endif()
+
 # Each folder under isa/ calls this once. Of the ISAs that a CPU can run, the highest RANK is chosen.
+# VECTOR names its most derived vector type, for the conformance test.
 macro(cpu_ops_isa name)
-  cmake_parse_arguments(isa "" "RANK;ARCH" "FLAGS" ${ARGN})
-  if(NOT isa_ARCH OR isa_ARCH STREQUAL architecture)
+  cmake_parse_arguments(isa "" "RANK;ARCH;VECTOR" "FLAGS" ${ARGN})
+  if((NOT isa_ARCH OR isa_ARCH STREQUAL architecture) AND (NOT CPU_OPS_ISAS OR "${name}" IN_LIST CPU_OPS_ISAS))
     target_sources(cpu_ops_core PRIVATE isa/${name}/isa.cpp)
-    set_source_files_properties(isa/${name}/isa.cpp PROPERTIES COMPILE_OPTIONS "${isa_FLAGS}")
+    set_source_files_properties(isa/${name}/isa.cpp PROPERTIES COMPILE_OPTIONS "${isa_FLAGS};${tile_flags}")
+    set_property(TARGET cpu_ops_core APPEND PROPERTY ISAS ${name})
+    set_target_properties(cpu_ops_core PROPERTIES FLAGS_${name} "${isa_FLAGS}" VECTOR_${name} ${isa_VECTOR})
     list(APPEND isas "/* ${isa_RANK} */ CPU_OPS_ISA(${name})\n")
   endif()
 endmacro()

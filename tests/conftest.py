@@ -13,7 +13,11 @@ hypothesis.settings.register_profile(
     database=None,
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
 )
-hypothesis.settings.load_profile("seeded")
+hypothesis.settings.register_profile("emulated", hypothesis.settings.get_profile("seeded"), max_examples=5)
+
+
+def pytest_configure(config):
+    hypothesis.settings.load_profile(config.getoption("--hypothesis-profile") or "seeded")
 
 
 @pytest.fixture(autouse=True)

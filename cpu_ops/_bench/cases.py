@@ -56,6 +56,7 @@ def linear_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int])
             yield Case(
                 table=f"Linear, {dtype_name(dtype)}",
                 label=label,
+                dtype=dtype,
                 rows=count,
                 flops=2 * count * columns * depth,
                 bytes=weight.nbytes + count * (columns + depth) * dtype.itemsize,
@@ -77,6 +78,7 @@ def attention_case(dtype: torch.dtype, head_size: int, requests: int, queries: i
     return Case(
         table=f"Attention, {dtype_name(dtype)}, heads {HEADS}/{KV_HEADS}",
         label=f"{'prefill' if queries > 1 else 'decode'} {requests} x {context}, size {head_size}",
+        dtype=dtype,
         flops=4 * requests * pairs * HEADS * head_size,
         bytes=2 * (key.nbytes + query.nbytes),
         ours={

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import torch
+
 from cpu_ops import _machine
 from cpu_ops._library import ops
 
@@ -22,6 +24,7 @@ class Case:
 
     table: str
     label: str
+    dtype: torch.dtype
     flops: int
     bytes: int
     ours: dict[str, Callable[[], object]]
@@ -64,16 +67,15 @@ def _seconds_per_call(function: Callable[[], object]) -> float:
 
 
 class Roofline:
-    """The float32 multiply-add peak of the active ISA, and the bandwidth of reads from memory, on all threads."""
-
-    _ROUNDS = 1 << 20
+    """The active ISA's peak of multiply-adds, and the bandwidth of reads from memory, on all threads."""
 
     def __init__(self) -> None:
         self._memory = ops._allocate_streamed(pool_bytes()).fill_(1)
-        self._flops = ops._peak_multiply_add(self._ROUNDS)
 
-    def flops_per_second(self) -> float:
-        return self._flops / _seconds_per_call(lambda: ops._peak_multiply_add(self._ROUNDS))
+    def flops_per_second(self, dtype: torch.dtype) -> float:
+        """With the instructions that the kernels use for `dtype`."""
+        like, start = torch.empty(0, dtype=dtype), time.perf_counter()
+        return ops._peak_multiply_add(like, 1 << 22) / (time.perf_counter() - start)
 
     def bytes_per_second(self) -> float:
         return len(self._memory) / _seconds_per_call(lambda: ops._peak_read(self._memory))
@@ -84,7 +86,7 @@ def measure(case: Case, roofline: Roofline, rounds: int) -> Result:
     ours: dict[str, list[float]] = {name: [] for name in case.ours}
     peers: dict[str, list[float]] = {name: [] for name in case.peers}
     for _ in range(rounds):
-        peaks.append(roofline.flops_per_second())
+        peaks.append(roofline.flops_per_second(case.dtype))
         bandwidths.append(roofline.bytes_per_second())
         for name, function in case.ours.items():
             ours[name].append(_seconds_per_call(function))

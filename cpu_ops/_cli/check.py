@@ -29,7 +29,9 @@ def _linear(dtype: torch.dtype) -> Iterator[float]:
         }
         expected = _reference.linear(x, weight, bias, **options)
         for form in (cpu_ops.pack_weight(weight), weight, weight.T.contiguous().T):
-            yield expected.error(cpu_ops.linear(x, form, bias, **options))
+            out = cpu_ops.linear(x, form, bias, **options)
+            alone = cpu_ops.linear(x[-1:], form, bias, **options | {"residual": residual[-1:]})
+            yield expected.error(out) if torch.equal(alone, out[-1:]) else math.inf
 
 
 def _paged_attention(dtype: torch.dtype) -> Iterator[float]:
@@ -78,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
                 c["op"],
                 c["dtype"],
                 "ok" if c["passed"] else "FAILED",
-                "NaN" if c["error"] is None else f"{c['error']:.2f}",
+                "unbounded" if c["error"] is None else f"{c['error']:.2f}",
             )
             for c in checks
         )

@@ -22,11 +22,23 @@ RUNNER_OPS = (
     "prepare_prefill_inputs",
 )
 
-# Some layers look these up when they are built, even though they then run their plain form.
+
+def _gated(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: activation(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :]
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+# Layers look these up when they are built, even though they then run their plain form. The gated ones only on Power.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu_new": lambda x: F.gelu(x, approximate="tanh"),
-    "gelu_fast": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_new": _gelu_tanh,
+    "gelu_fast": _gelu_tanh,
     "gelu_quick": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu_and_mul": _gated(F.silu),
+    "gelu_and_mul": _gated(F.gelu),
+    "gelu_tanh_and_mul": _gated(_gelu_tanh),
 }
 
 _library = torch.library.Library("_C", "FRAGMENT")
@@ -52,6 +64,10 @@ def define_missing() -> None:
             setattr(torch.ops._C, f"{name}_cpu", getattr(ops, f"_{name}"))
     for name, function in _ACTIVATIONS.items():
         _define(name, "(Tensor(a!) out, Tensor input) -> ()", _storing(function))
+    # vLLM's own top-k and top-p, on ARM and Power.
+    _define("cpu_topk_sampling", "(Tensor(a!) logits, Tensor k) -> ()", lambda x, k: ops._top_k_top_p(x, k, None))
+    _define("cpu_topp_sampling", "(Tensor(a!) logits, Tensor p) -> ()", lambda x, p: ops._top_k_top_p(x, None, p))
+    _define("cpu_topk_topp_sampling", "(Tensor(a!) logits, Tensor k, Tensor p) -> ()", ops._top_k_top_p.default)
     # This binds all memory to one NUMA node. Our threads may span several, and each first touches what it reads.
     _define("init_cpu_memory_env", "(SymInt[] node_ids) -> ()", lambda node_ids: None)
 

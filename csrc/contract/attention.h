@@ -60,7 +60,7 @@ inline constexpr Index kStateValues = kPanel;
 
 // Folds one tile of tokens into the states of `rows` rows.
 struct AttentionTile {
-  Rows<const float> queries;  // As LinearKernels::stage leaves them.
+  Rows<const std::byte> queries;  // As LinearKernels::stage leaves them.
   const QueryRow* row_info = nullptr;
   Rows<float> states;
   Index rows = 0;

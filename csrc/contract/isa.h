@@ -11,8 +11,24 @@ namespace cpu_ops {
 struct Features {
   std::uint64_t cpuid_1_ecx = 0;
   std::uint64_t cpuid_7_ebx = 0;
+  std::uint64_t cpuid_7_ecx = 0;
+  std::uint64_t cpuid_7_1_eax = 0;
   std::uint64_t xcr0 = 0;
+  std::uint64_t hwcap = 0;  // Linux's AT_HWCAP and AT_HWCAP2. What macOS reports is put in the same terms.
+  std::uint64_t hwcap2 = 0;
 };
+
+// Bits of hwcap.
+inline constexpr std::uint64_t kArmAsimd = 1U << 1;
+inline constexpr std::uint64_t kArmDotProduct = 1U << 20;
+inline constexpr std::uint64_t kPowerVsx = 1U << 7;
+
+// Bits of hwcap2.
+inline constexpr std::uint64_t kArmI8mm = 1U << 13;
+inline constexpr std::uint64_t kArmBf16 = 1U << 14;
+inline constexpr std::uint64_t kPowerMma = 1U << 17;
+inline constexpr std::uint64_t kPowerIsa31 = 1U << 18;
+inline constexpr std::uint64_t kPowerIsa30 = 1U << 23;
 
 // Passes over a row of logits.
 struct SamplingKernels {
@@ -22,25 +38,24 @@ struct SamplingKernels {
   float (*weigh)(const std::byte* logits, Index count, float max, float scale, float* weights);
 };
 
+// Loops that do nothing but reach one limit of the machine. `sink` takes a result, so that the work stays.
+struct RooflineKernels {
+  Index (*multiply_add)(Index rounds, float* sink);  // Returns the operations done.
+  void (*read)(const std::byte* data, Index bytes, float* sink);
+};
+
 struct Kernels {
   Index element_bytes;
   LinearKernels linear;
   AttentionKernels attention;
   SamplingKernels sampling;
-};
-
-// Loops that do nothing but reach one limit of the machine.
-struct RooflineKernels {
-  // Returns the operations done. `sink` takes a result, so that the work is not optimised away.
-  Index (*multiply_add)(Index rounds, float* sink);
-  void (*read)(const std::byte* data, Index bytes, float* sink);
+  RooflineKernels roofline;
 };
 
 struct Isa {
   const char* name;
   Features needs;
   Kernels kernels[kDtypes];
-  RooflineKernels roofline;
 };
 
 }  // namespace cpu_ops

@@ -17,7 +17,7 @@ struct Prefetch {
 // sums[rows, panels * kPanel] = (or +=) left[rows, depth] * right[depth, panels * kPanel].
 // Each sum is one chain in rising order of depth, so cutting a product along any axis keeps its bits.
 struct Product {
-  Rows<const float> left;
+  Rows<const std::byte> left;   // As LinearKernels::stage leaves it.
   Rows<const std::byte> right;  // One panel a row.
 
   Rows<float> sums;
@@ -51,6 +51,12 @@ struct LinearKernels {
   // The height of the tallest tile. Up to this many rows, a product passes over its panels once.
   Index tile_rows;
 
+  // The element of a left operand: float32, or bfloat16 for dot instructions. Softmax weights are rounded to it.
+  Index left_bytes;
+
+  // Both operands are padded with zeros to a multiple of this depth, and a product is cut only at multiples of it.
+  Index depth_multiple;
+
   // The width of the tile that a product of so many rows runs on.
   Index (*tile_panels)(Index rows);
 
@@ -61,12 +67,12 @@ struct LinearKernels {
   void (*unpack)(const std::byte* panel, Index column, Index depth, std::byte* out);
 
   // Converts in[rows, depth] to the left operand of a product. May write up to a multiple of kPanel.
-  void (*stage)(Rows<const std::byte> in, Index rows, Index depth, Rows<float> left);
+  void (*stage)(Rows<const std::byte> in, Index rows, Index depth, Rows<std::byte> left);
 
   void (*multiply)(const Product&);
 
   // The same bits from weight[columns, depth] where it lies, in place of `right`: for rows too few to repay packing.
-  // One of its strides is 1, and the depth is a multiple of kPlainDepth.
+  // One of its strides is 1, and the depth is a multiple of kPlainDepth. Null if the ISA has no such kernel.
   void (*multiply_plain)(const Product&, const Matrix& weight);
 
   void (*finish)(const Epilogue&);

@@ -19,7 +19,7 @@ AttentionWorker::AttentionWorker(Arena& arena, const Kernels& kernels, const Att
     : kernels_(kernels),
       call_(call),
       stride_(state_stride(call)),
-      queries_(arena.take<float>(max_rows * stride_)),
+      queries_(arena.take<std::byte>(max_rows * stride_ * kernels.linear.left_bytes)),
       row_info_(arena.take<QueryRow>(max_rows)),
       total_(arena.take<float>(max_rows * stride_)),
       partial_(arena.take<float>(max_rows * stride_)),
@@ -42,7 +42,8 @@ void AttentionWorker::load(const RowBlock& block) {
   for (Index i = 0; i < block.rows.size(); ++i) {
     const Index query = (block.rows.begin + i) / call_.group();
     const Index head = block.kv_head * call_.group() + (block.rows.begin + i) % call_.group();
-    kernels_.linear.stage({request.query.at(query, head, bytes), 0}, 1, call_.head_size, {queries_ + i * stride_, 0});
+    kernels_.linear.stage({request.query.at(query, head, bytes), 0}, 1, call_.head_size,
+                          {queries_ + i * stride_ * kernels_.linear.left_bytes, 0});
     const Interval visible = call_.visible(request, query);
     row_info_[i] = {
         .begin = visible.begin,

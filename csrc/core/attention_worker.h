@@ -30,7 +30,7 @@ class AttentionWorker {
   const Kernels& kernels_;
   const Attention& call_;
   Index stride_;
-  float* queries_;
+  std::byte* queries_;
   QueryRow* row_info_;
   float* total_;
   float* partial_;

@@ -1,6 +1,8 @@
 // Facts about the CPU. All that is decided from them takes them as input, so tests can make up any machine.
 #pragma once
 
+#include <string>
+
 #include "contract/isa.h"
 
 namespace cpu_ops {
@@ -15,6 +17,7 @@ Features host_features();
 
 // As the system reports them, which may be zero or nonsense.
 Caches reported_caches();
+Caches caches_in_sysfs(const std::string& folder);
 
 // Replaces each size that no CPU has by a modest default. Cache sizes steer blocking, and never a result.
 Caches plausible(Caches reported);

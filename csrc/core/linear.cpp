@@ -12,19 +12,21 @@ namespace {
 // One worker's memory. Strides are odd multiples of a cache line, so that rows fall into different cache
 // sets.
 struct Scratch {
-  Scratch(Arena& arena, const LinearPlan& plan, const Linear& call, Index element_bytes) {
+  Scratch(Arena& arena, const LinearPlan& plan, const Linear& call, const Kernels& kernels) {
+    const Index element_bytes = kernels.element_bytes;
     // The up half of a gated weight may start inside a panel, and so reach into one more.
     sums.stride = ((call.gated ? 2 * plan.task_panels + 1 : plan.task_panels) | 1) * kPanel;
     sums.data = arena.take<float>(plan.task_rows * sums.stride);
-    left.stride = (plan.block_depth / kPanel | 1) * kPanel;
-    left.data = arena.take<float>(plan.task_rows * left.stride);
+    const Index left_bytes = kernels.linear.left_bytes;
+    left.stride = (plan.block_depth * left_bytes / kCacheLine | 1) * kCacheLine / left_bytes;
+    left.data = arena.take<std::byte>(plan.task_rows * left.stride * left_bytes);
     if (call.panels.data) return;
     panels.stride = plan.slice_depth * kPanel + kCacheLine / element_bytes;
     panels.data = arena.take<std::byte>(plan.slice_panels * panels.stride * element_bytes);
   }
 
   Rows<float> sums;
-  Rows<float> left;
+  Rows<std::byte> left;
   Rows<std::byte> panels;  // A slice of a plain weight, packed on the way. That is why the bits are the same.
 };
 
@@ -42,7 +44,7 @@ class Task {
         bytes_(kernels.element_bytes),
         call_(call),
         plan_(plan),
-        scratch_(arena, plan, call, bytes_),
+        scratch_(arena, plan, call, kernels),
         rows_(task_rows(plan, call, index)),
         columns_(task_columns(plan, call, index)) {}
 
@@ -129,7 +131,7 @@ class Task {
     }
 
     Product product = {
-        .left = {scratch_.left.data + slice.depth.begin - block, scratch_.left.stride},
+        .left = {scratch_.left.data + (slice.depth.begin - block) * kernels_.left_bytes, scratch_.left.stride},
         .right = {memory_of(slice).data, call_.panels.stride},
         .sums = {scratch_.sums.data + slice.sums_column, scratch_.sums.stride},
         .rows = rows_.size(),
@@ -170,7 +172,7 @@ void linear(const Context& context, const Linear& call) {
   if (call.rows == 0 || call.out_columns() == 0) return;
   const Kernels& kernels = context.kernels(call.shape.dtype);
   const LinearPlan plan = plan_linear(context, call);
-  const Index bytes = scratch_bytes<Scratch>(plan, call, kernels.element_bytes);
+  const Index bytes = scratch_bytes<Scratch>(plan, call, kernels);
   std::byte* const workspace = context.workspace(plan.workers * bytes);
   run_ranged(context, plan.row_tasks * plan.column_tasks, plan.workers, [&](Index task, Index worker) {
     Task(kernels, call, plan, Arena(workspace + worker * bytes), task).run();

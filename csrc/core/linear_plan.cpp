@@ -22,8 +22,9 @@ Index even_part(Index total, Index limit) {
   return round_up(max(1, ceil_div(total, max(1, ceil_div(total, limit)))), 32);
 }
 
-bool reads_strips(const Linear& call) {
-  return !call.panels.data && call.plain.column_stride != 1 && call.plain.row_stride == 1 && call.rows <= kStripRows;
+bool reads_strips(const Context& context, const Linear& call) {
+  return context.kernels(call.shape.dtype).linear.multiply_plain && !call.panels.data &&
+         call.plain.column_stride != 1 && call.plain.row_stride == 1 && call.rows <= kStripRows;
 }
 
 void plan_tasks(LinearPlan& plan, const Context& context, const Linear& call) {
@@ -36,7 +37,7 @@ void plan_tasks(LinearPlan& plan, const Context& context, const Linear& call) {
   // As many tasks as give every worker the same number.
   const Index panels = ceil_div(call.out_columns(), kPanel);
   const Index granules = ceil_div(panels, plan.granule);
-  const Index tasks = ceil_div(panels, reads_strips(call) ? kStripPanels : kTaskPanels) * plan.row_tasks;
+  const Index tasks = ceil_div(panels, reads_strips(context, call) ? kStripPanels : kTaskPanels) * plan.row_tasks;
   plan.column_tasks = min(granules, ceil_div(round_up(tasks, plan.workers), plan.row_tasks));
   plan.task_panels = ceil_div(granules, plan.column_tasks) * plan.granule;
 }
@@ -44,7 +45,7 @@ void plan_tasks(LinearPlan& plan, const Context& context, const Linear& call) {
 void plan_slices(LinearPlan& plan, const Context& context, const Linear& call) {
   const Kernels& kernels = context.kernels(call.shape.dtype);
   const Index depth = call.shape.depth;
-  const Index block_depth = context.caches.l2 * 3 / 8 / (plan.task_rows * static_cast<Index>(sizeof(float)));
+  const Index block_depth = context.caches.l2 * 3 / 8 / (plan.task_rows * kernels.linear.left_bytes);
   const auto depth_of = [&](Index bytes) { return bytes / (plan.slice_panels * kPanel * kernels.element_bytes); };
 
   plan.slice_panels = plan.granule;
@@ -54,14 +55,14 @@ void plan_slices(LinearPlan& plan, const Context& context, const Linear& call) {
     // Otherwise slices may overflow L1: reading them from L2 costs less than reloading the sums more often.
     plan.prefetch = plan.task_rows > kernels.linear.tile_rows || plan.granule < 4;
     limit = plan.prefetch ? max(256, depth_of(2 * context.caches.l1)) : block_depth;
-  } else if (reads_strips(call)) {
+  } else if (reads_strips(context, call)) {
     plan.in_place = true;
     plan.slice_panels = plan.task_panels;
     limit = 256;
   } else if (call.plain.column_stride != 1) {
     plan.slice_panels = min(plan.task_panels, round_up(8, plan.granule));  // Four lines or more of each row.
     limit = 256;
-  } else if (plan.task_rows <= kTransposingRows) {
+  } else if (plan.task_rows <= kTransposingRows && kernels.linear.multiply_plain) {
     plan.in_place = true;
     plan.slice_panels = 1;
     limit = depth_of(context.caches.l2 / 4);

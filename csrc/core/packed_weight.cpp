@@ -22,12 +22,14 @@ struct Header {
 };
 static_assert(sizeof(Header) == kCacheLine);
 
-Index panel_stride(const WeightShape& shape) { return shape.depth * kPanel; }
+Index panel_stride(const Context& context, const WeightShape& shape) {
+  return round_up(shape.depth, context.kernels(shape.dtype).linear.depth_multiple) * kPanel;
+}
 
 }  // namespace
 
 Index packed_bytes(const Context& context, const WeightShape& shape) {
-  const Index elements = ceil_div(shape.columns, kPanel) * panel_stride(shape);
+  const Index elements = ceil_div(shape.columns, kPanel) * panel_stride(context, shape);
   return kCacheLine + elements * context.kernels(shape.dtype).element_bytes;
 }
 
@@ -44,7 +46,7 @@ void pack_weight(const Context& context, const WeightShape& shape, const Matrix&
   run_ranged(context, ceil_div(shape.columns, kPanel), workers, [&](Index panel, Index) {
     Matrix part = weight;
     part.data += panel * kPanel * weight.row_stride * kernels.element_bytes;
-    std::byte* const to = out + sizeof header + panel * panel_stride(shape) * kernels.element_bytes;
+    std::byte* const to = out + sizeof header + panel * panel_stride(context, shape) * kernels.element_bytes;
     kernels.linear.pack(part, min(kPanel, shape.columns - panel * kPanel), shape.depth, {to, 0}, {});
   });
 }
@@ -66,7 +68,7 @@ PackedWeight open_packed(const Context& context, const char* op, std::span<const
   if (std::ssize(bytes) != packed_bytes(context, shape)) {
     refuse(op, "weight has ", bytes.size(), " bytes, but its layout takes ", packed_bytes(context, shape));
   }
-  return {shape, {bytes.data() + sizeof header, panel_stride(shape)}};
+  return {shape, {bytes.data() + sizeof header, panel_stride(context, shape)}};
 }
 
 void unpack_rows(const Context& context, const PackedWeight& weight, std::span<const Index> rows, std::byte* out) {

@@ -21,17 +21,18 @@ class RowGroup {
     score(info_[0].begin, info_[rows_ - 1].end);
     for (Index r = 0; r < rows_; ++r) weigh_row<V, T>(weights_[r], tile_, info_[r], state(r));
 
-    // A weight of zero would not hide a NaN, so no row multiplies a value that it does not see. The tokens
-    // that all rows see go through the full tile, and the few on either side through rows that have the same
-    // bounds.
-    const Index begin = info_[rows_ - 1].begin;
-    const Index end = max(begin, info_[0].end);
+    // A weight of zero would not hide a NaN, so no row multiplies a value that it does not see. The tokens that all
+    // rows see go through the full tile, and the few on either side through rows that have the same bounds.
+    const Index begin = round_up(info_[rows_ - 1].begin, V::kPack);
+    const Index end = max(begin, round_down(info_[0].end, V::kPack));
     add_fringes(0, begin);
     add_values(0, rows_, begin, end);
     add_fringes(end, tile_.start + kTileTokens);
   }
 
  private:
+  using Left = typename V::Left;
+
   // Strides that are no power of two keep the rows in different cache sets.
   static constexpr Index kWeightStride = kTileTokens + kPanel;
 
@@ -50,16 +51,34 @@ class RowGroup {
       const Index to = min(end, run->start + run->count);
       if (from >= to) continue;
       const T* const keys = as<T>(run->block) + key_offset(shape, run->offset + from - run->start);
-      multiply<V, T>({
-          .left = {tile_.queries.data + first_ * tile_.queries.stride, tile_.queries.stride},
+      const Product product = {
+          .left = {tile_.queries.data + first_ * tile_.queries.stride * kBytes<Left>, tile_.queries.stride},
           .right = {as_bytes(keys), key_offset(shape, kPanel)},
           .sums = {&weights_[0][from - tile_.start], kWeightStride},
           .rows = rows_,
           .panels = ceil_div(to - from, kPanel),
-          .depth = shape.head_size,
+          .depth = round_down(shape.head_size, V::kPack),
           .next = part_of(run->block, value_offset(shape, 0, 0) + key_offset(shape, run->offset), run->count),
-      });
+      };
+      multiply<V, T>(product);
+      if (product.depth < shape.head_size) score_last_depths(product);
     }
+  }
+
+  // Pads the last elements of the keys to a whole group, and goes on with `product` over those.
+  [[gnu::noinline]] void score_last_depths(Product product) const {
+    alignas(kCacheLine) T panels[kTileTokens / kPanel][kPanel * V::kPack];
+    for (Index p = 0; p < product.panels; ++p) {
+      const T* const rest = as<T>(product.right.data) + p * product.right.stride + product.depth * kPanel;
+      gather_panel<V>(rest, {.row_stride = 1, .column_stride = kPanel}, kPanel, 0,
+                      tile_.shape.head_size - product.depth, panels[p]);
+    }
+    product.left.data += product.depth * kBytes<Left>;
+    product.right = {as_bytes(panels), kPanel * V::kPack};
+    product.depth = V::kPack;
+    product.accumulate = true;
+    product.next = {};
+    multiply<V, T>(product);
   }
 
   void add_fringes(Index begin, Index end) {
@@ -73,39 +92,73 @@ class RowGroup {
   }
 
   void add_values(Index row, Index rows, Index begin, Index end) {
-    const BlockShape shape = tile_.shape;
-    const Index whole = round_down(shape.head_size, kPanel);
     const Run* const last = tile_.runs + tile_.run_count - 1;
     for (const Run* run = tile_.runs; run <= last; ++run) {
       const Index from = max(begin, run->start);
       const Index to = min(end, run->start + run->count);
       if (from >= to) continue;
-      const Index slot = run->offset + from - run->start;
-      const T* const block = as<T>(run->block);
-      Product product{
-          .left = {&weights_[row][from - tile_.start], kWeightStride},
-          .right = {as_bytes(block + value_offset(shape, slot, 0)), shape.size * kPanel},
-          .sums = {state(row) + kStateValues, tile_.states.stride},
-          .rows = rows,
-          .panels = whole / kPanel,
-          .depth = to - from,
-          .accumulate = true,
-          .next =
-              run == last ? part_of(tile_.next_block, key_offset(shape, tile_.next_offset), run->count) : Prefetch{},
-      };
-      multiply<V, T>(product);
-      if (whole < shape.head_size) add_narrow_panel(product, block + value_offset(shape, slot, whole));
+
+      // Whole groups of V::kPack tokens are read where they lie. One that the rows see only part of is masked first.
+      const Index inner_begin = min(to, round_up(from, V::kPack));
+      const Index inner_end = max(inner_begin, round_down(to, V::kPack));
+      if (from < inner_begin) add_part_of_group(weighing(*run, row, rows, from), from, inner_begin);
+      if (inner_begin < inner_end) {
+        Product product = weighing(*run, row, rows, inner_begin);
+        product.depth = inner_end - inner_begin;
+        if (run == last)
+          product.next = part_of(tile_.next_block, key_offset(tile_.shape, tile_.next_offset), run->count);
+        multiply<V, T>(product);
+      }
+      if (inner_end < to) add_part_of_group(weighing(*run, row, rows, inner_end), inner_end, to);
+      if (tile_.shape.head_size % kPanel != 0) add_last_columns(weighing(*run, row, rows, from), *run, from, to);
     }
   }
 
-  // Pads the last columns of a head to a whole panel, and goes on with `product` over that.
-  [[gnu::noinline]] void add_narrow_panel(Product product, const T* values) const {
-    const Index width = tile_.shape.head_size % kPanel;
+  // The product of weights and the whole panels of values, over the group that holds `token`.
+  [[nodiscard]] Product weighing(const Run& run, Index row, Index rows, Index token) const {
+    token = round_down(token, V::kPack);
+    const Index slot = run.offset + token - run.start;
+    return {
+        .left = {as_bytes(weights_[row]) + (token - tile_.start) * kBytes<Left>,
+                 kWeightStride * kBytes<float> / kBytes<Left>},
+        .right = {run.block + value_offset(tile_.shape, slot, 0) * kBytes<T>, tile_.shape.size * kPanel},
+        .sums = {state(row) + kStateValues, tile_.states.stride},
+        .rows = rows,
+        .panels = tile_.shape.head_size / kPanel,
+        .depth = V::kPack,
+        .accumulate = true,
+    };
+  }
+
+  [[gnu::noinline]] void add_part_of_group(Product product, Index begin, Index end) const {
+    constexpr int kGroup = kPanel * V::kPack;
+    constexpr int kSide = kLineBytes / sizeof(T);
+    T pattern[kSide];
+    for (Index i = 0; i < kSide; ++i) {
+      const Index token = round_down(begin, V::kPack) + i % V::kPack;
+      __builtin_memset(pattern + i, token >= begin && token < end ? 0xff : 0, sizeof(T));
+    }
+    alignas(kCacheLine) T panels[kMaxHeadSize / kPanel][kGroup];
+    for (Index p = 0; p < product.panels; ++p) {
+      const T* const group = as<T>(product.right.data) + p * product.right.stride;
+      for (int i = 0; i < kGroup; i += kSide) write(panels[p] + i, read<Line>(group + i) & read<Line>(pattern));
+    }
+    product.right = {as_bytes(panels), kGroup};
+    multiply<V, T>(product);
+  }
+
+  // Pads the last columns of the values to a whole panel, and goes on with `product` over that.
+  [[gnu::noinline]] void add_last_columns(Product product, const Run& run, Index begin, Index end) const {
+    const Index column = product.panels * kPanel;
+    const Index width = value_width(tile_.shape, column);
+    const Index first = round_down(begin, V::kPack);
+    const T* const values = as<T>(run.block) + value_offset(tile_.shape, run.offset + first - run.start, column);
     alignas(kCacheLine) T panel[kTileTokens * kPanel];
-    gather_panel(values, {.row_stride = 1, .column_stride = width}, width, 0, product.depth, panel);
-    product.sums.data += product.panels * kPanel;
+    gather_panel<V>(values, {.row_stride = 1, .column_stride = width}, width, begin - first, end - first, panel);
+    product.sums.data += column;
     product.right.data = as_bytes(panel);
     product.panels = 1;
+    product.depth = end - first;
     multiply<V, T>(product);
   }
 
@@ -120,11 +173,9 @@ class RowGroup {
 
 template <class V, class T>
 void attend(const AttentionTile& tile) {
-  const Index groups = ceil_div(tile.rows, kTileRows<V>);
-  for (Index group = 0, first = 0; group < groups; ++group) {
-    const Index rows = ceil_div(tile.rows - first, groups - group);
-    RowGroup<V, T>(tile, first, rows, group, groups).attend();
-    first += rows;
+  const TilePasses<V> groups(tile.rows);
+  for (Index group = 0; group < groups.count(); ++group) {
+    RowGroup<V, T>(tile, groups.first_row(group), groups.height(group), group, groups.count()).attend();
   }
 }
 

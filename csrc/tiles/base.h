@@ -7,6 +7,7 @@
 #include "contract/index.h"
 
 #define CPU_OPS_INLINE [[gnu::always_inline]] inline
+#define CPU_OPS_INLINE_LAMBDA __attribute__((always_inline))
 
 // An array of vectors stays in registers only if every loop over it is unrolled whole.
 #define CPU_OPS_UNROLL _Pragma("GCC unroll 32")
@@ -33,6 +34,11 @@ CPU_OPS_INLINE T* as(std::byte* bytes) {
 template <class T>
 CPU_OPS_INLINE const std::byte* as_bytes(const T* data) {
   return reinterpret_cast<const std::byte*>(data);
+}
+
+template <class T>
+CPU_OPS_INLINE std::byte* as_writable_bytes(T* data) {
+  return reinterpret_cast<std::byte*>(data);
 }
 
 template <class To, class From>

@@ -1,27 +1,48 @@
 // The two limits that `cpu-ops bench` holds the kernels to.
 #pragma once
 
-#include "tiles/product.h"
+#include "tiles/sums.h"
 
 namespace cpu_ops {
 namespace {
 
-// As many independent FMA chains as the tallest tile has, with no loads.
-template <class V>
+// As many independent chains of FMAs as the tallest tile has, with no loads. Dot and matrix instructions want their
+// operands in a tile's own order, so for those it is that tile itself, on operands that stay in L1.
+template <class V, class T>
 Index peak_multiply_add(Index rounds, float* sink) {
-  constexpr int kChains = kTileRows<V> * V::kTilePanels[kTileRows<V> - 1] * kPanel / V::kLanes;
-  const auto factor = V::broadcast(*sink);
-  typename V::Floats chains[kChains];
-  CPU_OPS_UNROLL
-  for (int i = 0; i < kChains; ++i) chains[i] = V::broadcast(static_cast<float>(i));
-  for (Index round = 0; round < rounds; ++round) {
+  constexpr int kRows = kTileRows<V>;
+  constexpr int kPanels = V::kTilePanels[kRows - 1];
+  constexpr int kSums = kRows * kPanels * kPanel;
+  if constexpr (V::kPack == 1 && !HasOwnSums<V>) {
+    constexpr int kChains = kSums / V::kLanes;
+    const auto factor = V::broadcast(*sink);
+    typename V::Floats chains[kChains];
     CPU_OPS_UNROLL
-    for (int i = 0; i < kChains; ++i) chains[i] = V::fma(chains[i], factor, factor);
+    for (int i = 0; i < kChains; ++i) chains[i] = V::broadcast(static_cast<float>(i));
+    for (Index round = 0; round < rounds; ++round) {
+      CPU_OPS_UNROLL
+      for (int i = 0; i < kChains; ++i) chains[i] = V::fma(chains[i], factor, factor);
+    }
+    CPU_OPS_UNROLL
+    for (int i = 1; i < kChains; ++i) chains[0] += chains[i];
+    *sink = V::reduce_sum(chains[0]);
+    return rounds * kSums * 2;
+  } else {
+    using Sums = SumsOf<V, T, kRows, kPanels>;
+    constexpr int kRound = Sums::kRound;
+    typename V::Left left[kRows * kRound] = {};
+    T right[kPanels * kRound * kPanel] = {};
+    float out[kSums];
+    Sums sums;
+    sums.load(out, kPanels * kPanel, false);
+    for (Index round = 0; round < rounds; ++round) {
+      asm volatile("" : "+m"(left), "+m"(right));  // The compiler must take them for new ones.
+      sums.template add<kRound>(left, kRound, right, kRound * kPanel);
+    }
+    sums.store(out, kPanels * kPanel);
+    for (const float sum : out) *sink += sum;
+    return rounds * kRound * kSums * 2;
   }
-  CPU_OPS_UNROLL
-  for (int i = 1; i < kChains; ++i) chains[0] += chains[i];
-  *sink = V::reduce_sum(chains[0]);
-  return rounds * kChains * V::kLanes * 2;
 }
 
 // Several streams at once: with one, a core's prefetcher leaves a fifth of the bandwidth unused.

@@ -51,7 +51,8 @@ CPU_OPS_INLINE float score_row(float* row, Index start, Index begin, Index end, 
   return V::reduce_max(largest);
 }
 
-// Turns one row of a tile from dot products into weights, and readies its state to take the weighted values.
+// Turns one row of a tile from dot products into weights, in place, as a left operand.
+// It also readies its state to take the weighted values.
 template <class V, class T>
 CPU_OPS_INLINE void weigh_row(float* row, const AttentionTile& tile, const QueryRow& info, float* state) {
   const Index begin = max(info.begin - tile.start, 0);
@@ -70,11 +71,11 @@ CPU_OPS_INLINE void weigh_row(float* row, const AttentionTile& tile, const Query
   }
 
   const float origin = state[kStateMax] == -kInfinity ? 0 : state[kStateMax];
+  auto* const weights = reinterpret_cast<typename V::Left*>(row);
   typename V::Floats sum = {};
   for (Index i = round_down(begin, V::kLanes); i < end; i += V::kLanes) {
-    const auto weights = exp<V>(V::load(row + i) - origin);
-    V::store(row + i, weights);
-    sum += weights;
+    V::store_left(weights + i, exp<V>(V::load(row + i) - origin));
+    sum += V::load(weights + i);  // As rounded, so that the weights add up to 1.
   }
   state[kStateSum] += V::reduce_sum(sum);
 }

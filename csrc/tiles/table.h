@@ -13,23 +13,24 @@ namespace {
 
 template <class V, class T>
 consteval Kernels make_kernels() {
-  return {
+  Kernels kernels = {
       .element_bytes = sizeof(T),
-      .linear = {kTileRows<V>, tile_panels<V>, pack<V, T>, unpack<T>, stage<V, T>, multiply<V, T>, multiply_plain<V, T>,
-                 finish<V, T>},
+      .linear = {kTileRows<V>, sizeof(typename V::Left), V::kPack, tile_panels<V>, pack<V, T>, unpack<V, T>,
+                 stage<V, T>, multiply<V, T>, nullptr, finish<V, T>},
       .attention = {write_block<V, T>, attend<V, T>, merge<V>, normalize<V, T>},
       .sampling = {max_logit<V, T>, weigh_logits<V, T>},
+      .roofline = {peak_multiply_add<V, T>, peak_read<V>},
   };
+  if constexpr (V::kPack == 1) kernels.linear.multiply_plain = multiply_plain<V, T>;
+  return kernels;
 }
 
-template <class V>
-consteval Isa make_isa(const char* name, Features needs) {
-  return {
-      .name = name,
-      .needs = needs,
-      .kernels = {make_kernels<V, float>(), make_kernels<V, BFloat16>(), make_kernels<V, Float16>()},
-      .roofline = {peak_multiply_add<V>, peak_read<V>},
-  };
+// ForBFloat16 is V, or derives from it and needs all that V needs.
+template <class V, class ForBFloat16 = V>
+consteval Isa make_isa(const char* name) {
+  return {name,
+          ForBFloat16::kNeeds,
+          {make_kernels<V, float>(), make_kernels<ForBFloat16, BFloat16>(), make_kernels<V, Float16>()}};
 }
 
 }  // namespace

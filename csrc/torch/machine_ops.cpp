@@ -26,13 +26,14 @@ Index bind_threads(const std::vector<Index>& cpus) {
   return bound;
 }
 
-// Returns the floating-point operations that all threads did.
-Index peak_multiply_add(Index rounds) {
+// Returns the floating-point operations that all threads did, with the instructions for the dtype of `like`.
+Index peak_multiply_add(const Tensor& like, Index rounds) {
   const Context context = current_context();
+  const Kernels& kernels = context.kernels(Argument("_peak_multiply_add", "like", like).float_dtype());
   std::atomic<Index> operations = 0;
   context.parallel_for(context.threads, [&](Index) {
     float sink = 0.5F;
-    operations += context.isa->roofline.multiply_add(rounds, &sink);
+    operations += kernels.roofline.multiply_add(rounds, &sink);
   });
   return operations;
 }
@@ -43,7 +44,7 @@ void peak_read(Tensor tensor) {
   const Index share = data.with_dtype(ScalarType::Byte).with_dims(1, "[bytes]").dense().size(0) / context.threads;
   context.parallel_for(context.threads, [&](Index thread) {
     float sink = 0;
-    context.isa->roofline.read(data.bytes() + thread * share, share, &sink);
+    context.kernels(Dtype::kFloat32).roofline.read(data.bytes() + thread * share, share, &sink);
   });
 }
 
@@ -52,7 +53,7 @@ void peak_read(Tensor tensor) {
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def("_bind_threads(int[] cpus) -> int");
   m.def("_allocate_streamed(int bytes) -> Tensor");
-  m.def("_peak_multiply_add(int rounds) -> int");
+  m.def("_peak_multiply_add(Tensor like, int rounds) -> int");
   m.def("_peak_read(Tensor data) -> ()");
 }
 

@@ -61,6 +61,8 @@ void select_isa(const std::string& name) {
 
 std::string active_isa() { return current_context().isa->name; }
 
+bool rounds_softmax_weights() { return current_context().kernels(Dtype::kBFloat16).linear.left_bytes == 2; }
+
 std::tuple<Index, Index> cache_sizes() {
   const Caches caches = current_context().caches;
   return {caches.l1, caches.l2};
@@ -89,6 +91,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def("_select_isa(str name) -> ()");
   m.def("_active_isa() -> str");
   m.def("_available_isas() -> str");
+  m.def("_rounds_softmax_weights() -> bool");
   m.def("_cache_sizes() -> (int, int)");
 }
 
@@ -96,6 +99,7 @@ STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {
   m.impl("_select_isa", TORCH_BOX(&select_isa));
   m.impl("_active_isa", TORCH_BOX(&active_isa));
   m.impl("_available_isas", TORCH_BOX(&available_isas));
+  m.impl("_rounds_softmax_weights", TORCH_BOX(&rounds_softmax_weights));
   m.impl("_cache_sizes", TORCH_BOX(&cache_sizes));
 }
 

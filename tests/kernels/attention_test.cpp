@@ -60,7 +60,7 @@ struct History {
   }
 
   [[nodiscard]] Attention call() const {
-    const auto* const floats = reinterpret_cast<const float*>(per_head.at());
+    const auto* const floats = per_head.floats();
     return {.dtype = dtype,
             .heads = heads,
             .kv_heads = kv_heads,
@@ -107,7 +107,8 @@ struct History {
   }
 
   // Compares the outputs of the last tokens with float64.
-  [[nodiscard]] Index count_wrong(const Buffer& out) const {
+  [[nodiscard]] Index count_wrong(const Context& context, const Buffer& out) const {
+    const double weight_roundoff = context.kernels(dtype).linear.left_bytes == 2 ? 0x1p-8 : 0;
     const std::vector<double> keys = key.values();
     const std::vector<double> values = value.values();
     const Index first = length - out.size() / width;
@@ -140,7 +141,7 @@ struct History {
       for (double& score : scores) total += score = std::exp(score - largest);
 
       // An error in a score is a relative error in its weight, and in the total.
-      const double roundoff = 2 * (magnitude + 2 * std::sqrt(length) + 8) * 0x1p-24;
+      const double roundoff = 2 * ((magnitude + 2 * std::sqrt(length) + 8) * 0x1p-24 + weight_roundoff);
       for (Index d = 0; d < head_size; ++d) {
         double exact = 0;
         double slack = 0;
@@ -158,7 +159,7 @@ struct History {
   void check(const Context& context, Index queries) const {
     write(context, {0, length});
     const Buffer out = run(context, {length - queries, length});
-    CHECK(count_wrong(out) == 0, static_cast<int>(dtype), length, queries, heads, head_size, block_size,
+    CHECK(count_wrong(context, out) == 0, static_cast<int>(dtype), length, queries, heads, head_size, block_size,
           options.window);
     CHECK(run_dense(context, length - queries).same_as(out), static_cast<int>(dtype), length, queries, head_size);
   }
@@ -267,7 +268,7 @@ TEST(blocks_outside_the_window_are_neither_checked_nor_read) {
   History history = {Dtype::kBFloat16, 640, 2, 1, 16, 16, {.window = 10}};
   history.write(context, {629, 640});
   std::fill_n(history.table.begin(), 629 / 16, -7);
-  CHECK(history.count_wrong(history.run(context, {638, 640})) == 0);
+  CHECK(history.count_wrong(context, history.run(context, {638, 640})) == 0);
   CHECK(refusal([&] { static_cast<void>(history.run(context, {630, 640})); }) ==
         "cpu_ops.paged_attention: block_table[0, 38] is -7, but kv_cache has 40 blocks");
 }
@@ -278,7 +279,7 @@ TEST(the_tolerance_notices_a_missing_token) {
     history.write(context, {0, 30});
     const Buffer out = history.run(context, {29, 30});
     history.options.window = 19;
-    CHECK(history.count_wrong(out) > out.size() / 2);
+    CHECK(history.count_wrong(context, out) > out.size() / 2);
   }
 }
 

@@ -45,6 +45,7 @@ class Buffer {
 
   [[nodiscard]] Index size() const { return size_; }
   [[nodiscard]] std::byte* at(Index i = 0) const { return memory_->data() + i * width_; }
+  [[nodiscard]] float* floats() const { return reinterpret_cast<float*>(at()); }
   [[nodiscard]] std::uint32_t bits(Index i) const;
   void set_bits(Index i, std::uint32_t bits) const;
   [[nodiscard]] double operator[](Index i) const { return decode(dtype_, bits(i)); }

@@ -9,8 +9,6 @@
 namespace cpu_ops::test {
 namespace {
 
-float* floats(const Buffer& buffer) { return reinterpret_cast<float*>(buffer.at()); }
-
 TEST(greedy_takes_the_first_largest_and_skips_nan) {
   for (const Dtype dtype : kAllDtypes) {
     for (const Index count : {2, 7, 8, 9, 255, 256, 257, 700}) {
@@ -31,7 +29,7 @@ TEST(a_draw_lands_on_the_token_whose_share_holds_it) {
     for (const Index masked : {0, 1, 255, 256, 530}) logits.set(masked, -INFINITY);
     const Buffer scratch(Dtype::kFloat32, kCount);
     const auto sample = [&](double draw) {
-      return sample_token({context.kernels(dtype), logits.at(), kCount}, 0.5F, draw, floats(scratch));
+      return sample_token({context.kernels(dtype), logits.at(), kCount}, 0.5F, draw, scratch.floats());
     };
 
     double total = 0;
@@ -61,7 +59,7 @@ TEST(top_k_and_top_p_keep_what_a_sort_would) {
       while (last + 1 < sorted.size() && (top_p == 1 || (goal -= std::exp(sorted[last])) > 0)) ++last;
 
       const Buffer scratch(Dtype::kFloat32, kCount);
-      keep_top(context.kernels(Dtype::kFloat32), floats(logits), kCount, top_k, top_p, floats(scratch));
+      keep_top(context.kernels(Dtype::kFloat32), logits.floats(), kCount, top_k, top_p, scratch.floats());
       for (Index i = 0; i < kCount; ++i)
         CHECK(logits[i] == (before[i] >= sorted[last] ? before[i] : -INFINITY), top_k, top_p);
     }

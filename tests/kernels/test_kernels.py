@@ -1,44 +1,38 @@
-"""Builds and runs the C++ tests, and looks into the machine code."""
+"""Builds and runs the C++ tests for this CPU, and looks into the machine code."""
 
+import platform
 import re
-import subprocess
-from pathlib import Path
+import sys
 
 import pytest
 
 import cpu_ops
+from tests.isas import machine_code
+from tests.isas.targets import TARGETS, build_tests, output
 
-ROOT = Path(__file__).parents[2]
-SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="links statically, and reads ELF files")
 
-
-def output(*command):
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+HOST = TARGETS.get(platform.machine())
+SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 
-def build(name, flags, target="kernel_tests"):
-    folder = ROOT / "build" / name
-    options = ["-DCPU_OPS_TORCH=OFF", "-DCPU_OPS_TESTS=ON", f"-DCMAKE_CXX_FLAGS={flags}"]
-    output("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *options)
-    output("cmake", "--build", folder, "--target", target)
-    return folder
-
-
-@pytest.mark.parametrize(("name", "flags"), [("release", "-O3"), ("sanitized", SANITIZE)])
-def test_the_kernel_tests_pass_on_every_isa_of_this_cpu(name, flags):
-    report = output(build(name, flags) / "tests/kernels/kernel_tests")
+@pytest.mark.parametrize("sanitized", [False, True])
+def test_the_kernel_tests_pass_on_every_isa_of_this_cpu(sanitized):
+    # Instrumenting ISAs that this CPU cannot run would only take time.
+    only = f"-DCPU_OPS_ISAS={';'.join(cpu_ops.available_isas())}"
+    folder = build_tests("sanitized", SANITIZE, only) if sanitized else HOST.build_tests()
+    report = output(folder / "tests/kernels/kernel_tests")
     assert re.findall(r"^(\w+): [1-9]\d* passed, 0 failed$", report, re.MULTILINE) == cpu_ops.available_isas()
 
 
-@pytest.mark.parametrize(("name", "flags"), [("release", "-O3"), ("unoptimized", "-O0")])
-def test_an_isa_exports_its_table_and_nothing_that_could_run_on_another_cpu(name, flags):
-    objects = list(build(name, flags, "cpu_ops_core").rglob("isa/*/isa.cpp.o"))
-    assert len(objects) >= len(cpu_ops.available_isas())
-    for path in objects:
-        exported = output("nm", "--extern-only", "--defined-only", "--demangle", "--just-symbols", path).split("\n")
-        assert {symbol for symbol in exported if symbol and "personality" not in symbol} == {
-            f"cpu_ops::isa::{path.parent.name}"
-        }
-        assert "init_array" not in output("objdump", "--section-headers", path)
+@pytest.mark.parametrize("optimized", [True, False])
+def test_an_isa_exports_its_table_and_nothing_that_could_run_on_another_cpu(optimized):
+    folder = HOST.build_tests() if optimized else build_tests("unoptimized", target="cpu_ops_core")
+    for isa in HOST.isas:
+        assert list(machine_code.linkage_faults(HOST, isa, machine_code.object_file(folder, isa))) == []
+
+
+def test_tiles_use_their_instruction_and_keep_their_sums_in_registers():
+    folder = HOST.build_tests()
+    for isa in HOST.isas[:-1]:
+        assert list(machine_code.hot_loop_faults(HOST, isa, machine_code.object_file(folder, isa))) == []

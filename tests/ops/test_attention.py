@@ -64,6 +64,7 @@ def test_it_means_what_sdpa_means(query, key, options):
     )
 
 
+@pytest.mark.native
 def test_a_row_is_the_same_alone_and_in_a_batch(isa, dtype):
     query, key, value = torch.randn(3, 3, 4, 700, 32, dtype=dtype)
     whole = cpu_ops.attention(query, key, value, is_causal=True)

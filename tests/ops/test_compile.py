@@ -45,6 +45,7 @@ def compile_once():
         yield torch.compile(fullgraph=True, dynamic=True)
 
 
+@pytest.mark.native
 def test_linear_compiles_once_for_all_lengths(dtype, compile_once):
     weight, bias = torch.randn(40, 33, dtype=dtype), torch.randn(40, dtype=dtype)
     packed = cpu_ops.pack_weight(weight)
@@ -60,6 +61,7 @@ def test_linear_compiles_once_for_all_lengths(dtype, compile_once):
         assert all(map(torch.equal, compiled(x), layers(x)))
 
 
+@pytest.mark.native
 def test_attention_compiles_once_for_all_batches(dtype, compile_once):
     def step(key, value, slots, query, blocks, *metadata):
         cache = cpu_ops.allocate_kv_cache(blocks.shape[0], 16, 2, 24, dtype)
@@ -77,6 +79,7 @@ def test_attention_compiles_once_for_all_batches(dtype, compile_once):
         assert isa == cpu_ops.active_isa()
 
 
+@pytest.mark.native
 def test_a_compiled_write_changes_the_cache_in_place(compile_once):
     batch = PagedBatch([(1, 20)], 2, 2, 8, torch.float32)
     expected = batch.run()

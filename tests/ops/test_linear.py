@@ -39,6 +39,7 @@ def test_every_form_of_a_weight_gives_the_same_right_bits(isa, dtype, batch, hal
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.native
 def test_a_row_is_the_same_in_any_batch_on_any_threads(isa, dtype, set_threads):
     x, weight = torch.randn(200, 2100, dtype=dtype), torch.randn(300, 2100, dtype=dtype)
     whole = cpu_ops.linear(x, cpu_ops.pack_weight(weight))
@@ -92,6 +93,7 @@ def test_the_tolerance_rejects_truncation_and_sums_in_bfloat16():
     assert expected.error(expected.value.bfloat16()) <= 1 < min(expected.error(truncated), expected.error(halves))
 
 
+@pytest.mark.native
 def test_python_threads_may_call_side_by_side():
     weight, inputs = cpu_ops.pack_weight(torch.randn(500, 500)), [torch.randn(rows, 500) for rows in range(1, 60)]
     with ThreadPoolExecutor(4) as pool:

@@ -39,6 +39,7 @@ def test_any_batch_matches_float64(isa, dtype, lengths, kv_heads, group, head_si
 
 
 @pytest.mark.parametrize("head_size", [8, 40, 80, 100, 256, 512, 576])
+@pytest.mark.native
 def test_a_ragged_batch_is_right_and_the_same_on_any_threads(isa, dtype, head_size, set_threads):
     batch = PagedBatch([(1, 1), (1, 4097 if head_size < 100 else 600), (5, 300), (129, 129)], 14, 2, head_size, dtype)
     out = batch.run()
@@ -49,6 +50,7 @@ def test_a_ragged_batch_is_right_and_the_same_on_any_threads(isa, dtype, head_si
 
 
 @pytest.mark.parametrize("options", [{}, {"sliding_window": 150, "softcap": 4.0}])
+@pytest.mark.native
 def test_chunks_and_decode_give_the_bits_of_one_prefill(isa, dtype, options):
     batch = PagedBatch([(1100, 1100)], 6, 2, 64, dtype, 32)
     whole = batch.run(**options)

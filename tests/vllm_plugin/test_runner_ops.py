@@ -163,6 +163,7 @@ def test_samples_follow_the_softmax_and_depend_on_seed_and_position_alone(isa, d
     assert sample(slice(50), temperature=0.0).tolist() == [3] * 50
 
 
+@pytest.mark.native
 def test_top_k_and_top_p_agree_with_vllm():
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 

@@ -3,6 +3,6 @@
 
 namespace cpu_ops::isa {
 
-extern constinit const Isa avx2 = make_isa<Avx2>("avx2", Avx2::kNeeds);
+extern constinit const Isa avx2 = make_isa<Avx2>("avx2");
 
 }  // namespace cpu_ops::isa

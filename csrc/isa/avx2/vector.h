@@ -9,7 +9,7 @@
 namespace cpu_ops {
 namespace {
 
-struct Avx2 : Vector<8> {
+struct Avx2 : Vector<Avx2, 8> {
   static constexpr Features kNeeds = {
       .cpuid_1_ecx = 1U << 12 | 1U << 28 | 1U << 29,  // FMA, AVX, F16C
       .cpuid_7_ebx = 1U << 5,                         // AVX2
@@ -23,8 +23,10 @@ struct Avx2 : Vector<8> {
   using Vector::load;
   using Vector::store;
 
+  static constexpr bool kFused = true;
   CPU_OPS_INLINE static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   CPU_OPS_INLINE static Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
   CPU_OPS_INLINE static float reduce_max(Floats x) {
     return reduce(x, [](Floats a, Floats b) { return max(a, b); });
   }
@@ -33,60 +35,49 @@ struct Avx2 : Vector<8> {
     return reduce(x, [](Floats a, Floats b) { return a + b; });
   }
 
-  // By hand, and in program order. GCC would pick forms that overwrite a factor, and move loads up, and then run
-  // out of registers.
-  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats a, Floats b) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-    return sum;
-  }
-
   // The load unit does the broadcast, so this costs one ALU operation, as a shift of interleaved pairs would,
   // and leaves the elements in order.
   CPU_OPS_INLINE static Floats load(const BFloat16* from) {
     return bit_cast<Floats>(_mm256_shuffle_epi8(load_twice(from), bit_cast<__m256i>(kToHighHalves)));
   }
 
-  // A tile of 12 sums has no register to spare for the pattern, and GCC would rather spill a sum.
-  static constexpr int kLeanFromSums = 12;
-
-  CPU_OPS_INLINE static Floats load_lean(const BFloat16* from) {
-    Floats x;
-    asm("vpshufb %2, %1, %0" : "=x"(x) : "x"(load_twice(from)), "m"(kToHighHalves));
-    return x;
-  }
-
   CPU_OPS_INLINE static Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 
-  CPU_OPS_INLINE static void store(BFloat16* to, Floats x) {
-    const auto rounded = bit_cast<__m256i>(round_to_bfloat16(x));
-    write(to, _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1)));
+  CPU_OPS_INLINE static void narrow(void* to, Bits x) {
+    const auto lanes = bit_cast<__m256i>(x);
+    write(to, _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1)));
   }
 
   CPU_OPS_INLINE static void store(Float16* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-  // These two transpose a square in each 128-bit half. The loads fill the halves, so no shuffle crosses them.
-  template <class Row, class T>
-  CPU_OPS_INLINE static void transpose(Row row, T* panel) {
-    constexpr int kSide = 16 / sizeof(T);
+  // Two squares at once, one in each half. The loads fill the halves, so no shuffle crosses them.
+  template <int kUnit, class Row>
+  CPU_OPS_INLINE static void transpose(Row row, std::byte* panel) {
+    constexpr int kSide = kLineBytes / kUnit;
     CPU_OPS_UNROLL
     for (int n = 0; n < kPanel; n += 2 * kSide) {
       Bits lines[kSide];
       CPU_OPS_UNROLL
       for (int i = 0; i < kSide; ++i) lines[i] = load_halves(row(n + i), row(n + kSide + i));
-      riffle<sizeof(T)>(lines);
+      riffle<kUnit>(lines);
       CPU_OPS_UNROLL
-      for (int k = 0; k < kSide; ++k) write(panel + k * kPanel + n, lines[k]);
+      for (int k = 0; k < kSide; ++k) write(panel + (k * kPanel + n) * kUnit, lines[k]);
     }
+  }
+
+  template <class T>
+  CPU_OPS_INLINE static Bits load_lines(const T* first, Index stride) {
+    return load_halves(first, first + stride);
   }
 
   template <class T, class Use>
   CPU_OPS_INLINE static void for_each_column(const T* rows, Index stride, Use use) {
-    Bits lines[4];
-    CPU_OPS_UNROLL
-    for (int i = 0; i < 4; ++i) lines[i] = load_halves(rows + i * stride, rows + (4 + i) * stride);
     if constexpr (std::is_same_v<T, Float16>) {
-      // Each half now has 4 rows of two columns, and the conversion wants 8 rows of one.
+      Bits lines[4];
+      CPU_OPS_UNROLL
+      for (int i = 0; i < 4; ++i) lines[i] = load_lines(rows + i * stride, 4 * stride);
       riffle<2>(lines);
+      // Each half now has 4 rows of two columns, and the conversion wants 8 rows of one.
       CPU_OPS_UNROLL
       for (int i = 0; i < 4; ++i) {
         const __m256i columns = _mm256_permute4x64_epi64(bit_cast<__m256i>(lines[i]), _MM_SHUFFLE(3, 1, 2, 0));
@@ -94,9 +85,27 @@ struct Avx2 : Vector<8> {
         use(2 * i + 1, _mm256_cvtph_ps(_mm256_extracti128_si256(columns, 1)));
       }
     } else {
-      riffle<4>(lines);
-      split_lines<T>(lines, use);
+      Vector::for_each_column(rows, stride, use);
     }
+  }
+
+  // A tile of 12 sums has no register to spare for the shuffle's pattern, and GCC would rather spill a sum.
+  template <int kSums, class T>
+  CPU_OPS_INLINE static Floats load_right(const T* from) {
+    if constexpr (kSums >= 12 && std::is_same_v<T, BFloat16>) {
+      Floats x;
+      asm("vpshufb %2, %1, %0" : "=x"(x) : "x"(load_twice(from)), "m"(kToHighHalves));
+      return x;
+    } else {
+      return load(from);
+    }
+  }
+
+  // By hand, and in program order. GCC would pick forms that overwrite a factor, and move loads up, and then run
+  // out of registers.
+  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats left, Floats right) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+    return sum;
   }
 
  private:

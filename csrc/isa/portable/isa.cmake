@@ -1,1 +1,1 @@
-cpu_ops_isa(portable RANK 0)
+cpu_ops_isa(portable VECTOR Portable RANK 0)

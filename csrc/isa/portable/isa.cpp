@@ -3,6 +3,6 @@
 
 namespace cpu_ops::isa {
 
-extern constinit const Isa portable = make_isa<Portable>("portable", {});
+extern constinit const Isa portable = make_isa<Portable>("portable");
 
 }  // namespace cpu_ops::isa

@@ -1,0 +1,8 @@
+#include "isa/neon/vector.h"
+#include "tiles/table.h"
+
+namespace cpu_ops::isa {
+
+extern constinit const Isa neon = make_isa<Neon>("neon");
+
+}  // namespace cpu_ops::isa

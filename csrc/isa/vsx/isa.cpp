@@ -1,0 +1,8 @@
+#include "isa/vsx/vector.h"
+#include "tiles/table.h"
+
+namespace cpu_ops::isa {
+
+extern constinit const Isa vsx = make_isa<Vsx>("vsx");
+
+}  // namespace cpu_ops::isa

@@ -1,0 +1,78 @@
+// VSX of Power ISA 3.0: POWER9.
+#pragma once
+
+#include "contract/isa.h"
+#include "tiles/vector.h"
+
+namespace cpu_ops {
+namespace {
+
+struct Vsx : Vector<Vsx, 4> {
+  static constexpr Features kNeeds = {.hwcap = kPowerVsx, .hwcap2 = kPowerIsa30};
+
+  // 8 rows x 4 vectors = 32 sums, + 4 weights + 1 broadcast, of 64 registers. The sums leave room in the upper 32,
+  // the only ones that integer instructions reach. Two FMA pipes with a latency of 7 need 14 sums in flight.
+  static constexpr int kTilePanels[] = {4, 2, 2, 2, 1, 1, 1, 1};
+
+  using Vector::load;
+  using Vector::store;
+
+  static constexpr bool kFused = true;
+  CPU_OPS_INLINE static Floats fma(Floats a, Floats b, Floats c) { return __builtin_vsx_xvmaddasp(a, b, c); }
+  CPU_OPS_INLINE static Floats max(Floats a, Floats b) { return __builtin_vsx_xvmaxsp(a, b); }
+
+  CPU_OPS_INLINE static float reduce_max(Floats x) {
+    x = max(x, shuffle<2, 3, 0, 1>(x, x));
+    return max(x, shuffle<1, 0, 3, 2>(x, x))[0];
+  }
+
+  CPU_OPS_INLINE static float reduce_sum(Floats x) {
+    x += shuffle<2, 3, 0, 1>(x, x);
+    return (x + shuffle<1, 0, 3, 2>(x, x))[0];
+  }
+
+  // Power has no 64-bit vectors, so the generic forms would go through the integer unit, value by value.
+  CPU_OPS_INLINE static Bits widen(const void* from) { return zip<2, false>(load_twice(from), Bits{}); }
+  CPU_OPS_INLINE static Floats load(const BFloat16* from) {
+    return bit_cast<Floats>(zip<2, false>(Bits{}, load_twice(from)));
+  }
+
+  CPU_OPS_INLINE static void narrow(void* to, Bits x) {
+    const auto halves = bit_cast<Lanes<std::uint16_t, 8>>(x);
+    write(to, bit_cast<Lanes<double, 2>>(shuffle<0, 2, 4, 6, 8, 10, 12, 14>(halves, halves))[1]);
+  }
+
+  CPU_OPS_INLINE static Floats from_float16(Bits half) {
+    Floats x;
+    asm("xvcvhpsp %x0, %x1" : "=wa"(x) : "wa"(half));
+    return x;
+  }
+
+  CPU_OPS_INLINE static void store(Float16* to, Floats x) {
+    Bits half;
+    asm("xvcvsphp %x0, %x1" : "=wa"(half) : "wa"(x));
+    narrow(to, half);
+  }
+
+  // GCC would sometimes load a scalar, which Power widens to float64, and convert it back.
+  CPU_OPS_INLINE static Floats load_left(const float* from) {
+    Floats x;
+    asm("lxvwsx %x0, %y1" : "=wa"(x) : "Z"(*from));
+    return x;
+  }
+
+  // By hand, and in program order. GCC would pick the form that overwrites a factor, and copy registers for it.
+  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats left, Floats right) {
+    asm volatile("xvmaddasp %x0, %x1, %x2" : "+wa"(sum) : "wa"(left), "wa"(right));
+    return sum;
+  }
+
+ private:
+  CPU_OPS_INLINE static Bits load_twice(const void* from) {
+    const auto four = read<std::uint64_t>(from);
+    return bit_cast<Bits>(Lanes<std::uint64_t, 2>{four, four});
+  }
+};
+
+}  // namespace
+}  // namespace cpu_ops

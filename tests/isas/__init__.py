@@ -1,0 +1,1 @@
+"""Building for other CPUs, and running there under emulation."""

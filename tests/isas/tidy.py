@@ -1,0 +1,24 @@
+"""Runs clang-tidy on all C++ source, each ISA as its own architecture's compiler would see it."""
+
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.isas.targets import ROOT, TARGETS, output
+
+jobs = {}
+for target in sorted(TARGETS.values(), key=lambda target: not target.is_native):
+    folder = ROOT / "build" / ("extension" if target.is_native else target.architecture)
+    if not shutil.which(target.tool("g++")):
+        print(f"clang-tidy: no compiler for {target.architecture}, so its ISAs are left out")
+        continue
+    if not target.is_native:
+        target.build_tests()
+    for entry in json.loads((folder / "compile_commands.json").read_text()):
+        if entry["file"].startswith(str(ROOT / "csrc")):
+            jobs.setdefault(entry["file"], ["-p", folder, f"--extra-arg=--target={target.triple}"])
+
+with ThreadPoolExecutor(os.cpu_count()) as pool:
+    list(pool.map(lambda path: output("clang-tidy", "--quiet", *jobs[path], path), jobs))
+print(f"clang-tidy: {len(jobs)} files are clean")

@@ -1,0 +1,64 @@
+// Detection, on machines that are made up.
+#include "core/dispatch.h"
+
+#include <string_view>
+
+#include "harness.h"
+
+namespace cpu_ops::test {
+namespace {
+
+struct Machine {
+  const char* name;
+  Features features;
+  std::string_view best;
+};
+
+#if defined(__x86_64__)
+constexpr Machine kMachines[] = {
+    {"Nehalem", {.cpuid_1_ecx = 0x009ce3bd}, "portable"},
+    {"Zen 3", {0xfeda3203, 0x219c07a9, 0x0040061c, 0, 0x207}, "avx2"},
+    {"Zen 3 with AVX off in XCR0", {0xfeda3203, 0x219c07a9, 0x0040061c, 0, 0x3}, "portable"},
+    {"Zen 3 with FMA hidden", {0xfeda2203, 0x219c07a9, 0x0040061c, 0, 0x207}, "portable"},
+    {"Knights Landing, with no BW or VL", {0x7ff8f3bf, 0x1c0d23ab, 0x1, 0, 0xe7}, "avx2"},
+    {"Skylake-X", {0x7ffefbff, 0xd39ffffb, 0x18, 0, 0x2ff}, "avx512"},
+    {"Ice Lake, with VNNI and no BF16", {0x7ffefbff, 0xf3bfbffb, 0x40417f5e, 0, 0x2e7}, "avx512"},
+    {"Zen 4", {0x7efa320b, 0xf1bf97a9, 0x00415fde, 0x20, 0x2e7}, "avx512_bf16"},
+    {"Zen 4 with AVX-512 off in XCR0", {0x7efa320b, 0xf1bf97a9, 0x00415fde, 0x20, 0x207}, "avx2"},
+};
+#elif defined(__aarch64__)
+constexpr Machine kMachines[] = {
+    {"Cortex-A72", {.hwcap = 0x8ff}, "neon"},
+    {"Neoverse N1", {.hwcap = 0x10119fff}, "neon"},
+    {"Neoverse V1", {.hwcap = 0xdfffffff, .hwcap2 = 0x1f201}, "neon_bf16"},
+    {"Neoverse V1 with BF16 hidden", {.hwcap = 0xdfffffff, .hwcap2 = 0x1a201}, "neon"},
+};
+#elif defined(__powerpc64__)
+constexpr Machine kMachines[] = {
+    {"POWER8", {.hwcap = 0xdc0065c2, .hwcap2 = 0xff000000}, "portable"},
+    {"POWER9", {.hwcap = 0xdc0065c2, .hwcap2 = 0xbee00000}, "vsx"},
+    {"POWER10 with MMA off", {.hwcap = 0xdc0065c2, .hwcap2 = 0xbef40000}, "vsx"},
+    {"POWER10", {.hwcap = 0xdc0065c2, .hwcap2 = 0xbef60000}, "vsx_mma"},
+};
+#else
+constexpr Machine kMachines[] = {{"Any", {}, "portable"}};
+#endif
+
+TEST(each_machine_gets_the_best_isa_that_it_can_run) {
+  for (const Machine& machine : kMachines)
+    CHECK(usable_isas(machine.features).front()->name == machine.best, machine.name);
+  CHECK(usable_isas({}).size() == 1);
+}
+
+TEST(cache_sizes_are_kept_if_a_cpu_could_have_them_and_replaced_if_not) {
+  const Caches fallback = plausible({});
+  CHECK(fallback.l1 >= 16 << 10 && fallback.l2 >= 128 << 10);
+  for (const Index size : {Index{-1}, Index{1}, Index{512} << 20, INT64_MAX}) {
+    CHECK(plausible({size, size}).l1 == fallback.l1 && plausible({size, size}).l2 == fallback.l2, size);
+  }
+  CHECK(plausible({64 << 10, 0}).l1 == 64 << 10 && plausible({0, 2 << 20}).l2 == 2 << 20);
+  CHECK(caches_in_sysfs("/no/such/folder").l2 == 0);
+}
+
+}  // namespace
+}  // namespace cpu_ops::test
