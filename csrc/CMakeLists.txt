@@ -9,10 +9,9 @@ endif()
 string(REPLACE amd64 x86_64 architecture "${architecture}")
 string(REPLACE arm64 aarch64 architecture "${architecture}")
 
-# A tile has no register to spare. These two passes of GCC's spend them freely: on an offset for each row and depth,
-# and on loading early.
+# Scheduling before register allocation moves loads up, and a tile has no registers to spare for that.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  set(tile_flags -fno-ivopts -fno-schedule-insns)
+  set(tile_flags  -fno-schedule-insns)
 endif()
 
 # Each folder under isa/ calls this once. Of the ISAs that a CPU can run, the highest RANK is chosen.

@@ -45,8 +45,9 @@ struct OuterSums {
   template <int kDepth>
   CPU_OPS_INLINE void add(const Left* left, Index left_stride, const T* right, Index right_stride) {
     CPU_OPS_UNROLL
-    for (int k = 0; k < kDepth; k += V::kPack)
-      add_outer_product(left + k, left_stride, right + k * kPanel, right_stride);
+    for (int k = 0; k < kDepth; k += V::kPack, left += V::kPack, right += V::kPack * kPanel) {
+      add_outer_product(left, left_stride, right, right_stride);
+    }
   }
 
   CPU_OPS_INLINE void store(float* to, Index stride) const {

@@ -54,11 +54,12 @@ for machine in ("aarch64", "ppc64le"):
     config.compilation_config.custom_ops = ["all"]
     platform.machine = lambda: machine
     with set_current_vllm_config(config):
-        layers = [a.SiluAndMul(), a.GeluAndMul(), a.GeluAndMul("tanh"), a.GELU(), a.GELUTanh(), a.NewGELU(), a.FastGELU()]
-        for layer in [*layers, a.QuickGELU()]:
+        layers = [a.SiluAndMul(), a.GeluAndMul(), a.GeluAndMul("tanh"), a.GELU(), a.GELUTanh(), a.NewGELU()]
+        for layer in [*layers, a.FastGELU(), a.QuickGELU()]:
             torch.testing.assert_close(layer(x), layer.forward_native(x))
     for k, p in [(torch.tensor([1, 2, 3]), None), (None, torch.rand(3)), (torch.tensor([4, 5, 6]), torch.rand(3))]:
-        assert torch.equal(sampler.apply_top_k_top_p(x.clone(), k, p), sampler.apply_top_k_top_p_pytorch(x.clone(), k, p))
+        expected = sampler.apply_top_k_top_p_pytorch(x.clone(), k, p)
+        assert torch.equal(sampler.apply_top_k_top_p(x.clone(), k, p), expected)
     print(a.current_platform.get_cpu_architecture().name)
 """
 
