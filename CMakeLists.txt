@@ -5,6 +5,10 @@ option(CPU_OPS_TORCH "Build the torch extension" ON)
 option(CPU_OPS_TESTS "Build the kernel tests, which need no torch" OFF)
 set(CPU_OPS_ISAS "" CACHE STRING "Build only these ISAs, of which one must be portable")
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "cpu-ops needs GCC 12 or later, but this is ${CMAKE_CXX_COMPILER_VERSION}; set CXX=g++-12")
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -16,7 +16,7 @@ void write_kv_cache(const Context& context, const KvCache& cache, Heads<const st
     }
   }
 
-  // A lone token touches a cache line for every two elements of its key, so few of them are worth a thread.
+  // A lone token touches a cache line for every two elements of its key, so even a few tokens are worth a thread.
   constexpr Index kElementsPerWorker = 1 << 11;
   const Kernels& kernels = context.kernels(cache.dtype);
   const Index bytes = kernels.element_bytes;
