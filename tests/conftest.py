@@ -11,7 +11,7 @@ hypothesis.settings.register_profile(
     deadline=None,
     max_examples=25,
     database=None,
-    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.register_profile("emulated", hypothesis.settings.get_profile("seeded"), max_examples=5)
 

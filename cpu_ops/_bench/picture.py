@@ -32,11 +32,7 @@ def draw(results: list[Result], title: str, path: Path) -> None:
         width = 0.8 / len(names)
         for i, name in enumerate(names):
             heights = [statistics.geometric_mean(shares[name] for shares in group) for group in groups.values()]
-            color = (
-                ("#0b5394", "#3d85c6", "#9fc5e8")[i % 3]
-                if name.startswith("cpu-ops")
-                else ("#e69138", "#999999")[i % 2]
-            )
+            color = _PEER_COLORS.get(name) or _OUR_COLORS[i]
             axes.bar(
                 [x - 0.4 + (i + 0.5) * width for x in range(len(groups))],
                 heights,
