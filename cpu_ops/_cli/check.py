@@ -30,7 +30,8 @@ def _linear(dtype: torch.dtype) -> Iterator[float]:
         expected = _reference.linear(x, weight, bias, **options)
         for form in (cpu_ops.pack_weight(weight), weight, weight.T.contiguous().T):
             out = cpu_ops.linear(x, form, bias, **options)
-            alone = cpu_ops.linear(x[-1:], form, bias, **options | {"residual": residual[-1:]})
+            last_row: dict[str, Any] = options | {"residual": residual[-1:]}
+            alone = cpu_ops.linear(x[-1:], form, bias, **last_row)
             yield expected.error(out) if torch.equal(alone, out[-1:]) else math.inf
 
 
