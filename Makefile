@@ -40,7 +40,7 @@ lint: install
 	.venv/bin/pip install --quiet uv
 
 .venv/.dependencies: pyproject.toml | .venv/bin/uv
-	$(INSTALL) --requirements pyproject.toml --extra vllm --extra plot --extra dev
+	$(INSTALL) --requirements pyproject.toml --extra vllm --extra zen --extra plot --extra dev
 	touch $@
 
 # Editable, and built against the torch that is already there.

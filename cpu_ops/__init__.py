@@ -4,6 +4,7 @@ from cpu_ops._attention import allocate_kv_cache, attention, paged_attention, wr
 from cpu_ops._library import active_isa, available_isas
 from cpu_ops._linear import linear
 from cpu_ops._packed_weight import PackedWeight, pack_weight
+from cpu_ops._prepack import prepack
 
 __all__ = [
     "PackedWeight",
@@ -14,5 +15,6 @@ __all__ = [
     "linear",
     "pack_weight",
     "paged_attention",
+    "prepack",
     "write_kv_cache",
 ]

@@ -6,10 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cpu_ops import _providers
 from cpu_ops._library import FLOAT_DTYPES, fake, ops
 
 BLOCK_MULTIPLE = 16
 MAX_HEAD_SIZE = 576
+
+
+def _on_triton() -> bool:
+    return not torch.compiler.is_exporting() and _providers.triton_is_active()
 
 
 def allocate_kv_cache(
@@ -44,7 +49,8 @@ def write_kv_cache(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: T
 
     A token's slot is `block * block_size + offset`. A slot of -1 skips the token.
     """
-    ops.write_kv_cache.default(key, value, kv_cache, slot_mapping)
+    op = ops._triton_write_kv_cache if _on_triton() else ops.write_kv_cache
+    op.default(key, value, kv_cache, slot_mapping)
 
 
 def paged_attention(
@@ -77,9 +83,8 @@ def paged_attention(
         sinks: [heads], the score of one more token, whose value is zero.
     """
     batch = (block_table, query_start_loc, seq_lens)
-    return ops.paged_attention.default(
-        query, kv_cache, *batch, scale, causal, sliding_window, softcap, alibi_slopes, sinks
-    )
+    op = ops._triton_paged_attention if _on_triton() else ops.paged_attention
+    return op.default(query, kv_cache, *batch, scale, causal, sliding_window, softcap, alibi_slopes, sinks)
 
 
 def attention(

@@ -1,6 +1,7 @@
 """Loads the C++ library, which registers `torch.ops.cpu_ops`, and chooses its ISA."""
 
 import contextlib
+import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ def _find() -> Path:
 
 PATH = _find()
 torch.ops.load_library(str(PATH))
+ctypes.CDLL(str(PATH), ctypes.RTLD_GLOBAL)  # Compiled code finds the cpu_ops_* functions by name. No others show.
 ops = torch.ops.cpu_ops
 if _requested := _settings.isa():
     ops._select_isa(_requested)
@@ -63,6 +65,9 @@ def use_isa(name: str) -> Iterator[None]:
         ops._select_isa(before)
 
 
+FAKES: dict[str, Callable[..., Any]] = {}
+
+
 def fake(name: str, *, returns_floats: bool = True) -> Callable[[_Function], _Function]:
     """Registers an op's shape function, and a backward that says there is none."""
 
@@ -82,6 +87,7 @@ def fake(name: str, *, returns_floats: bool = True) -> Callable[[_Function], _Fu
                     raise ValueError(f"cpu_ops.{name}: {key} is on {device}, but must be on the CPU")
             return function(*args, **kwargs)
 
+        FAKES[name] = function
         torch.library.register_fake(f"cpu_ops::{name}", checked)
         if returns_floats:
             torch.library.register_autograd(f"cpu_ops::{name}", backward)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cpu_ops import _providers
 from cpu_ops._library import fake, ops
-from cpu_ops._packed_weight import PackedWeight, exported
+from cpu_ops._packed_weight import PLAIN, PackedWeight, exported
 
 # An op takes an activation as its index here.
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
@@ -36,14 +37,17 @@ def linear(
     if activation not in ACTIVATIONS:
         raise ValueError(f"cpu_ops.linear: activation is {activation!r}, but must be one of {ACTIVATIONS}")
     epilogue = (bias, ACTIVATIONS.index(activation), gated, out_scale, residual)
-    if not isinstance(weight, PackedWeight):
-        return ops.linear.default(x, weight, *epilogue)
     if torch.compiler.is_exporting():
-        return ops.linear.default(x, exported(weight), *epilogue)
-    return ops._linear_packed.default(x, weight._data, weight._columns, *epilogue)
+        return ops.linear.default(x, exported(weight) if isinstance(weight, PackedWeight) else weight, *epilogue)
+    if isinstance(weight, PackedWeight):
+        op = getattr(ops, _providers.LINEAR_OPS[weight._provider])
+        return op.default(x, weight._data, weight._columns, *epilogue)
+    if _providers.triton_is_active():
+        return ops._triton_linear.default(x, weight, PLAIN, *epilogue)
+    return ops.linear.default(x, weight, *epilogue)
 
 
-@fake("_linear_packed")
+@fake("_linear")
 def _output(
     x: Tensor,
     weight: Tensor,
@@ -53,10 +57,14 @@ def _output(
     gated: bool = False,
     out_scale: float = 1.0,
     residual: Tensor | None = None,
+    up: Tensor | None = None,
+    *norm: Any,
+    **options: Any,
 ) -> Tensor:
-    return x.new_empty((*x.shape[:-1], columns // 2 if gated else columns))
+    width = weight.shape[0] if columns == PLAIN else columns
+    return x.new_empty((*x.shape[:-1], width // 2 if gated and up is None else width))
 
 
 @fake("linear")
 def _(x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return _output(x, weight, weight.shape[0], *args, **kwargs)
+    return _output(x, weight, PLAIN, *args, **kwargs)

@@ -25,6 +25,11 @@ def has_amx() -> bool:
     return "amx_tile" in _read(_ROOT / "proc/cpuinfo")
 
 
+def is_zen_with_avx512() -> bool:
+    info = _read(_ROOT / "proc/cpuinfo")
+    return "AuthenticAMD" in info and "avx512f" in info
+
+
 def last_level_cache() -> int:
     """Bytes in the largest caches of all the CPUs that this process may use; 0 if unknown."""
     caches = {}

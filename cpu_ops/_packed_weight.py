@@ -6,15 +6,20 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from cpu_ops._library import constant_in_graphs, fake, ops
+from cpu_ops import _providers, _settings
+from cpu_ops._library import FLOAT_DTYPES, constant_in_graphs, fake, ops
 
 _PICKLE_FORMAT = 1
+
+# What an op takes for `columns` if its weight is not packed.
+PLAIN = -1
 
 
 class PackedWeight:
     """A weight [N, K] for `linear`, from `pack_weight`. A pickle holds plain values, and packs them on load."""
 
-    def __init__(self, data: Tensor, columns: int, depth: int, dtype: torch.dtype) -> None:
+    def __init__(self, data: Tensor, columns: int, depth: int, dtype: torch.dtype, provider: str) -> None:
+        self._provider = provider
         self._data = data
         self._columns = columns
         self._depth = depth
@@ -30,13 +35,15 @@ class PackedWeight:
 
     @property
     def nbytes(self) -> int:
-        return self._data.numel()
+        return self._data.numel() * self._data.element_size()
 
     def unpack(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight as it was given, or converted to `dtype`."""
         return self._rows(torch.arange(self._columns, device="cpu")).to(dtype or self._dtype)
 
     def _rows(self, indices: Tensor) -> Tensor:
+        if self._provider != "native":  # The last rows are the plain values.
+            return torch.embedding(self._data[len(self._data) - self._columns :], indices)
         return ops._unpack_rows.default(self._data, indices, self._depth, self._dtype)
 
     def __repr__(self) -> str:
@@ -59,11 +66,25 @@ PackedWeight.__module__ = "cpu_ops"
 
 
 def pack_weight(weight: Tensor) -> PackedWeight:
-    """Copies a weight [N, K] into the layout of the active ISA."""
+    """Copies a weight [N, K] into the layout of the active ISA, or of the active provider."""
     if not isinstance(weight, Tensor):
         raise TypeError(f"cpu_ops.pack_weight: weight is a {type(weight).__name__}, but must be a Tensor")
-    data = ops._pack_weight.default(weight.detach())
-    return PackedWeight(data, weight.shape[0], weight.shape[1], weight.dtype)
+    return pack(weight)
+
+
+def pack(weight: Tensor, *, for_linear_only: bool = False) -> PackedWeight:
+    """With `for_linear_only` the result may keep no plain values, and must never be unpacked."""
+    weight = weight.detach()
+    provider = _providers.for_packing(weight.dtype)
+    # Ours takes empty weights, and refuses bad ones. zentorch's layout has no size that a graph could know.
+    fits = weight.dim() == 2 and weight.is_cpu and weight.dtype in FLOAT_DTYPES
+    if provider == "triton" and fits:
+        data = weight.clone(memory_format=torch.contiguous_format)
+    elif provider == "zentorch" and fits and not torch.compiler.is_dynamo_compiling() and weight.numel() > 0:
+        data = _providers.module(provider).pack(weight, _settings.zentorch_prepacks(), not for_linear_only)
+    else:
+        provider, data = "native", ops._pack_weight.default(weight)
+    return PackedWeight(data, weight.shape[0], weight.shape[1], weight.dtype, provider)
 
 
 @constant_in_graphs

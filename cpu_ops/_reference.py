@@ -12,7 +12,7 @@ from cpu_ops._library import ops
 
 _FLOAT32_ROUNDOFF = 2.0**-24
 
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "relu": F.relu,
     "silu": F.silu,
@@ -69,7 +69,7 @@ def linear(
     slack = (x.abs() @ weight.abs().T + offset.abs()) * _sum_roundoff(x.shape[-1])
 
     width = len(weight) // 2 if gated else len(weight)
-    value = _ACTIVATIONS[activation](sums[..., :width])
+    value = ACTIVATIONS[activation](sums[..., :width])
     error = 1.2 * slack[..., :width]  # No activation is steeper.
     if gated:
         up, up_error = sums[..., width:], slack[..., width:]

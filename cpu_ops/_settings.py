@@ -16,9 +16,12 @@ def isa() -> str | None:
 
 
 def provider() -> str:
-    """Whose kernels run."""
-    _choice("CPU_OPS_PROVIDER", "auto", "native")
-    return "native"
+    """Whose kernels the user wants."""
+    return _choice("CPU_OPS_PROVIDER", "auto", "native", "zentorch", "triton")
+
+
+def zentorch_prepacks() -> bool:
+    return _choice("VLLM_ZENTORCH_WEIGHT_PREPACK", "1", "0") == "1"
 
 
 def vllm() -> str:

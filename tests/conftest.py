@@ -1,3 +1,6 @@
+import contextlib
+import importlib
+
 import hypothesis
 import pytest
 import torch
@@ -15,6 +18,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.register_profile("emulated", hypothesis.settings.get_profile("seeded"), max_examples=5)
 
+# Triton chooses its interpreter when it is first imported, which Inductor does too.
+with pytest.MonkeyPatch.context() as patch, contextlib.suppress(ImportError):
+    patch.setenv("TRITON_INTERPRET", "1")
+    importlib.import_module("triton")
+
 
 def pytest_configure(config):
     hypothesis.settings.load_profile(config.getoption("--hypothesis-profile") or "seeded")
@@ -23,6 +31,12 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _on_our_kernels(monkeypatch):
+    """Also on a Zen 4, where `auto` would take zentorch."""
+    monkeypatch.setenv("CPU_OPS_PROVIDER", "native")
 
 
 @pytest.fixture(params=cpu_ops.available_isas())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import cpu_ops
-from cpu_ops import _machine, _settings
+from cpu_ops import _machine, _providers
 from cpu_ops._cli.output import print_json, print_table
 from cpu_ops._library import ops
 from cpu_ops._vllm_plugin import activation
@@ -32,9 +32,9 @@ def _facts() -> dict[str, Any]:
         "caches": {"l1": l1, "l2": l2, "l3": _machine.last_level_cache() or None},
         "isa": cpu_ops.active_isa(),
         "available_isas": cpu_ops.available_isas(),
-        "provider": _settings.provider(),
+        "provider": _providers.active(),
         "versions": {"python": platform.python_version()}
-        | {name: _version(name) for name in ("cpu-ops", "torch", "vllm")},
+        | {name: _version(name) for name in ("cpu-ops", "torch", "vllm", "zentorch")},
         "vllm": {"active": reason is None, "reason": reason},
     }
 

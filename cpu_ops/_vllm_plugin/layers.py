@@ -10,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 import cpu_ops
 from cpu_ops._library import FLOAT_DTYPES
+from cpu_ops._packed_weight import pack
 from cpu_ops._vllm_plugin import allocator, internals
 
 
@@ -71,7 +72,8 @@ def adopt(model: nn.Module, config: ModelConfig) -> int:
             # For logits in another dtype, vLLM reads the head's weight itself.
             wanted = config.head_dtype == config.dtype if any(owner in heads for owner in sharers) else is_linear
             alone = all(is_ours(owner) and not internals.weight_is_read_directly(owner) for owner in sharers)
-            packed = cpu_ops.pack_weight(layer.weight) if wanted and alone else None
+            only_linear = is_linear and len(sharers) == 1
+            packed = pack(layer.weight, for_linear_only=only_linear) if wanted and alone else None
             for owner in sharers:
                 owner.cpu_ops_weight = packed
             if packed is not None:

@@ -1,15 +1,12 @@
 """The platform: vLLM's CPU platform, with our kernels in place of those of its CPU build."""
 
-import hashlib
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-import cpu_ops
-from cpu_ops import _settings
+from cpu_ops._cache_key import cache_key
 from cpu_ops._vllm_plugin import activation, stock_ops
 
 if TYPE_CHECKING:
@@ -29,13 +26,6 @@ def _refuse(features: dict[str, object]) -> None:
     for feature, needed in features.items():
         if needed:
             raise ValueError(f"cpu-ops does not serve {feature}; use vLLM's own CPU build, with CPU_OPS_VLLM=off")
-
-
-def _graph_key() -> str:
-    """Covers all of ours that can change a compiled graph."""
-    sources = sorted(Path(cpu_ops.__file__).parent.rglob("*.py"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    return f"{cpu_ops.active_isa()}-{_settings.provider()}-{digest[:16]}"
 
 
 class CpuOpsPlatform(CpuPlatform):
@@ -98,4 +88,4 @@ class CpuOpsPlatform(CpuPlatform):
         compilation = vllm_config.compilation_config
         compilation.custom_ops = ["none", *(op for op in compilation.custom_ops if op not in ("all", "none"))]
         if isinstance(vllm_config.additional_config, dict):
-            vllm_config.additional_config["cpu_ops"] = _graph_key()
+            vllm_config.additional_config["cpu_ops"] = cache_key()

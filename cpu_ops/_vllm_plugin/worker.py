@@ -8,8 +8,9 @@ from vllm.utils.cpu_resource_utils import get_memory_node_info, get_visible_memo
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 import cpu_ops
-from cpu_ops import _machine, _settings, _threads
+from cpu_ops import _machine, _providers, _settings, _threads
 from cpu_ops._vllm_plugin import allocator, attention, internals, layers, logger
+from inductor_lowerings._backend import with_our_pass
 
 # Inductor decides from the first batch which of its own loops are worth threads.
 _WARM_UP_TOKENS = 64
@@ -29,6 +30,8 @@ class Worker(CPUWorker):
             )
             torch.set_num_threads(_threads.count(cpus))
             self._cpus = [] if binding == "nobind" else cpus
+        options = self.compilation_config.inductor_compile_config
+        options.update(with_our_pass({"cpp_wrapper": False} | options))
         internals.replace_top_k_top_p()
         internals.silence_stock_advice()
         super().init_device()
@@ -43,9 +46,10 @@ class Worker(CPUWorker):
             isinstance(getattr(module, "impl", None), attention.Impl)
             for module in self.compilation_config.static_forward_context.values()
         )
+        provider = _providers.for_packing(self.model_config.dtype)
         logger.info(
             "cpu-ops: ISA %s, provider %s, %d linear layers, %d attention layers, %d threads",
-            *(cpu_ops.active_isa(), _settings.provider(), linear, attending, torch.get_num_threads()),
+            *(cpu_ops.active_isa(), provider, linear, attending, torch.get_num_threads()),
         )
 
     def determine_available_memory(self) -> int:

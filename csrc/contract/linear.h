@@ -42,6 +42,12 @@ struct Epilogue {
   Index columns = 0;
 };
 
+// Factors for a left operand [rows, depth].
+struct Scaling {
+  const float* by_row = nullptr;
+  const std::byte* by_depth = nullptr;
+};
+
 inline constexpr Index kPlainDepth = 8;
 
 // With more rows than this, packing a weight [columns, depth] on the way beats transposing it in registers.
@@ -68,6 +74,10 @@ struct LinearKernels {
 
   // Converts in[rows, depth] to the left operand of a product. May write up to a multiple of kPanel.
   void (*stage)(Rows<const std::byte> in, Index rows, Index depth, Rows<std::byte> left);
+
+  // The two halves of RMSNorm.
+  float (*sum_squares)(const std::byte* row, Index depth);
+  void (*stage_scaled)(Rows<const std::byte> in, Index rows, Index depth, const Scaling&, Rows<std::byte> left);
 
   void (*multiply)(const Product&);
 

@@ -27,6 +27,9 @@ struct Context {
   // Memory that starts on a cache line, and lasts until this thread's next request.
   std::byte* (*workspace)(Index bytes) = nullptr;
 
+  // An operation stops once its arguments have passed, and another provider does the work.
+  bool checks_only = false;
+
   [[nodiscard]] const Kernels& kernels(Dtype dtype) const { return isa->kernels[static_cast<int>(dtype)]; }
 };
 

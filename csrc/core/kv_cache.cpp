@@ -15,6 +15,7 @@ void write_kv_cache(const Context& context, const KvCache& cache, Heads<const st
              " slots, and only -1 skips a token");
     }
   }
+  if (context.checks_only) return;
 
   // A lone token touches a cache line for every two elements of its key, so even a few tokens are worth a thread.
   constexpr Index kElementsPerWorker = 1 << 11;

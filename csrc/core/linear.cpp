@@ -1,6 +1,7 @@
 #include "core/linear.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "core/linear_plan.h"
@@ -20,7 +21,7 @@ struct Scratch {
     const Index left_bytes = kernels.linear.left_bytes;
     left.stride = (plan.block_depth * left_bytes / kCacheLine | 1) * kCacheLine / left_bytes;
     left.data = arena.take<std::byte>(plan.task_rows * left.stride * left_bytes);
-    if (call.panels.data) return;
+    if (call.weight.panels.data) return;
     panels.stride = plan.slice_depth * kPanel + kCacheLine / element_bytes;
     panels.data = arena.take<std::byte>(plan.slice_panels * panels.stride * element_bytes);
   }
@@ -32,6 +33,7 @@ struct Scratch {
 
 // A rectangle of the weight, and where its sums go.
 struct Slice {
+  const Weight* weight = nullptr;
   Interval panels;
   Interval depth;
   Index sums_column = 0;
@@ -39,17 +41,20 @@ struct Slice {
 
 class Task {
  public:
-  Task(const Kernels& kernels, const Linear& call, const LinearPlan& plan, Arena arena, Index index)
+  Task(const Kernels& kernels, const Linear& call, const LinearPlan& plan, const float* row_scales, Arena arena,
+       Index index)
       : kernels_(kernels.linear),
         bytes_(kernels.element_bytes),
         call_(call),
         plan_(plan),
+        row_scales_(row_scales),
         scratch_(arena, plan, call, kernels),
         rows_(task_rows(plan, call, index)),
         columns_(task_columns(plan, call, index)) {}
 
   void run() {
-    const Index up_begin = call_.out_columns() + columns_.begin;
+    const Weight& up_weight = call_.up ? *call_.up : call_.weight;
+    const Index up_begin = (call_.up ? 0 : call_.out_columns()) + columns_.begin;
     const Interval gate = covering(columns_);
     const Interval up = covering({up_begin, up_begin + columns_.size()});
     const Index depth = call_.shape.depth;
@@ -57,19 +62,19 @@ class Task {
     if (depth == 0) std::fill_n(scratch_.sums.data, rows_.size() * scratch_.sums.stride, 0.0F);
     for (Index k = 0; k < depth; k += plan_.block_depth) {
       const Interval block = {k, min(depth, k + plan_.block_depth)};
-      sweep(gate, block, 0);
-      if (call_.gated) sweep(up, block, gate.size() * kPanel);
+      sweep(call_.weight, gate, block, 0);
+      if (call_.gated) sweep(up_weight, up, block, gate.size() * kPanel);
     }
     // This worker most likely goes on with the columns next door.
     const Interval beside = {gate.end, min(gate.end + plan_.slice_panels, ceil_div(call_.shape.columns, kPanel))};
-    enqueue({beside, {0, min(depth, plan_.slice_depth)}});
+    enqueue({&call_.weight, beside, {0, min(depth, plan_.slice_depth)}});
 
-    const auto bias_at = [&](Index column) { return call_.bias ? call_.bias + column * bytes_ : nullptr; };
+    const auto bias_at = [&](const Weight& of, Index column) { return of.bias ? of.bias + column * bytes_ : nullptr; };
     kernels_.finish({
         .sums = {scratch_.sums.data, scratch_.sums.stride},
         .up = call_.gated ? scratch_.sums.data + gate.size() * kPanel + up_begin % kPanel : nullptr,
-        .bias = bias_at(columns_.begin),
-        .up_bias = call_.gated ? bias_at(up_begin) : nullptr,
+        .bias = bias_at(call_.weight, columns_.begin),
+        .up_bias = call_.gated ? bias_at(up_weight, up_begin) : nullptr,
         .activation = call_.activation,
         .scale = call_.out_scale,
         .residual = corner(call_.residual, columns_.begin),
@@ -89,10 +94,11 @@ class Task {
     return matrix;
   }
 
-  void sweep(Interval panels, Interval block, Index sums_column) {
+  void sweep(const Weight& weight, Interval panels, Interval block, Index sums_column) {
     for (Index p = panels.begin; p < panels.end; p += plan_.slice_panels) {
       for (Index k = block.begin; k < block.end; k += plan_.slice_depth) {
-        enqueue({{p, min(panels.end, p + plan_.slice_panels)},
+        enqueue({&weight,
+                 {p, min(panels.end, p + plan_.slice_panels)},
                  {k, min(block.end, k + plan_.slice_depth)},
                  sums_column + (p - panels.begin) * kPanel});
       }
@@ -111,28 +117,32 @@ class Task {
 
   [[nodiscard]] Prefetch memory_of(const Slice& slice) const {
     const Index depth = slice.depth.size();
-    if (const auto [data, stride] = call_.panels; data) {
+    if (const auto [data, stride] = slice.weight->panels; data) {
       return {data + (slice.panels.begin * stride + slice.depth.begin * kPanel) * bytes_, depth * kPanel * bytes_,
               slice.panels.size(), stride * bytes_};
     }
-    const auto [data, row_stride, column_stride] = call_.plain;
+    const auto [data, row_stride, column_stride] = slice.weight->plain;
     const std::byte* const first =
         data + (slice.panels.begin * kPanel * row_stride + slice.depth.begin * column_stride) * bytes_;
     return column_stride == 1 ? Prefetch{first, depth * bytes_, columns_of(slice), row_stride * bytes_}
                               : Prefetch{first, columns_of(slice) * bytes_, depth, column_stride * bytes_};
   }
 
+  void stage(Index block) {
+    const Index depth = min(plan_.block_depth, call_.shape.depth - block);
+    staged_ = block;
+    if (!call_.norm.weight) return kernels_.stage(corner(call_.x, block), rows_.size(), depth, scratch_.left);
+    const Scaling scaling = {row_scales_ + rows_.begin, call_.norm.weight + block * bytes_};
+    kernels_.stage_scaled(corner(call_.x, block), rows_.size(), depth, scaling, scratch_.left);
+  }
+
   void compute(const Slice& slice, Prefetch next) {
     const Index block = round_down(slice.depth.begin, plan_.block_depth);
-    if (block != staged_) {
-      kernels_.stage(corner(call_.x, block), rows_.size(), min(plan_.block_depth, call_.shape.depth - block),
-                     scratch_.left);
-      staged_ = block;
-    }
+    if (block != staged_) stage(block);
 
     Product product = {
         .left = {scratch_.left.data + (slice.depth.begin - block) * kernels_.left_bytes, scratch_.left.stride},
-        .right = {memory_of(slice).data, call_.panels.stride},
+        .right = {memory_of(slice).data, slice.weight->panels.stride},
         .sums = {scratch_.sums.data + slice.sums_column, scratch_.sums.stride},
         .rows = rows_.size(),
         .panels = slice.panels.size(),
@@ -140,9 +150,9 @@ class Task {
         .accumulate = slice.depth.begin > 0,
         .next = next,
     };
-    if (call_.panels.data) return kernels_.multiply(product);
+    if (slice.weight->panels.data) return kernels_.multiply(product);
 
-    const Matrix weight = {product.right.data, call_.plain.row_stride, call_.plain.column_stride};
+    const Matrix weight = {product.right.data, slice.weight->plain.row_stride, slice.weight->plain.column_stride};
     if (plan_.in_place && columns_of(slice) % kPanel == 0 && product.depth % kPlainDepth == 0) {
       return kernels_.multiply_plain(product, weight);
     }
@@ -159,6 +169,7 @@ class Task {
   Index bytes_;
   const Linear& call_;
   const LinearPlan& plan_;
+  const float* row_scales_;  // Of the norm.
   Scratch scratch_;
   Interval rows_;
   Interval columns_;
@@ -166,16 +177,34 @@ class Task {
   std::optional<Slice> pending_;
 };
 
+// What the norm multiplies each row by.
+void find_row_scales(const Context& context, const Linear& call, float* scales) {
+  constexpr Index kElementsPerWorker = 1 << 16;
+  constexpr Index kTaskRows = kCacheLine / sizeof(float);
+  const Kernels& kernels = context.kernels(call.shape.dtype);
+  const Index depth = call.shape.depth;
+  const Index workers = workers_for(context, call.rows * depth, kElementsPerWorker);
+  run_ranged(context, ceil_div(call.rows, kTaskRows), workers, [&](Index task, Index) {
+    for (Index r = task * kTaskRows; r < min(call.rows, (task + 1) * kTaskRows); ++r) {
+      const float squares = kernels.linear.sum_squares(call.x.data + r * call.x.stride * kernels.element_bytes, depth);
+      scales[r] = 1 / std::sqrt(squares / static_cast<float>(depth) + call.norm.eps);
+    }
+  });
+}
+
 }  // namespace
 
 void linear(const Context& context, const Linear& call) {
-  if (call.rows == 0 || call.out_columns() == 0) return;
+  if (call.rows == 0 || call.out_columns() == 0 || context.checks_only) return;
   const Kernels& kernels = context.kernels(call.shape.dtype);
   const LinearPlan plan = plan_linear(context, call);
   const Index bytes = scratch_bytes<Scratch>(plan, call, kernels);
-  std::byte* const workspace = context.workspace(plan.workers * bytes);
+  const Index scale_bytes = call.norm.weight ? call.rows * Index{sizeof(float)} : 0;
+  std::byte* const workspace = context.workspace(plan.workers * bytes + scale_bytes);
+  auto* const row_scales = reinterpret_cast<float*>(workspace + plan.workers * bytes);
+  if (call.norm.weight) find_row_scales(context, call, row_scales);
   run_ranged(context, plan.row_tasks * plan.column_tasks, plan.workers, [&](Index task, Index worker) {
-    Task(kernels, call, plan, Arena(workspace + worker * bytes), task).run();
+    Task(kernels, call, plan, row_scales, Arena(workspace + worker * bytes), task).run();
   });
 }
 

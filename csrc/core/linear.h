@@ -1,24 +1,42 @@
-// out = activation(x * weight^T + bias) * out_scale + residual
+// out = activation(norm(x) * weight^T + bias) * up * out_scale + residual
 #pragma once
+
+#include <optional>
 
 #include "core/packed_weight.h"
 
 namespace cpu_ops {
 
+struct Weight {
+  Rows<const std::byte> panels;  // If it is packed.
+  Matrix plain;                  // If it is not.
+  const std::byte* bias = nullptr;
+};
+
+// x / sqrt(mean(x^2) + eps) * weight
+struct RmsNorm {
+  const std::byte* weight = nullptr;  // Null for no norm.
+  float eps = 0;
+};
+
 struct Linear {
   WeightShape shape;
   Index rows = 0;
   Rows<const std::byte> x;
-  Rows<const std::byte> panels;  // The weight, if it is packed.
-  Matrix plain;                  // The weight, if it is not.
-  const std::byte* bias = nullptr;
+  RmsNorm norm;
+  Weight weight;
   Activation activation = Activation::kNone;
-  bool gated = false;  // The first half of the columns is activated, and multiplied by the second.
+
+  // The activated columns are multiplied by those of `up`, which has the shape and layout of `weight`. Without `up`,
+  // the first half of the columns is multiplied by the second.
+  bool gated = false;
+  std::optional<Weight> up;
+
   float out_scale = 1;
   Rows<const std::byte> residual;
   Rows<std::byte> out;
 
-  [[nodiscard]] Index out_columns() const { return gated ? shape.columns / 2 : shape.columns; }
+  [[nodiscard]] Index out_columns() const { return gated && !up ? shape.columns / 2 : shape.columns; }
 };
 
 void linear(const Context& context, const Linear& call);

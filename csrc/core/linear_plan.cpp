@@ -23,8 +23,8 @@ Index even_part(Index total, Index limit) {
 }
 
 bool reads_strips(const Context& context, const Linear& call) {
-  return context.kernels(call.shape.dtype).linear.multiply_plain && !call.panels.data &&
-         call.plain.column_stride != 1 && call.plain.row_stride == 1 && call.rows <= kStripRows;
+  return context.kernels(call.shape.dtype).linear.multiply_plain && !call.weight.panels.data &&
+         call.weight.plain.column_stride != 1 && call.weight.plain.row_stride == 1 && call.rows <= kStripRows;
 }
 
 void plan_tasks(LinearPlan& plan, const Context& context, const Linear& call) {
@@ -50,7 +50,7 @@ void plan_slices(LinearPlan& plan, const Context& context, const Linear& call) {
 
   plan.slice_panels = plan.granule;
   Index limit = 0;
-  if (call.panels.data) {
+  if (call.weight.panels.data) {
     // A tile of four panels reads four streams, and the hardware's prefetcher does best left alone with them.
     // Otherwise slices may overflow L1: reading them from L2 costs less than reloading the sums more often.
     plan.prefetch = plan.task_rows > kernels.linear.tile_rows || plan.granule < 4;
@@ -59,7 +59,7 @@ void plan_slices(LinearPlan& plan, const Context& context, const Linear& call) {
     plan.in_place = true;
     plan.slice_panels = plan.task_panels;
     limit = 256;
-  } else if (call.plain.column_stride != 1) {
+  } else if (call.weight.plain.column_stride != 1) {
     plan.slice_panels = min(plan.task_panels, round_up(8, plan.granule));  // Four lines or more of each row.
     limit = 256;
   } else if (plan.task_rows <= kTransposingRows && kernels.linear.multiply_plain) {
@@ -71,7 +71,7 @@ void plan_slices(LinearPlan& plan, const Context& context, const Linear& call) {
   }
   plan.slice_depth = even_part(depth, min(limit, block_depth));
   plan.block_depth = max(1, min(block_depth / plan.slice_depth, ceil_div(depth, plan.slice_depth))) * plan.slice_depth;
-  if (call.plain.column_stride > 1) plan.block_depth = plan.slice_depth;  // Memory runs along the columns.
+  if (call.weight.plain.column_stride > 1) plan.block_depth = plan.slice_depth;  // Memory runs along the columns.
 }
 
 }  // namespace

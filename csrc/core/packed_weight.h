@@ -11,6 +11,8 @@ struct WeightShape {
   Dtype dtype = Dtype::kFloat32;
   Index columns = 0;  // N
   Index depth = 0;    // K
+
+  bool operator==(const WeightShape&) const = default;
 };
 
 struct PackedWeight {

@@ -66,7 +66,7 @@ void paged_attention(const Context& context, Attention call, const PagedBatch& b
   }
 
   call.requests = requests;
-  attention(context, call);
+  if (!context.checks_only) attention(context, call);
   std::fill(out.at(batch.query_start_loc.back(), 0, bytes), out.at(batch.tokens, 0, bytes), std::byte{0});
 }
 

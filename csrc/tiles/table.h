@@ -4,6 +4,7 @@
 #include "contract/isa.h"
 #include "tiles/attention.h"
 #include "tiles/epilogue.h"
+#include "tiles/norm.h"
 #include "tiles/plain_product.h"
 #include "tiles/roofline.h"
 #include "tiles/sampling.h"
@@ -16,7 +17,7 @@ consteval Kernels make_kernels() {
   Kernels kernels = {
       .element_bytes = sizeof(T),
       .linear = {kTileRows<V>, sizeof(typename V::Left), V::kPack, tile_panels<V>, pack<V, T>, unpack<V, T>,
-                 stage<V, T>, multiply<V, T>, nullptr, finish<V, T>},
+                 stage<V, T>, sum_squares<V, T>, stage_scaled<V, T>, multiply<V, T>, nullptr, finish<V, T>},
       .attention = {write_block<V, T>, attend<V, T>, merge<V>, normalize<V, T>},
       .sampling = {max_logit<V, T>, weigh_logits<V, T>},
       .roofline = {peak_multiply_add<V, T>, peak_read<V>},

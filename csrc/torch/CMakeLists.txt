@@ -12,4 +12,21 @@ add_library(cpu_ops MODULE ${sources})
 target_include_directories(cpu_ops SYSTEM PRIVATE ${CPU_OPS_TORCH_DIR}/include)
 target_compile_definitions(cpu_ops PRIVATE TORCH_TARGET_VERSION=0x020d000000000000)  # 2.13
 target_link_libraries(cpu_ops PRIVATE cpu_ops_core ${torch_cpu})
+
+# Compiled graphs need the library's C functions in the global scope, where nothing else of it may show.
+if(NOT APPLE)
+  target_link_options(cpu_ops PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+endif()
+
+# Compiled graphs are tied to a release, which a digest of the C++ names.
+file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS ../*.h ../*.cpp)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${all_sources})
+foreach(source ${all_sources})
+  file(READ ${source} text)
+  string(SHA256 release "${release}${text}")
+endforeach()
+string(SUBSTRING ${release} 0 12 release)
+file(CONFIGURE OUTPUT release.h CONTENT "inline constexpr const char* kRelease = \"${release}\";\n")
+target_include_directories(cpu_ops SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
 install(TARGETS cpu_ops DESTINATION cpu_ops)

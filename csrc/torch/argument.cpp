@@ -44,6 +44,13 @@ Tensor allocate(std::span<const Index> sizes, ScalarType type) {
   return Tensor(handle);
 }
 
+Tensor output(const char* op, std::optional<Tensor> given, std::span<const Index> sizes, ScalarType type) {
+  if (!given) return allocate(sizes, type);
+  Argument out(op, "out", std::move(*given));
+  if (!out.with_dtype(type).with_shape(sizes, "the result's").tensor().is_contiguous()) out.refuse(" must be dense");
+  return out.tensor();
+}
+
 Argument::Argument(const char* op, const char* name, Tensor tensor) : op_(op), name_(name), tensor_(std::move(tensor)) {
   if (!tensor_.is_cpu()) refuse(" is on another device, but must be on the CPU");
   hold(tensor_);

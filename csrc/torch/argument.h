@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <initializer_list>
+#include <optional>
 #include <ostream>
 #include <span>
 
@@ -27,6 +28,9 @@ const char* name_of(ScalarType type);
 
 // A dense, uninitialised CPU tensor.
 Tensor allocate(std::span<const Index> sizes, ScalarType type);
+
+// The same, unless the caller has one for the result.
+Tensor output(const char* op, std::optional<Tensor> given, std::span<const Index> sizes, ScalarType type);
 
 class Argument {
  public:

@@ -1,10 +1,9 @@
 // Attention on dense tensors, with the meaning of scaled_dot_product_attention.
-#include <torch/csrc/stable/library.h>
-
 #include <vector>
 
 #include "core/attention.h"
 #include "torch/attention_checks.h"
+#include "torch/ops.h"
 #include "torch/runtime.h"
 
 namespace cpu_ops {
@@ -77,8 +76,10 @@ Heads<Byte> batch_entry(const Argument& tensor, std::span<const Index> shape, In
           stride_of(tensor, kHeadAxis)};
 }
 
-Tensor attention_op(Tensor query_tensor, Tensor key_tensor, Tensor value_tensor, std::optional<Tensor> attn_mask,
-                    bool is_causal, std::optional<double> scale, bool enable_gqa) {
+}  // namespace
+
+Tensor attention_op(MaybeTensor given, Tensor query_tensor, Tensor key_tensor, Tensor value_tensor,
+                    MaybeTensor attn_mask, bool is_causal, std::optional<double> scale, bool enable_gqa) {
   Argument query(kOp, "query", std::move(query_tensor));
   Argument key(kOp, "key", std::move(key_tensor));
   Argument value(kOp, "value", std::move(value_tensor));
@@ -102,8 +103,11 @@ Tensor attention_op(Tensor query_tensor, Tensor key_tensor, Tensor value_tensor,
     scoring.mask = check_mask(mask.emplace(kOp, "attn_mask", std::move(*attn_mask)), query, scores);
   }
 
-  const Argument out(kOp, "out", allocate(shape, query.dtype()));
-  if (out.tensor().numel() == 0) return out.tensor();
+  // Heads and tokens may lie in either order.
+  Argument out(kOp, "out", given ? std::move(*given) : allocate(shape, query.dtype()));
+  if (out.with_dtype(query.dtype(), "query").with_shape(shape, "the result's").tensor().numel() == 0)
+    return out.tensor();
+  if (stride_of(out, -1) > 1) out.refuse(" must have dense rows");
   const Index heads = size_of(out, kHeadAxis);
   std::vector<Request> requests(out.tensor().numel() / (heads * query.size(-2) * head_size));
   for (Index i = 0; i < std::ssize(requests); ++i) {
@@ -129,14 +133,10 @@ Tensor attention_op(Tensor query_tensor, Tensor key_tensor, Tensor value_tensor,
   return out.tensor();
 }
 
-}  // namespace
-
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
-  m.def(
-      "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False, "
-      "float? scale=None, bool enable_gqa=False) -> Tensor");
+  define_with_out<attention_op>(m, "attention",
+                                "Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False, "
+                                "float? scale=None, bool enable_gqa=False");
 }
-
-STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) { m.impl("attention", TORCH_BOX(&attention_op)); }
 
 }  // namespace cpu_ops

@@ -1,77 +1,22 @@
 // Linear layers, and packing their weights.
-#include <torch/csrc/stable/library.h>
-
 #include <array>
-#include <optional>
 #include <vector>
 
 #include "core/linear.h"
-#include "torch/argument.h"
+#include "torch/ops.h"
 #include "torch/runtime.h"
 
 namespace cpu_ops {
 namespace {
 
-// All of a call but its weight.
-struct Operands {
-  Tensor x;
-  std::optional<Tensor> bias;
-  Index activation;
-  bool gated;
-  double out_scale;
-  std::optional<Tensor> residual;
-};
-
-Tensor run_linear(const Context& context, Linear call, Operands operands) {
-  constexpr const char* kOp = "linear";
-  const auto [dtype, columns, depth] = call.shape;
-  const ScalarType type = scalar_type(dtype);
-
-  Argument x(kOp, "x", std::move(operands.x));
-  x.with_dtype(type, "weight");
-  if (x.dims() == 0 || x.size(-1) != depth) {
-    x.refuse(" has shape ", x.shape(), ", but must be [..., ", depth, "] for a weight of [", columns, ", ", depth, "]");
-  }
-  if (operands.activation < 0 || operands.activation >= kActivations) {
-    refuse(kOp, "activation is ", operands.activation, ", but must be from 0 to ", kActivations - 1);
-  }
-  if (operands.gated && columns % 2 != 0) refuse(kOp, "weight has ", columns, " rows, but gated takes an even number");
-  call.activation = static_cast<Activation>(operands.activation);
-  call.gated = operands.gated;
-  call.out_scale = static_cast<float>(operands.out_scale);
-
-  std::vector<Index> sizes(x.shape().begin(), x.shape().end());
-  sizes.back() = call.out_columns();
-  call.rows = 1;
-  for (Index axis = 0; axis < x.dims() - 1; ++axis) call.rows *= sizes[axis];
-  call.x = x.flat_rows();
-
-  std::optional<Argument> bias;
-  if (operands.bias) {
-    bias.emplace(kOp, "bias", std::move(*operands.bias));
-    call.bias = bias->with_dtype(type, "x").with_shape(std::array{columns}, "[N]").dense().bytes();
-  }
-  std::optional<Argument> residual;
-  if (operands.residual) {
-    residual.emplace(kOp, "residual", std::move(*operands.residual));
-    call.residual = residual->with_dtype(type, "x").with_shape(sizes, "the output's").flat_rows();
-  }
-
-  Tensor out = allocate(sizes, type);
-  call.out = {static_cast<std::byte*>(out.data_ptr()), call.out_columns()};
-  linear(context, call);
-  return out;
-}
-
-Linear plain_weight(const char* op, Tensor tensor) {
-  Argument weight(op, "weight", std::move(tensor));
+WeightShape plain_shape(Argument& weight) {
   weight.with_dims(2, "[N, K]");
-  return {.shape = {weight.float_dtype(), weight.size(0), weight.size(1)},
-          .plain = {weight.bytes(), weight.stride(0), weight.stride(1)}};
+  return {weight.float_dtype(), weight.size(0), weight.size(1)};
 }
 
-PackedWeight packed_weight(const Context& context, const char* op, Tensor tensor) {
-  Argument packed(op, "weight", std::move(tensor));
+Matrix plain_matrix(const Argument& weight) { return {weight.bytes(), weight.stride(0), weight.stride(1)}; }
+
+PackedWeight open_packed(const Context& context, const char* op, Argument& packed) {
   packed.with_dtype(ScalarType::Byte).with_dims(1, "[bytes]");
   if (!packed.tensor().is_contiguous() || reinterpret_cast<std::uintptr_t>(packed.bytes()) % sizeof(float) != 0) {
     packed.refuse(" is a strided or shifted view, but must be as pack_weight made it");
@@ -79,68 +24,141 @@ PackedWeight packed_weight(const Context& context, const char* op, Tensor tensor
   return open_packed(context, op, packed.elements<const std::byte>());
 }
 
-Tensor linear_op(Tensor x, const Tensor& weight, std::optional<Tensor> bias, Index activation, bool gated,
-                 double out_scale, std::optional<Tensor> residual) {
-  return run_linear(current_context(), plain_weight("linear", weight),
-                    {std::move(x), std::move(bias), activation, gated, out_scale, std::move(residual)});
+constexpr const char* kOp = "linear";
+constexpr Index kPlain = -1;  // For `columns`, which otherwise repeats the header for the fake, which cannot read it.
+
+std::pair<WeightShape, Weight> open_weight(const Context& context, Argument& weight, Index columns) {
+  if (columns == kPlain) return {plain_shape(weight), {.plain = plain_matrix(weight)}};
+  const PackedWeight packed = open_packed(context, kOp, weight);
+  if (columns != packed.shape.columns) weight.refuse(" has ", packed.shape.columns, " rows, but columns is ", columns);
+  return {packed.shape, {.panels = packed.panels}};
 }
 
-// `columns` repeats the header, for the fake, which cannot read it.
-Tensor linear_packed_op(Tensor x, const Tensor& packed, Index columns, std::optional<Tensor> bias, Index activation,
-                        bool gated, double out_scale, std::optional<Tensor> residual) {
-  const Context context = current_context();
-  const PackedWeight weight = packed_weight(context, "linear", packed);
-  if (columns != weight.shape.columns)
-    refuse("linear", "columns is ", columns, ", but weight has ", weight.shape.columns);
-  return run_linear(context, {.shape = weight.shape, .panels = weight.panels},
-                    {std::move(x), std::move(bias), activation, gated, out_scale, std::move(residual)});
-}
+// The weights of a call. The tensors may be replaced by copies, which the caller keeps alive.
+Linear open_weights(const Context& context, Tensor& weight_tensor, MaybeTensor& up_tensor, Index columns) {
+  Linear call;
+  Argument weight(kOp, "weight", weight_tensor);
+  std::tie(call.shape, call.weight) = open_weight(context, weight, columns);
+  if (!up_tensor) return call;
 
-Tensor pack_weight_op(const Tensor& weight) {
-  const Context context = current_context();
-  const Linear source = plain_weight("pack_weight", weight);
-  Tensor packed = allocate_streamed(packed_bytes(context, source.shape));
-  pack_weight(context, source.shape, source.plain, static_cast<std::byte*>(packed.data_ptr()));
-  return packed;
-}
-
-Tensor unpack_rows_op(const Tensor& packed, Tensor indices, Index depth, ScalarType type) {
-  constexpr const char* kOp = "unpack";
-  const Context context = current_context();
-  const PackedWeight weight = packed_weight(context, kOp, packed);
-  if (depth != weight.shape.depth || type != scalar_type(weight.shape.dtype)) {
-    refuse(kOp, "rows of ", depth, " x ", name_of(type), " were asked for, but weight has ", weight.shape.depth, " x ",
-           name_of(scalar_type(weight.shape.dtype)));
+  Argument up(kOp, "up", *up_tensor);
+  const auto [up_shape, up_weight] = open_weight(context, up, columns);
+  if (up_shape != call.shape) up.refuse(" must have the shape and dtype of weight");
+  call.up = up_weight;
+  if (columns == kPlain && (weight.stride(0) != up.stride(0) || weight.stride(1) != up.stride(1))) {
+    weight_tensor = weight.dense().tensor();
+    up_tensor = up.dense().tensor();
+    call.weight.plain = plain_matrix(weight);
+    call.up->plain = plain_matrix(up);
   }
-  Argument rows(kOp, "rows", std::move(indices));
-  rows.with_dims(1, "[count]").as_integers(ScalarType::Long);
-  Tensor out = allocate(std::array{rows.size(0), depth}, type);
-  unpack_rows(context, weight, rows.elements<const Index>(), static_cast<std::byte*>(out.data_ptr()));
-  return out;
+  return call;
+}
+
+float number(const char* name, MaybeTensor late, double otherwise) {
+  if (!late) return static_cast<float>(otherwise);
+  Argument tensor(kOp, name, std::move(*late));
+  return static_cast<float>(tensor.with_dims(0, "[]").with_dtype(ScalarType::Double).elements<const double>()[0]);
+}
+
+Tensor public_linear_op(Tensor x, Tensor weight, MaybeTensor bias, Index activation, bool gated, double out_scale,
+                        MaybeTensor residual) {
+  return linear_op({}, std::move(x), std::move(weight), kPlain, std::move(bias), activation, gated, out_scale,
+                   std::move(residual), {}, {}, {}, 0, {}, {});
+}
+
+Tensor pack_weight_op(Tensor tensor) {
+  const Context context = current_context();
+  Argument weight("pack_weight", "weight", std::move(tensor));
+  const WeightShape shape = plain_shape(weight);
+  Tensor packed = allocate_streamed(packed_bytes(context, shape));
+  pack_weight(context, shape, plain_matrix(weight), static_cast<std::byte*>(packed.data_ptr()));
+  return packed;
 }
 
 }  // namespace
 
+Tensor linear_op(MaybeTensor out, Tensor x_tensor, Tensor weight, Index packed_columns, MaybeTensor bias,
+                 Index activation, bool gated, double out_scale, MaybeTensor residual_tensor, MaybeTensor up,
+                 MaybeTensor up_bias, MaybeTensor norm, double norm_eps, MaybeTensor late_scale, MaybeTensor late_eps) {
+  const Context context = current_context();
+  Linear call = open_weights(context, weight, up, packed_columns);
+  const Index columns = call.shape.columns;
+  const Index depth = call.shape.depth;
+  const ScalarType type = scalar_type(call.shape.dtype);
+
+  Argument x(kOp, "x", std::move(x_tensor));
+  x.with_dtype(type, "weight");
+  if (x.dims() == 0 || x.size(-1) != depth) {
+    x.refuse(" has shape ", x.shape(), ", but must be [..., ", depth, "] for a weight of [", columns, ", ", depth, "]");
+  }
+  if (activation < 0 || activation >= kActivations) {
+    refuse(kOp, "activation is ", activation, ", but must be from 0 to ", kActivations - 1);
+  }
+  if (gated && !up && columns % 2 != 0) refuse(kOp, "weight has ", columns, " rows, but gated takes an even number");
+  call.activation = static_cast<Activation>(activation);
+  call.gated = gated || up;
+  call.out_scale = number("late_scale", std::move(late_scale), out_scale);
+
+  std::vector<Index> sizes(x.shape().begin(), x.shape().end());
+  sizes.back() = call.out_columns();
+  call.rows = 1;
+  for (Index axis = 0; axis < x.dims() - 1; ++axis) call.rows *= sizes[axis];
+  call.x = x.flat_rows();
+
+  const auto vector = [&](const char* name, MaybeTensor& tensor, Index size, const char* axis) -> const std::byte* {
+    if (!tensor) return nullptr;
+    tensor = Argument(kOp, name, *tensor).with_dtype(type, "x").with_shape(std::array{size}, axis).dense().tensor();
+    return static_cast<const std::byte*>(tensor->data_ptr());
+  };
+  call.norm = {vector("norm", norm, depth, "[K]"), number("late_eps", std::move(late_eps), norm_eps)};
+  call.weight.bias = vector("bias", bias, columns, "[N]");
+  if (call.up) call.up->bias = vector("up_bias", up_bias, columns, "[N]");
+  std::optional<Argument> residual;
+  if (residual_tensor) {
+    residual.emplace(kOp, "residual", std::move(*residual_tensor));
+    call.residual = residual->with_dtype(type, "x").with_shape(sizes, "the output's").flat_rows();
+  }
+
+  Tensor result = output(kOp, std::move(out), sizes, type);
+  call.out = {static_cast<std::byte*>(result.data_ptr()), call.out_columns()};
+  linear(context, call);
+  return result;
+}
+
+Tensor unpack_rows_op(MaybeTensor out, Tensor tensor, Tensor indices, Index depth, ScalarType type) {
+  constexpr const char* kUnpack = "unpack";
+  const Context context = current_context();
+  Argument packed(kUnpack, "weight", std::move(tensor));
+  const PackedWeight weight = open_packed(context, kUnpack, packed);
+  if (depth != weight.shape.depth || type != scalar_type(weight.shape.dtype)) {
+    refuse(kUnpack, "rows of ", depth, " x ", name_of(type), " were asked for, but weight has ", weight.shape.depth,
+           " x ", name_of(scalar_type(weight.shape.dtype)));
+  }
+  Argument rows(kUnpack, "rows", std::move(indices));
+  rows.with_dims(1, "[count]").as_integers(ScalarType::Long);
+  Tensor result = output(kUnpack, std::move(out), std::array{rows.size(0), depth}, type);
+  unpack_rows(context, weight, rows.elements<const Index>(), static_cast<std::byte*>(result.data_ptr()));
+  return result;
+}
+
 // Schemas hold no strings or lists, which Inductor's C++ wrapper could pass only through Python.
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def(
-      "linear(Tensor x, Tensor weight, Tensor? bias=None, int activation=0, bool gated=False, float "
-      "out_scale=1.0, "
+      "linear(Tensor x, Tensor weight, Tensor? bias=None, int activation=0, bool gated=False, float out_scale=1.0, "
       "Tensor? residual=None) -> Tensor");
-  m.def(
-      "_linear_packed(Tensor x, Tensor weight, SymInt columns, Tensor? bias=None, int activation=0, bool "
-      "gated=False, "
-      "float out_scale=1.0, Tensor? residual=None) -> Tensor");
   m.def("_pack_weight(Tensor weight) -> Tensor");
-  m.def("_unpack_rows(Tensor weight, Tensor rows, SymInt depth, ScalarType dtype) -> Tensor");
+  define_with_out<linear_op>(
+      m, "_linear",
+      "Tensor x, Tensor weight, SymInt columns, Tensor? bias=None, int activation=0, bool gated=False, "
+      "float out_scale=1.0, Tensor? residual=None, Tensor? up=None, Tensor? up_bias=None, Tensor? norm=None, "
+      "float norm_eps=0.0, Tensor? late_scale=None, Tensor? late_eps=None");
+  define_with_out<unpack_rows_op>(m, "_unpack_rows", "Tensor weight, Tensor rows, SymInt depth, ScalarType dtype");
 }
 
 // For every device, so that a tensor on the wrong one is refused by name.
 STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {
-  m.impl("linear", TORCH_BOX(&linear_op));
-  m.impl("_linear_packed", TORCH_BOX(&linear_packed_op));
+  m.impl("linear", TORCH_BOX(&public_linear_op));
   m.impl("_pack_weight", TORCH_BOX(&pack_weight_op));
-  m.impl("_unpack_rows", TORCH_BOX(&unpack_rows_op));
 }
 
 }  // namespace cpu_ops

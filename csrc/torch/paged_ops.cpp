@@ -1,10 +1,9 @@
 // The ops on a paged KV cache.
-#include <torch/csrc/stable/library.h>
-
 #include <array>
 
 #include "core/paged_attention.h"
 #include "torch/attention_checks.h"
+#include "torch/ops.h"
 #include "torch/runtime.h"
 
 namespace cpu_ops {
@@ -27,6 +26,8 @@ KvCache open_cache(const char* op, const Tensor& tensor) {
   return {cache.float_dtype(), cache.size(0), cache.size(1), shape, {cache.bytes(), cache.stride(0), cache.stride(1)}};
 }
 
+}  // namespace
+
 void write_kv_cache_op(Tensor key, Tensor value, const Tensor& kv_cache, Tensor slot_mapping) {
   constexpr const char* kOp = "write_kv_cache";
   const KvCache cache = open_cache(kOp, kv_cache);
@@ -43,10 +44,10 @@ void write_kv_cache_op(Tensor key, Tensor value, const Tensor& kv_cache, Tensor 
   write_kv_cache(current_context(), cache, keys.heads(), values.heads(), slots.elements<const Index>());
 }
 
-Tensor paged_attention_op(Tensor query_tensor, const Tensor& kv_cache, Tensor block_table, Tensor query_start_loc,
-                          Tensor seq_lens, std::optional<double> scale, bool causal,
-                          std::optional<Index> sliding_window, std::optional<double> softcap,
-                          std::optional<Tensor> alibi_slopes, std::optional<Tensor> sinks) {
+Tensor paged_attention_op(MaybeTensor given, Tensor query_tensor, const Tensor& kv_cache, Tensor block_table,
+                          Tensor query_start_loc, Tensor seq_lens, std::optional<double> scale, bool causal,
+                          std::optional<Index> sliding_window, std::optional<double> softcap, MaybeTensor alibi_slopes,
+                          MaybeTensor sinks) {
   constexpr const char* kOp = "paged_attention";
   const KvCache cache = open_cache(kOp, kv_cache);
   const Index head_size = cache.shape.head_size;
@@ -70,7 +71,7 @@ Tensor paged_attention_op(Tensor query_tensor, const Tensor& kv_cache, Tensor bl
   const auto cap = static_cast<float>(softcap.value_or(0));
   if (softcap && !(std::isnormal(cap) && cap > 0)) refuse(kOp, "softcap is ", cap, ", but must be positive, or None");
 
-  const auto per_head = [&](const char* name, std::optional<Tensor>& tensor) -> const float* {
+  const auto per_head = [&](const char* name, MaybeTensor& tensor) -> const float* {
     if (!tensor) return nullptr;
     tensor = Argument(kOp, name, *tensor).with_shape(std::array{query.size(1)}, "[heads]").as_floats().tensor();
     return static_cast<const float*>(tensor->data_ptr());
@@ -87,7 +88,7 @@ Tensor paged_attention_op(Tensor query_tensor, const Tensor& kv_cache, Tensor bl
       .slopes = per_head("alibi_slopes", alibi_slopes),
       .sinks = per_head("sinks", sinks),
   };
-  Tensor out = allocate(query.shape(), query.dtype());
+  Tensor out = output(kOp, std::move(given), query.shape(), query.dtype());
   paged_attention(current_context(), call,
                   {
                       .tokens = query.size(0),
@@ -101,21 +102,16 @@ Tensor paged_attention_op(Tensor query_tensor, const Tensor& kv_cache, Tensor bl
   return out;
 }
 
-}  // namespace
-
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def("write_kv_cache(Tensor key, Tensor value, Tensor(a!) kv_cache, Tensor slot_mapping) -> ()");
-  m.def(
-      "paged_attention(Tensor query, Tensor kv_cache, Tensor block_table, Tensor query_start_loc, Tensor "
-      "seq_lens, "
-      "float? scale=None, bool causal=True, int? sliding_window=None, float? softcap=None, Tensor? "
-      "alibi_slopes=None, "
-      "Tensor? sinks=None) -> Tensor");
+  define_with_out<paged_attention_op>(
+      m, "paged_attention",
+      "Tensor query, Tensor kv_cache, Tensor block_table, Tensor query_start_loc, Tensor seq_lens, float? scale=None, "
+      "bool causal=True, int? sliding_window=None, float? softcap=None, Tensor? alibi_slopes=None, Tensor? sinks=None");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {
   m.impl("write_kv_cache", TORCH_BOX(&write_kv_cache_op));
-  m.impl("paged_attention", TORCH_BOX(&paged_attention_op));
 }
 
 }  // namespace cpu_ops

@@ -59,6 +59,10 @@ void select_isa(const std::string& name) {
   choice().isa = nullptr;
 }
 
+thread_local bool checks_only = false;
+
+void set_checks_only(bool value) { checks_only = value; }
+
 std::string active_isa() { return current_context().isa->name; }
 
 bool rounds_softmax_weights() { return current_context().kernels(Dtype::kBFloat16).linear.left_bytes == 2; }
@@ -74,7 +78,7 @@ Context current_context() {
   static const Caches caches = plausible(reported_caches());
   const Isa* const isa = choice().isa;
   if (!isa) throw std::invalid_argument(choice().refusal);
-  return {isa, caches, torch::stable::get_num_threads(), parallel_for, workspace};
+  return {isa, caches, torch::stable::get_num_threads(), parallel_for, workspace, checks_only};
 }
 
 Tensor allocate_streamed(Index bytes) {
@@ -89,6 +93,7 @@ Tensor allocate_streamed(Index bytes) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def("_select_isa(str name) -> ()");
+  m.def("_set_checks_only(bool value) -> ()");
   m.def("_active_isa() -> str");
   m.def("_available_isas() -> str");
   m.def("_rounds_softmax_weights() -> bool");
@@ -97,6 +102,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {
   m.impl("_select_isa", TORCH_BOX(&select_isa));
+  m.impl("_set_checks_only", TORCH_BOX(&set_checks_only));
   m.impl("_active_isa", TORCH_BOX(&active_isa));
   m.impl("_available_isas", TORCH_BOX(&available_isas));
   m.impl("_rounds_softmax_weights", TORCH_BOX(&rounds_softmax_weights));

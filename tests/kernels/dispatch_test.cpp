@@ -1,6 +1,7 @@
 // Detection, on machines that are made up.
 #include "core/dispatch.h"
 
+#include <algorithm>
 #include <string_view>
 
 #include "harness.h"
@@ -45,8 +46,11 @@ constexpr Machine kMachines[] = {{"Any", {}, "portable"}};
 #endif
 
 TEST(each_machine_gets_the_best_isa_that_it_can_run) {
-  for (const Machine& machine : kMachines)
+  for (const Machine& machine : kMachines) {
+    // CPU_OPS_ISAS may have left it out.
+    if (std::ranges::none_of(built_isas(), [&](const Isa* isa) { return isa->name == machine.best; })) continue;
     CHECK(usable_isas(machine.features).front()->name == machine.best, machine.name);
+  }
   CHECK(usable_isas({}).size() == 1);
 }
 

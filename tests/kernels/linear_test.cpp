@@ -55,8 +55,7 @@ struct Layer {
         .shape = {dtype, columns, depth},
         .rows = part.size(),
         .x = {x.at(part.begin * depth), depth},
-        .plain = {stored.at(), row_stride, column_stride},
-        .bias = extras ? bias.at() : nullptr,
+        .weight = {.plain = {stored.at(), row_stride, column_stride}, .bias = extras ? bias.at() : nullptr},
         .activation = activation,
         .gated = gated,
         .out_scale = extras ? 0.75F : 1,
@@ -66,8 +65,8 @@ struct Layer {
     const std::size_t bytes = layout == Layout::kPacked ? packed_bytes(context, call.shape) : 0;
     const Guarded packed(static_cast<Index>(bytes));
     if (layout == Layout::kPacked) {
-      pack_weight(context, call.shape, std::exchange(call.plain, {}), packed.data());
-      call.panels = open_packed(context, "linear", {packed.data(), bytes}).panels;
+      pack_weight(context, call.shape, std::exchange(call.weight.plain, {}), packed.data());
+      call.weight.panels = open_packed(context, "linear", {packed.data(), bytes}).panels;
     }
     linear(context, call);
     return out;
@@ -183,6 +182,59 @@ TEST(a_row_is_the_same_alone_in_a_batch_and_on_any_machine) {
   }
 }
 
+TEST(a_separate_up_weight_gives_the_bits_of_a_merged_one) {
+  for (const Dtype dtype : kAllDtypes) {
+    for (const Index rows : {1, 7}) {
+      const Layer layer = {dtype, rows, 2 * 83, 40, Activation::kSilu, true, true};
+      const auto half = [&](Index i) {
+        return Weight{.plain = {layer.weight.at(i * 83 * 40), 40, 1}, .bias = layer.bias.at(i * 83)};
+      };
+      const Buffer out(dtype, rows * 83);
+      linear(context, {.shape = {dtype, 83, 40},
+                       .rows = rows,
+                       .x = {layer.x.at(), 40},
+                       .weight = half(0),
+                       .activation = Activation::kSilu,
+                       .gated = true,
+                       .up = half(1),
+                       .out_scale = 0.75F,
+                       .residual = {layer.residual.at(), 83},
+                       .out = {out.at(), 83}});
+      CHECK(out.same_as(layer.run(context)), rows);
+    }
+  }
+}
+
+// Against an identity matrix, the layer gives the norm alone.
+TEST(the_norm_is_right_at_every_depth) {
+  Context small = with_threads(context, 3);
+  small.caches = plausible({16 << 10, 128 << 10});
+  for (const Dtype dtype : kAllDtypes) {
+    for (const auto& [rows, depth] : {std::pair<Index, Index>{1, 1}, {2, 15}, {3, 65}, {quick() ? 17 : 100, 161}}) {
+      const Buffer x = Buffer::random(dtype, rows * depth);
+      const Buffer norm = Buffer::random(dtype, depth);
+      const Buffer identity(dtype, depth * depth);
+      for (Index i = 0; i < depth * depth; ++i) identity.set(i, i % (depth + 1) == 0 ? 1 : 0);
+      const Buffer out(dtype, rows * depth);
+      linear(small, {.shape = {dtype, depth, depth},
+                     .rows = rows,
+                     .x = {x.at(), depth},
+                     .norm = {norm.at(), 0.25F},
+                     .weight = {.plain = {identity.at(), depth, 1}},
+                     .out = {out.at(), depth}});
+      for (Index r = 0; r < rows; ++r) {
+        double mean_square = 0;
+        for (Index k = 0; k < depth; ++k) mean_square += std::pow(x[r * depth + k], 2) / static_cast<double>(depth);
+        for (Index k = 0; k < depth; ++k) {
+          const double value = x[r * depth + k] / std::sqrt(mean_square + 0.25) * norm[k];
+          const double slack = std::abs(value) * 0x1p-20;
+          CHECK(std::abs(out[r * depth + k] - value) <= slack + half_step(dtype, std::abs(value) + slack), depth, r, k);
+        }
+      }
+    }
+  }
+}
+
 TEST(the_tolerance_notices_one_step_and_one_term) {
   for (const Dtype dtype : kAllDtypes) {
     const Layer layer = {dtype, 1, 16, 64};
@@ -219,7 +271,8 @@ TEST(unpacking_returns_every_bit) {
 TEST(tasks_cover_the_output_once_with_bounded_scratch) {
   for (const Index threads : {1, 2, 7, 64}) {
     for (const Index rows : {1, 5, 97, 100000}) {
-      const Linear call = {.shape = {Dtype::kBFloat16, 4100, 1 << 20}, .rows = rows, .plain = {nullptr, 1 << 20, 1}};
+      const Linear call = {
+          .shape = {Dtype::kBFloat16, 4100, 1 << 20}, .rows = rows, .weight = {.plain = {nullptr, 1 << 20, 1}}};
       const LinearPlan plan = plan_linear(with_threads(context, threads), call);
       Index covered = 0;
       for (Index task = 0; task < plan.row_tasks * plan.column_tasks; ++task) {

@@ -16,7 +16,7 @@ def samples(dtype):
     query, key = torch.randn(2, 5, 4, 8, dtype=dtype).transpose(1, 2), torch.randn(2, 2, 7, 8, dtype=dtype)
     return {
         "linear": [(x, weight), (x.transpose(0, 1), weight), (x, weight, *epilogue)],
-        "_linear_packed": [(x, packed, 20), (x, packed, 20, *epilogue)],
+        "_linear": [(x, packed, 20), (x, packed, 20, *epilogue)],
         "_pack_weight": [(weight,)],
         "_unpack_rows": [(packed, torch.tensor([19, 0, 0]), 9, dtype)],
         "write_kv_cache": [(batch.keys[0], batch.values[0], batch.cache, batch.slots[0])],

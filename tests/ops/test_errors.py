@@ -44,7 +44,7 @@ def test_a_packed_weight_is_checked_on_every_call():
         (packed._data[::2], "strided or shifted view"),
     ]:
         with refused(message):
-            ops._linear_packed(x, data, 3)
+            ops._linear(x, data, 3)
     with refused("rows[1] is 3, but weight has 3 rows"):
         packed._rows(torch.tensor([0, 3]))
     with refused("activation is 5, but must be from 0 to 4"):

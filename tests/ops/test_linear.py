@@ -3,11 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from hypothesis import given
-from hypothesis import strategies as st
 
 import cpu_ops
 from cpu_ops import _reference
 from cpu_ops._linear import ACTIVATIONS
+from tests.ops import strategies
 
 
 def forms(weight):
@@ -15,24 +15,9 @@ def forms(weight):
     return [cpu_ops.pack_weight(weight), cpu_ops.pack_weight(spread), weight, weight.T.contiguous().T, spread]
 
 
-@given(
-    batch=st.lists(st.integers(0, 7), max_size=3),
-    half=st.integers(0, 70),
-    depth=st.integers(0, 300),
-    activation=st.sampled_from(ACTIVATIONS),
-    gated=st.booleans(),
-    extras=st.booleans(),
-)
-def test_every_form_of_a_weight_gives_the_same_right_bits(isa, dtype, batch, half, depth, activation, gated, extras):
-    columns = 2 * half if gated else half
-    x, weight = torch.randn(*batch, depth, dtype=dtype), torch.randn(columns, depth, dtype=dtype) / 4
-    options = {"activation": activation, "gated": gated}
-    if extras:
-        options |= {
-            "bias": torch.randn(columns, dtype=dtype),
-            "residual": torch.randn(*batch, half, dtype=dtype),
-            "out_scale": -0.22,
-        }
+@given(strategies.layers)
+def test_every_form_of_a_weight_gives_the_same_right_bits(isa, dtype, layer):
+    x, weight, options = layer(dtype)
     first, *others = (cpu_ops.linear(x, form, **options) for form in forms(weight))
     assert first.dtype == dtype
     assert _reference.linear(x, weight, **options).error(first) <= 1

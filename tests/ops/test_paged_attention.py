@@ -1,40 +1,16 @@
 import pytest
 import torch
 from hypothesis import given
-from hypothesis import strategies as st
 
 import cpu_ops
 from cpu_ops._library import ops
 from cpu_ops._samples import PagedBatch
-
-requests = st.lists(
-    st.tuples(st.integers(0, 40), st.integers(0, 600)).map(lambda r: (r[0], r[0] + r[1])), min_size=1, max_size=4
-)
+from tests.ops import strategies
 
 
-@given(
-    lengths=requests,
-    kv_heads=st.integers(1, 3),
-    group=st.integers(1, 7),
-    head_size=st.sampled_from([1, 8, 33, 40, 64, 100]),
-    block_size=st.sampled_from([16, 48, 128]),
-    options=st.fixed_dictionaries(
-        {},
-        optional={
-            "causal": st.booleans(),
-            "scale": st.sampled_from([0.0, -0.1, 0.3]),
-            "sliding_window": st.integers(1, 200),
-            "softcap": st.sampled_from([0.5, 50.0]),
-            "alibi_slopes": st.none(),
-            "sinks": st.none(),
-        },
-    ),
-)
-def test_any_batch_matches_float64(isa, dtype, lengths, kv_heads, group, head_size, block_size, options):
-    heads = kv_heads * group
-    per_head = {"alibi_slopes": torch.rand(heads) / 8, "sinks": torch.randn(heads, dtype=dtype) * 3}
-    options = {name: per_head.get(name, value) for name, value in options.items()}
-    batch = PagedBatch(lengths, heads, kv_heads, head_size, dtype, block_size)
+@given(strategies.paged_batches)
+def test_any_batch_matches_float64(isa, dtype, sample):
+    batch, options = sample(dtype)
     assert batch.expected(**options).error(batch.run(**options)) <= 1
 
 

@@ -85,10 +85,10 @@ def test_a_step_is_a_compiled_graph_of_our_kernels(server, folder):
         return [event for event in events if re.match(pattern, event.get("name", ""))]
 
     graphs = named("## Call CompiledFxGraph")
-    for op, calls in {"_linear_packed": 4 * LAYERS, "paged_attention": LAYERS, "write_kv_cache": LAYERS}.items():
+    for op, calls in {"_linear": 4 * LAYERS, "paged_attention": LAYERS, "write_kv_cache": LAYERS}.items():
         inside = [e for e in named(f"cpu_ops::{op}") if any(0 <= e["ts"] - g["ts"] <= g["dur"] for g in graphs)]
         assert len(inside) == 2 * calls
-    assert len(named("cpu_ops::_linear_packed")) == 2 * (4 * LAYERS + 1)
+    assert len(named("cpu_ops::_linear")) == 2 * (4 * LAYERS + 1)
     assert len(named("cpu_ops::_gumbel_sample")) == len(named("cpu_ops::_top_k_top_p")) == 2
     assert not named(r"aten::(mm|addmm|bmm|linear|sort|.*scaled_dot_product.*)$|vllm::unified")
 

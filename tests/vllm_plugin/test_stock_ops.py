@@ -45,6 +45,7 @@ def test_top_k_and_top_p():
 
 AS_ANOTHER_ARCHITECTURE = """
 import platform, sys, torch
+import vllm._cpu_ops  # As the worker does.
 from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import activation as a
 from vllm.v1.sample.ops import topk_topp_sampler as sampler

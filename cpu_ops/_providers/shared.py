@@ -1,0 +1,40 @@
+"""What the providers' ops have in common."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from cpu_ops._library import FAKES, fake, ops
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_library = torch.library.Library("cpu_ops", "FRAGMENT")
+
+
+def op_like(native: str, name: str) -> Callable[[_Function], _Function]:
+    """Registers a function as an op with the schema and the fake of one of ours."""
+
+    def register(function: _Function) -> _Function:
+        schema = getattr(ops, native).default._schema
+        _library.define(str(schema).replace(f"cpu_ops::{native}", name, 1))
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        fake(name, returns_floats=bool(schema.returns))(FAKES[native])
+        return function
+
+    return register
+
+
+def check(native: Any, *arguments: Any) -> Tensor:
+    """Refuses all that our own op would. Returns an uninitialised result."""
+    ops._set_checks_only.default(True)
+    try:
+        return native(*arguments)
+    finally:
+        ops._set_checks_only.default(False)
+
+
+def refuse_fusions(provider: str, *operands: object) -> None:
+    if any(isinstance(operand, Tensor) for operand in operands):
+        raise ValueError(f"cpu_ops.linear: it was given a fused operand that {provider} does not take")

@@ -1,0 +1,53 @@
+"""Recognises an activation by its values.
+
+Each torch release decomposes SiLU and GELU a little differently, and models write out their own. So the arithmetic that
+depends on one tensor alone is run on probes. All ops allowed here are analytic, so a match there holds everywhere.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from cpu_ops import _reference
+from cpu_ops._linear import ACTIVATIONS
+from inductor_lowerings import _internals
+from inductor_lowerings._graph import CONVERT, aten, is_call, value
+
+_ANALYTIC = (
+    *(op.Tensor for op in (aten.add, aten.sub, aten.mul, aten.div)),
+    *(op.default for op in (aten.neg, aten.reciprocal, aten.exp, aten.erf, aten.erfc, aten.tanh, aten.sigmoid)),
+    *(op.default for op in (aten.silu, aten.gelu)),
+)
+_MOST_OPS = 16
+
+
+def _is_elementwise(node: Any, dtype: torch.dtype) -> bool:
+    if is_call(node, CONVERT):
+        return node.args[1] in (dtype, torch.float32)
+    return is_call(node, *_ANALYTIC) or (is_call(node, aten.pow.Tensor_Scalar) and node.args[1] in (2, 3))
+
+
+def find_activation(source: Node) -> tuple[int, Any]:
+    """The activation that follows `source`, and its last node; or 0. Nothing else may read a step of it."""
+    if len(source.users) == 1 and is_call(user := next(iter(source.users)), aten.relu.default):
+        return ACTIVATIONS.index("relu"), user
+
+    dtype = value(source).dtype
+    with _internals.real_tensors():
+        probes = torch.linspace(-4, 4, 33, dtype=torch.float64, device="cpu").add(0.01).sinh()
+        values = {source: probes}
+        waiting = set(source.users)
+        while waiting and len(values) <= _MOST_OPS:
+            node: Any = min(waiting)  # The first in the graph.
+            if not _is_elementwise(node, dtype) or not all(operand in values for operand in node.all_input_nodes):
+                break
+            args = map_arg(node.args, values.__getitem__)
+            values[node] = args[0] if node.target is CONVERT else node.target(*args, **node.kwargs)
+            waiting.remove(node)
+            if not waiting and value(node).dtype == dtype:
+                for name in ("silu", "gelu", "gelu_tanh"):
+                    if torch.allclose(values[node], _reference.ACTIVATIONS[name](probes), rtol=1e-8, atol=1e-8):
+                        return ACTIVATIONS.index(name), node
+            waiting |= set(node.users)
+    return 0, None

@@ -1,0 +1,78 @@
+"""Replaces scaled_dot_product_attention, and undoes what was done to its operands for the stock kernel's sake."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+from cpu_ops._attention import MAX_HEAD_SIZE
+from cpu_ops._library import ops
+from inductor_lowerings._graph import (
+    RESHAPES,
+    arguments,
+    aten,
+    calls,
+    equal,
+    insert,
+    is_call,
+    log,
+    only_user,
+    replace,
+    value,
+    why_not_ours,
+)
+
+
+def replace_attention(graph: Graph) -> None:
+    for node in calls(graph, aten._scaled_dot_product_flash_attention_for_cpu.default):
+        call = arguments(node)
+        if reason := _why_not(call, result := only_user(node)):
+            log.debug("%s: left to Inductor, since %s", node.name, reason)
+            continue
+        keys, values = _before_repeat(call["key"]), _before_repeat(call["value"])
+        if not equal(value(keys).shape, value(values).shape):
+            keys, values = call["key"], call["value"]
+        operands = (call["query"], keys, values, _before_addition(call["attn_mask"]), call["is_causal"], call["scale"])
+        new = insert(result, ops.attention.default, *operands, True)
+        log.debug("%s: is now %s, with %s KV heads", node.name, new.name, value(keys).shape[1])
+        # Views of the result were traced for the stock kernel's strides. Inductor soon makes them reshapes.
+        new.meta["val"] = value(result)
+        replace(result, new)
+
+
+def _why_not(call: dict[str, Any], result: Any) -> str | None:
+    query, key, values = (value(call[name]) for name in ("query", "key", "value"))
+    if call["dropout_p"] != 0:
+        return "it has dropout"
+    if not is_call(result, operator.getitem) or result.args[1] != 0:
+        return "its log-sum-exp is used"
+    if not equal(key.shape, values.shape) or query.shape[-1] > MAX_HEAD_SIZE:
+        return f"its heads are larger than {MAX_HEAD_SIZE}, or values differ from keys in shape"
+    return why_not_ours(call["query"], call["key"], call["value"])
+
+
+def _before_repeat(heads: Any) -> Any:
+    """Matches [B, G, L, D] -> [B, G, 1, L, D] -> [B, G, R, L, D] -> [B, G * R, L, D]."""
+    node = heads.args[0] if is_call(heads, *RESHAPES) else None
+    node = node.args[0] if is_call(node, aten.clone.default) else node  # type: ignore[union-attr]
+    if not is_call(node, aten.expand.default) or not is_call(spread := node.args[0], aten.unsqueeze.default):  # type: ignore[union-attr]
+        return heads
+    source = spread.args[0]
+    if value(source).dim() != 4 or spread.args[1] not in (2, -3) or value(node).dim() != 5:
+        return heads
+    batch, groups, length, size = value(source).shape
+    return source if equal(value(heads).shape, (batch, groups * value(node).shape[2], length, size)) else heads
+
+
+def _number(node: Any) -> Any:
+    if is_call(node, aten.full.default) and value(node).dim() == 0:
+        return node.args[1]
+    return node.args[0] if is_call(node, aten.scalar_tensor.default) else None
+
+
+def _before_addition(mask: Any) -> Any:
+    """The stock kernel takes a boolean mask as where(mask, 0, -inf)."""
+    if is_call(mask, aten.where.self) and [_number(operand) for operand in mask.args[1:]] == [0, -torch.inf]:
+        return mask.args[0]
+    return mask

@@ -1,0 +1,73 @@
+"""Under freezing: merges the linear ops that share an input, and packs every constant weight, once."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from cpu_ops._packed_weight import PLAIN, pack
+from inductor_lowerings import _internals
+from inductor_lowerings._graph import aten, insert, log, replace, value
+from inductor_lowerings._linear import Linear, linears
+
+
+def _is_constant(linear: Linear) -> bool:
+    operands = (linear.weight, linear.bias, linear.up, linear.up_bias)
+    return linear.columns == PLAIN and all(node is None or node.op == "get_attr" for node in operands)
+
+
+def pack_constants(graph: Graph) -> None:
+    groups: dict[Any, list[Node]] = {}
+    for node in linears(graph):
+        linear = Linear.of(node)
+        if _is_constant(linear):
+            siblings = (
+                (linear.x, linear.norm, linear.norm_eps, linear.late_eps) if linear.ends_before_activation else node
+            )
+            groups.setdefault(siblings, []).append(node)
+        elif linear.columns == PLAIN:
+            log.debug("%s: not packed, since its weight or bias is no constant", node.name)
+
+    pack_once = functools.cache(functools.partial(_pack, graph))  # A layer may be called again.
+    for nodes in groups.values():
+        first = Linear.of(nodes[0])
+        pairs = [(linear.weight, linear.bias) for linear in map(Linear.of, nodes)]
+        if first.up is None:
+            merged = first.but(**pack_once(*pairs))
+        elif first.takes("merged gate", nodes[0]):
+            merged = first.but(**pack_once(*pairs, (first.up, first.up_bias)), up=None, up_bias=None)
+        else:
+            up = pack_once((first.up, first.up_bias))
+            merged = first.but(**pack_once(*pairs), up=up["weight"], up_bias=up["bias"])
+        if len(nodes) == 1:
+            merged.replace(nodes[0])
+        else:
+            _split(merged.insert(nodes[0]), nodes)
+
+
+def _pack(graph: Graph, *pairs: tuple[Node, Node | None]) -> dict[str, Any]:
+    """The arguments that stand for these weights and biases, one under the other."""
+    with _internals.real_tensors():
+        weights = [_internals.constant_of(weight) for weight, _ in pairs]
+        packed = pack(torch.cat(weights) if len(weights) > 1 else weights[0], for_linear_only=True)
+        biases = [
+            weight.new_zeros(len(weight)) if bias is None else _internals.constant_of(bias)
+            for weight, (_, bias) in zip(weights, pairs, strict=True)
+        ]
+        bias = torch.cat(biases) if any(bias for _, bias in pairs) else None
+    return {
+        "provider": packed._provider,
+        "weight": _internals.add_constant(graph, packed._data),
+        "columns": packed.shape[0],
+        "bias": None if bias is None else _internals.add_constant(graph, bias),
+    }
+
+
+def _split(merged: Node, nodes: list[Node]) -> None:
+    log.debug("%s: merges %s", merged.name, ", ".join(map(str, nodes)))
+    start = 0
+    for node in nodes:
+        end = start + value(node).shape[-1]
+        replace(node, insert(node, aten.slice.Tensor, merged, -1, start, end))
+        start = end

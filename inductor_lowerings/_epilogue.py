@@ -1,0 +1,181 @@
+"""Moves what follows a linear op into its store: bias, activation, gate, scale and residual, in that order.
+
+A rule takes a linear node, and returns the node that replaces it, or None.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from inductor_lowerings import _norm
+from inductor_lowerings._activation import find_activation
+from inductor_lowerings._graph import (
+    CONVERT,
+    arguments,
+    aten,
+    before_converts,
+    equal,
+    insert,
+    is_call,
+    late_number,
+    log,
+    only_user,
+    other_operand,
+    replace,
+    value,
+)
+from inductor_lowerings._linear import Linear, is_linear, linears
+
+
+def fuse_epilogues(graph: Graph) -> None:
+    # All biases go first, so that a gate finds its partner whole.
+    for rules in (
+        [_bias],
+        [_activation, _merged_gate, _separate_gate],
+        [_scale, _late_scale, _residual, _float32_residual],
+    ):
+        for node in linears(graph):
+            for rule in rules:
+                node = rule(node, Linear.of(node)) or node
+    for node in linears(graph):
+        if len(node.users) > 1 and Linear.of(node).residual is None:
+            log.debug("%s: fuses no more, since %s all read it", node.name, ", ".join(map(str, node.users)))
+
+
+def _is_sum(node: Any) -> bool:
+    return is_call(node, aten.add.Tensor) and arguments(node)["alpha"] == 1 and node.args[0] is not node.args[1]
+
+
+def _is_like(operand: Any, node: Node, shape: Any) -> bool:
+    tensor = value(operand)
+    return isinstance(tensor, Tensor) and tensor.dtype == value(node).dtype and equal(tensor.shape, shape)
+
+
+def _bias(node: Node, linear: Linear) -> Node | None:
+    user = only_user(node)
+    if linear.bias is None and linear.ends_before_activation and _is_sum(user):
+        bias = other_operand(user, node)
+        if _is_like(bias, node, value(node).shape[-1:]):
+            return linear.but(bias=bias).replace(user)
+    return None
+
+
+def _activation(node: Node, linear: Linear) -> Node | None:
+    activation, last = find_activation(node) if linear.ends_before_activation else (0, None)
+    return linear.but(activation=activation).replace(last) if activation else None
+
+
+def _half(part: Any, whole: Node) -> int | None:
+    """Which half of the columns of `whole` a node is."""
+    width, last = value(whole).shape[-1], value(whole).dim() - 1
+    if not is_call(part, aten.slice.Tensor, operator.getitem) or not equal(2 * value(part).shape[-1], width):
+        return None
+    if is_call(part, aten.slice.Tensor):
+        cut = arguments(part)
+        start = value(cut["start"] or 0)
+        if cut["self"] is whole and cut["dim"] in (-1, last) and cut["step"] == 1:
+            return 0 if equal(start, 0) else 1 if equal(2 * start, width) else None
+    split = part.args[0] if is_call(part, operator.getitem) else None
+    if is_call(split, aten.split.Tensor, aten.split_with_sizes.default) and len(value(split)) == 2:
+        return part.args[1]
+    return None
+
+
+def _merged_gate(node: Node, linear: Linear) -> Node | None:
+    """activation(y[..., :n]) * y[..., n:]"""
+    parts = list(only_user(node).users if len(node.users) == 1 else node.users)
+    if not linear.ends_before_activation or len(parts) != 2:
+        return None
+    halves = {_half(part, node): part for part in parts}
+    if set(halves) != {0, 1}:
+        return None
+    activation, last = find_activation(halves[0])
+    product = only_user(halves[1])
+    if (
+        activation
+        and is_call(product, aten.mul.Tensor)
+        and only_user(last) is product
+        and linear.takes("merged gate", node)
+    ):
+        return linear.but(activation=activation, gated=True).replace(product)
+    return None
+
+
+def _separate_gate(node: Node, linear: Linear) -> Node | None:
+    """activation(linear(x, gate)) * linear(x, up)"""
+    product = only_user(node)
+    if not linear.activation or linear.gated or not linear.ends_before_scale or not is_call(product, aten.mul.Tensor):
+        return None
+    partner = other_operand(product, node)
+    if not is_linear(partner) or not only_user(partner) or not _is_like(partner, node, value(node).shape):
+        return None
+    up = Linear.of(partner)
+    same_kind = up.provider == linear.provider and equal(value(up.columns), value(linear.columns))
+    if up.x is linear.x and same_kind and up.ends_before_activation and linear.takes("gate", node):
+        return linear.but(gated=True, up=up.weight, up_bias=up.bias).replace(product)
+    return None
+
+
+def _scale(node: Node, linear: Linear) -> Node | None:
+    user = only_user(node)
+    if not linear.ends_before_scale or not is_call(user, aten.mul.Tensor, aten.div.Tensor) or user.args[0] is not node:
+        return None
+    factor = user.args[1]
+    if not isinstance(factor, int | float) or not 1e-30 < abs(factor) < 1e30:
+        return None
+    return linear.but(out_scale=float(factor) if user.target is aten.mul.Tensor else 1 / factor).replace(user)
+
+
+def _late_scale(node: Node, linear: Linear) -> Node | None:
+    """A 16-bit result is widened for the product, and rounded again."""
+    is_narrow = value(node).dtype != torch.float32
+    wide = only_user(node) if is_narrow else node
+    if not linear.ends_before_scale or before_converts(wide) is not node:
+        return None
+    product = only_user(wide)
+    if not is_call(product, aten.mul.Tensor) or not (factor := late_number(other_operand(product, wide))):
+        return None
+    last = only_user(product) if is_narrow else product
+    if (not is_narrow or is_call(last, CONVERT)) and _is_like(last, node, value(node).shape):
+        return linear.but(late_scale=factor).replace(last) if linear.takes("late scale", node) else None
+    return None
+
+
+def _residual(node: Node, linear: Linear) -> Node | None:
+    user = only_user(node)
+    if linear.residual is not None or not _is_sum(user):
+        return None
+    residual = other_operand(user, node)
+    if _is_like(residual, node, value(node).shape):
+        return linear.but(residual=residual).replace(user)
+    log.debug("%s: no residual, since %s has another shape or dtype", node.name, residual)
+    return None
+
+
+def _float32_residual(node: Node, linear: Linear) -> Node | None:
+    """vLLM's fused_add_rms_norm adds in float32, and both rounds that sum and normalises it.
+
+    Here the norm reads the rounded sum, as it does in Transformers.
+    """
+    wide = only_user(node)
+    if linear.residual is not None or not is_call(wide, CONVERT) or before_converts(wide) is not node:
+        return None
+    total = only_user(wide)
+    if not _is_sum(total) or not _is_like(
+        residual := before_converts(other_operand(total, wide)), node, value(node).shape
+    ):
+        return None
+    rounded = [user for user in total.users if is_call(user, CONVERT) and user.args[1] == value(node).dtype]
+    if not _norm.are_one_norm(set(total.users) - set(rounded), total):
+        log.debug("%s: no residual, since the sum is used in float32", node.name)
+        return None
+    fused = linear.but(residual=residual).insert(total)
+    log.debug("%s: is now %s, with a residual", total.name, fused.name)
+    for user in rounded:
+        user.replace_all_uses_with(fused)
+        user.graph.erase_node(user)
+    replace(total, insert(total, CONVERT, fused, torch.float32))
+    return fused

@@ -1,0 +1,92 @@
+"""What the passes need of Inductor's private names. Check this file and _lowerings.py first against a new torch."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass as GraphPass
+from torch._inductor.freezing_utils import maybe_set_is_frozen_param
+from torch._inductor.fx_passes import freezing_patterns
+from torch._inductor.virtualized import V
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = ["GraphPass"]
+
+JOINT_PASSES = "joint_custom_post_pass"
+
+# What a new node inherits from the one that it replaces.
+PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
+
+
+def checked_options(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    return torch._TorchCompileInductorWrapper(mode, options, None).config
+
+
+def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    return compile_fx(graph, inputs, config_patches=options)
+
+
+def joint_passes(options: Mapping[str, Any]) -> list[Any]:
+    passes = options.get(JOINT_PASSES, config.joint_custom_post_pass)
+    return list(passes) if isinstance(passes, list | tuple) else [] if passes is None else [passes]
+
+
+def set_joint_passes(passes: list[Any]) -> None:
+    config.joint_custom_post_pass = passes if len(passes) > 1 else passes[0] if passes else None
+
+
+def patterns_are_wanted() -> bool:
+    return config.pattern_matcher
+
+
+def is_freezing() -> bool:
+    return config.freezing
+
+
+def needs_gradients(graph: fx.Graph) -> bool:
+    return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
+
+
+@contextlib.contextmanager
+def fake_mode() -> Iterator[None]:
+    with V.fake_mode, torch._dispatch.python.enable_python_dispatcher():
+        yield
+
+
+def real_tensors() -> contextlib.AbstractContextManager[Any]:
+    return _disable_current_modes()
+
+
+def after_freezing(run: Callable[[fx.Graph], None], when: Callable[[], bool]) -> None:
+    """At this point weights are constants, and the cache key is not yet taken.
+
+    The key leaves out the values of frozen constants, so one that a later pass derived from them would be served from
+    the cache to a model with other weights.
+    """
+
+    class Pass:
+        def apply(self, graph: fx.Graph) -> None:
+            if when():
+                run(graph)
+
+    freezing_patterns.pass_patterns.append(Pass())  # type: ignore[arg-type]
+
+
+def constant_of(node: Any) -> Tensor:
+    return fx.graph_module._get_attr(node.graph.owning_module, node.target)
+
+
+def add_constant(graph: fx.Graph, tensor: Tensor) -> fx.Node:
+    module: Any = graph.owning_module
+    module.cpu_ops_constants = getattr(module, "cpu_ops_constants", 0) + 1
+    name = f"_frozen_cpu_ops{module.cpu_ops_constants}"
+    module.register_buffer(name, tensor)
+    maybe_set_is_frozen_param(tensor)
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        node = graph.get_attr(name)
+    node.meta["val"] = V.fake_mode.from_tensor(tensor, static_shapes=True)
+    return node

@@ -1,0 +1,119 @@
+"""Lowers our ops to calls that write to a buffer of Inductor's, so that it plans and reuses their memory.
+
+The Python wrapper calls an op's `_out` form. The C++ wrapper calls its function in csrc/torch/c_calls.cpp.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+
+from cpu_ops._library import ops
+from inductor_lowerings._graph import aten, is_call, only_user
+
+_LOWERED = (ops._linear, ops._unpack_rows, ops.attention, ops.paged_attention, ops.write_kv_cache)
+_C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "bool": "bool", "ScalarType": "int32_t"}
+
+
+def _c_type(formal: Any) -> str:
+    optional = isinstance(formal.real_type, torch.OptionalType)
+    element = formal.real_type.getElementType() if optional else formal.real_type
+    plain = _C_TYPES[str(element).replace("SymInt", "int")]
+    return f"const {plain}*" if optional and element != torch.TensorType.get() else plain
+
+
+class _Call(ir.ExternKernel):
+    """Inductor's own kernels pass tensors before scalars, which would shift arguments past a None."""
+
+    def __init__(self, op: Any, layout: Any, operands: list[Any]) -> None:
+        tensors = self.unwrap_storage([operand for operand in operands if isinstance(operand, ir.IRNode)])
+        scalars = [operand for operand in operands if not isinstance(operand, ir.IRNode)]
+        super().__init__(None, layout, tensors, scalars, python_kernel_name=f"torch.ops.{op}", op_overload=op)
+        self.is_tensor = [isinstance(operand, ir.IRNode) for operand in operands]
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+        for formal, operand in self._arguments():
+            if formal.alias_info and formal.alias_info.is_write:
+                self.mutation_outputs.append(ir.MutationOutput(ir.NoneLayout(device=layout.device), operand, self))
+
+    def _arguments(self) -> list[tuple[Any, Any]]:
+        tensors, scalars = iter(self.inputs), iter(self.constant_args)
+        operands = (next(tensors if is_tensor else scalars) for is_tensor in self.is_tensor)
+        return list(zip(self.op_overload._schema.arguments, operands, strict=True))  # type: ignore[union-attr]
+
+    def should_allocate(self) -> bool:
+        return not isinstance(self.layout, ir.NoneLayout)
+
+    def has_side_effects(self) -> bool:
+        return bool(self.mutation_outputs)
+
+    def codegen(self, wrapper: Any) -> None:
+        self.codegen_comment(wrapper)
+        name = self.op_overload._opname.lstrip("_")  # type: ignore[union-attr]
+        out = [self.codegen_reference()] if self.should_allocate() else []
+        if V.graph.cpp_wrapper:
+            self._call_c(wrapper, f"cpu_ops_{name}", out)
+        else:
+            function = f"torch.ops.cpu_ops._{name}_out.default" if out else self.python_kernel_name
+            operands = [*out, *(wrapper.val_to_arg_str(operand) for _, operand in self._arguments())]
+            wrapper.writeline(f"{function}({', '.join(operands)})")
+
+    def _call_c(self, wrapper: Any, function: str, out: list[str]) -> None:
+        types, operands = ["const char*", *("AtenTensorHandle" for _ in out)], [f'"{ops._release()}"', *out]
+        for formal, operand in self._arguments():
+            types.append(_c_type(formal))
+            # An optional tensor is a handle that may be null, where Inductor's own calls take a pointer to one.
+            is_tensor = isinstance(operand, ir.IRNode)
+            operands.append(
+                operand.codegen_reference() if is_tensor else wrapper.val_to_arg_str(operand, formal.real_type)
+            )
+
+        root = wrapper
+        while getattr(root, "parent_wrapper", None):
+            root = root.parent_wrapper
+        declaration = f'extern "C" const char* {function}({", ".join(types)});'
+        if declaration not in vars(root).setdefault("cpu_ops_declarations", set()):
+            root.cpu_ops_declarations.add(declaration)
+            root.header.writeline(declaration)
+        wrapper.writeline(
+            f"if (const char* error = {function}({', '.join(operands)})) throw std::runtime_error(error);"
+        )
+
+
+def _in_memory(operand: Any) -> Any:
+    """Our ops take any strides, so a tensor stays where it is. One that is yet to be computed comes out dense."""
+    if not isinstance(operand, ir.IRNode):
+        return operand
+    if not isinstance(operand.data if isinstance(operand, ir.TensorBox) else operand, ir.BaseView):
+        operand.realize()
+        if ir.is_storage_and_layout(operand) and isinstance(operand.get_layout(), ir.FlexibleLayout):
+            operand = ir.ExternKernel.require_contiguous(operand)
+    return ir.ExternKernel.realize_input(operand)
+
+
+def _layout(node: Any) -> Any:
+    result = node.meta.get("val")
+    if not node.target._schema.returns:
+        return ir.NoneLayout(device=torch.device("cpu"))
+    sizes = ir.convert_shape_to_inductor(result.shape)
+    order = list(reversed(range(result.dim())))
+    user = only_user(node)
+    if node.target is ops.attention.default and is_call(user, aten.permute.default) and user.args[1] == [0, 2, 1, 3]:
+        order = [3, 1, 2, 0]  # The heads of a token side by side, as the next linear layer wants them.
+    return ir.FixedLayout(result.device, result.dtype, sizes, ir.FlexibleLayout.stride_ordered(sizes, order))
+
+
+def _lower(op: Any, when: Callable[[], bool], *args: Any, **kwargs: Any) -> Any:
+    if not when():
+        return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+    rest = [kwargs.get(formal.name, formal.default_value) for formal in op._schema.arguments[len(args) :]]
+    call = _Call(op, _layout(V.graph.current_node), [_in_memory(operand) for operand in (*args, *rest)])
+    return ir.TensorBox.create(call) if call.should_allocate() else None
+
+
+def register(when: Callable[[], bool]) -> None:
+    for op in (packet.default for packet in _LOWERED):
+        lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(_lower, op, when))
