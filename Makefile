@@ -16,7 +16,7 @@ serve: install
 		.venv/bin/vllm serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(ARGS)
 
 test: install
-	.venv/bin/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive .venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-isas: .venv/.dependencies
 	.venv/bin/python -m tests.isas $(ARGS)

@@ -1,18 +1,18 @@
 """A model from Transformers under torch.compile, with cpu-ops and with its peers, taking turns in one run.
 
-Each variant has a process of its own, since back ends and freezing change global state. All compile first, and then one
-at a time is timed, round after round: a prompt, and greedy decoding after it.
+It gives tokens a second for a prompt, and for greedy decoding after it.
 """
 
 import argparse
-import multiprocessing
-import statistics
+import shlex
+import sys
 import time
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+
+from benchmarks.turns import answer_turns, take_turns
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _load(variant: Variant, arguments: argparse.Namespace) -> Any:
 
 
 @torch.no_grad()
-def _serve(pipe: Connection, variant: Variant, arguments: argparse.Namespace) -> None:
+def _contest(variant: Variant, arguments: argparse.Namespace) -> None:
     from transformers import DynamicCache
 
     from cpu_ops import _machine, _threads
@@ -56,7 +56,7 @@ def _serve(pipe: Connection, variant: Variant, arguments: argparse.Namespace) ->
     model = _load(variant, arguments)
     prompt = torch.randint(1000, (1, arguments.prompt), generator=torch.Generator().manual_seed(0))
 
-    def generate(steps: int) -> tuple[float, float]:
+    def generate(steps: int) -> dict[str, float]:
         tokens, cache, times = prompt, DynamicCache(config=model.config), []
         for step in range(steps + 1):
             for layer in cache.layers if step == 1 else ():  # Or the first length would get a graph of its own.
@@ -65,13 +65,11 @@ def _serve(pipe: Connection, variant: Variant, arguments: argparse.Namespace) ->
             start = time.perf_counter()
             tokens = model(tokens, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
             times.append(time.perf_counter() - start)
-        return arguments.prompt / times[0], steps / sum(times[1:])
+        return {"prefill": arguments.prompt / times[0], "decode": steps / sum(times[1:])}
 
     generate(3)
     _threads.bind(_machine.cores(_machine.allowed_cpus()))  # Only now, since compilers would inherit it.
-    pipe.send(None)
-    while pipe.recv():
-        pipe.send(generate(arguments.steps))
+    answer_turns(lambda: generate(arguments.steps))
 
 
 def main() -> None:
@@ -82,30 +80,13 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--contest", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for name in arguments.variants:
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=_serve, args=(theirs, VARIANTS[name], arguments)).start()
-        theirs.close()
-    try:
-        for pipe in pipes.values():
-            pipe.recv()
-        rates: dict[str, list[tuple[float, float]]] = {name: [] for name in pipes}
-        for _ in range(arguments.rounds):
-            for name, pipe in pipes.items():
-                time.sleep(0.3)  # Idle OpenMP threads spin for a while.
-                pipe.send(True)
-                rates[name].append(pipe.recv())
-    finally:
-        for process in multiprocessing.active_children():
-            process.terminate()
-    for name, runs in rates.items():
-        prefill, decode = (
-            f"{statistics.median(x):.1f} ({min(x):.1f} to {max(x):.1f})" for x in zip(*runs, strict=True)
-        )
-        print(f"{name}: prefill {prefill}, decode {decode} tokens/s")
+    if arguments.contest:
+        _contest(VARIANTS[arguments.contest], arguments)
+    else:
+        command = shlex.join([sys.executable, "-m", "benchmarks.compiled", *sys.argv[1:]])
+        take_turns({name: f"{command} --contest {name}" for name in arguments.variants}, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -7,12 +7,12 @@ import argparse
 import json
 import os
 import shlex
-import statistics
 import subprocess
 import tempfile
 from pathlib import Path
 
 from benchmarks.server import LOOPBACK_ONLY, OUR_VLLM, Server, serve
+from benchmarks.turns import report
 
 SHARED = ["--no-enable-prefix-caching", "--kv-cache-memory-bytes", str(1 << 30), "--max-model-len", "2048"]
 
@@ -44,13 +44,6 @@ def measure(vllm: str, model: str, arguments: list[str], rounds: int, log: Path)
             "engine_peak_gb": [server.engine_peak_bytes() / 1e9],
             "start_seconds": [server.start_seconds],
         }
-
-
-def report(name: str, figures: dict[str, list[float]]) -> None:
-    cells = (
-        f"{key} {statistics.median(runs):.2f} ({min(runs):.2f} to {max(runs):.2f})" for key, runs in figures.items()
-    )
-    print(f"{name}: {', '.join(cells)}", flush=True)
 
 
 def main() -> None:

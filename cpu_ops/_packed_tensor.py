@@ -1,5 +1,6 @@
 """A packed weight that passes for the plain tensor, for `prepack`."""
 
+import sys
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -45,22 +46,30 @@ class PackedTensor(Tensor):
         """A plain copy, or the one that `among` has already, so that tied weights stay tied."""
         plain = _saved.get(id(self))
         if plain is None or not any(plain is other for other in among):
-            plain = _saved[id(self)] = self.packed().unpack()
+            plain = _saved[id(self)] = self._plain
         return plain
 
+    @property
+    def _plain(self) -> Tensor:
+        return self.packed().unpack()
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["_data"], (self._provider, self.dtype)
+        # A decomposed export keeps what it gets here, and users save that. Only its module tells it from a compilation.
+        is_kept = sys._getframe(1).f_globals.get("__name__", "").endswith(".subclass_parametrization")
+        return ["_plain" if is_kept else "_data"], (self._provider, self.dtype)
 
     @staticmethod
-    def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> "PackedTensor":
-        return PackedTensor(tensors["_data"], context[0], shape, context[1])
+    def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> Tensor:
+        return (
+            tensors["_plain"] if "_plain" in tensors else PackedTensor(tensors["_data"], context[0], shape, context[1])
+        )
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self._provider, self.dtype, self.shape, self._data.shape, self.requires_grad))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (func is F.linear or func is aten.linear.default) and not torch.compiler.is_exporting():
+        if func is F.linear and not torch.compiler.is_exporting():
             result = _linear(*args, **kwargs or {})
             if result is not None:
                 return result
@@ -76,7 +85,7 @@ class PackedTensor(Tensor):
         if func is aten.embedding.default and isinstance(first, cls):
             return first.packed()._rows(args[1].flatten()).view(*args[1].shape, first.shape[1])
 
-        plain = {id(x): x.packed().unpack() for x in tree_leaves((args, kwargs)) if isinstance(x, cls)}
+        plain = {id(x): x._plain for x in tree_leaves((args, kwargs)) if isinstance(x, cls)}
         plain_args, plain_kwargs = tree_map_only(cls, lambda x: plain[id(x)], (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
         for written in _written(func, args, kwargs):
@@ -102,20 +111,20 @@ class PackedTensor(Tensor):
     @data.setter
     def data(self, plain: Tensor) -> None:
         if (plain.shape, plain.dtype, plain.device) == (self.shape, self.dtype, self.device):
-            self._store(plain.packed().unpack() if isinstance(plain, PackedTensor) else plain)
+            self._store(plain._plain if isinstance(plain, PackedTensor) else plain)
         else:
             torch.utils.swap_tensors(self, self._like_self(plain.detach()))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        plain = self.packed().unpack()
+        plain = self._plain
         plain[index] = value
         self.copy_(plain)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.packed().unpack().numpy(force=force)
+        return self._plain.numpy(force=force)
 
     def tolist(self) -> list[Any]:
-        return self.packed().unpack().tolist()
+        return self._plain.tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedTensor(shape={list(self.shape)}, dtype={self.dtype})"
@@ -124,10 +133,10 @@ class PackedTensor(Tensor):
         return nn.Parameter(tensor, self.requires_grad) if isinstance(self, nn.Parameter) else tensor
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._like_self(PackedTensor.of(pack_weight(self.packed().unpack())))
+        return self._like_self(PackedTensor.of(pack_weight(self._plain)))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._like_self(self.packed().unpack()).__reduce_ex__(protocol)
+        return self._like_self(self._plain).__reduce_ex__(protocol)
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[PackedTensor]:

@@ -102,12 +102,15 @@ def test_converting_keeps_it_packed_where_it_can_be(models):
     assert torch.equal(packed.double()(TOKENS), plain.double()(TOKENS))
 
 
-def test_pickles_and_exported_programs_hold_plain_values(models):
+@pytest.mark.parametrize("decompose", [False, True])
+def test_pickles_and_exported_programs_hold_plain_values(models, decompose):
     plain, pickled, exported = models[0], io.BytesIO(), io.BytesIO()
     with use_isa("portable"):
         packed = cpu_ops.prepack(copy.deepcopy(plain))
         torch.save(packed, pickled)
-        torch.export.save(torch.export.export(packed, (TOKENS,)), exported)
+        program = torch.export.export(packed, (TOKENS,))
+        torch.export.save(program.run_decompositions() if decompose else program, exported)
+    assert "cpu_ops" not in torch.export.load(io.BytesIO(exported.getvalue())).graph_module.code
     assert b"PackedTensor" not in pickled.getvalue() + exported.getvalue()
     assert_same(plain, cpu_ops.prepack(torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)))
     assert torch.equal(torch.export.load(io.BytesIO(exported.getvalue())).module()(TOKENS), plain(TOKENS))

@@ -1,42 +1,15 @@
-"""Small random models in an engine of their own, in float32, where any slip shows against Transformers."""
+"""Small random models in an engine of their own, against Transformers."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 import transformers
+from expecttest import assert_expected_inline
 
-from benchmarks.server import LOOPBACK_ONLY
-
-SHAPE = {
-    "vocab_size": 256,
-    "hidden_size": 96,
-    "intermediate_size": 136,
-    "num_hidden_layers": 2,
-    "initializer_range": 0.1,
-}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
-
-ENGINE = """
-import json, sys, vllm
-prompts, options = json.loads(sys.argv[2]), json.loads(sys.argv[3])
-llm = vllm.LLM(sys.argv[1], skip_tokenizer_init=True, dtype="float32", kv_cache_memory_bytes=1 << 26, **options)
-sampling = vllm.SamplingParams(temperature=0, max_tokens=6, logprobs=0, ignore_eos=True, detokenize=False)
-outputs = [request.outputs[0] for request in llm.generate([{"prompt_token_ids": p} for p in prompts], sampling)]
-[matrices] = llm.apply_model(lambda model: sum(p.numel() for p in model.parameters() if p.dim() == 2))
-steps = [[(t, step[t].logprob) for t, step in zip(o.token_ids, o.logprobs)] for o in outputs]
-print("RESULT", json.dumps([matrices, steps]))
-"""
-
-
-def engine(model, folder, prompts, options, **env):
-    model.save_pretrained(folder)
-    env = os.environ | LOOPBACK_ONLY | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | env
-    command = [sys.executable, "-c", ENGINE, folder, json.dumps(prompts), json.dumps(options)]
-    return subprocess.run(command, capture_output=True, text=True, env=env)
+import cpu_ops
+from benchmarks.server import serve
+from tests.vllm_plugin.engine import HEADS, SHAPE, assert_logprobs_match, run_engine
 
 
 def granite():
@@ -55,29 +28,59 @@ def gemma():
 
 
 @pytest.mark.parametrize(("make", "eager"), [(granite, True), (gemma, False)])
-def test_logprobs_match_transformers_and_no_plain_weight_is_kept(make, eager, tmp_path):
-    model, prompts = make().eval(), [torch.randint(3, 256, (length,)).tolist() for length in (1, 150, 17)]
-    result = engine(
-        model,
-        tmp_path,
-        prompts,
-        {"enforce_eager": eager, "block_size": 16, "max_num_batched_tokens": 64, "max_num_seqs": 4},
+def test_logprobs_match_in_float32_and_no_plain_weight_is_kept(make, eager, tmp_path):
+    model = make().eval()
+    result = run_engine(model, tmp_path, dtype="float32", enforce_eager=eager)
+    assert_logprobs_match(model, result, 1e-4)
+    assert "9 linear layers, 2 attention layers" in result.log
+    assert result.plain_weights == 0
+
+
+def compiled_graph(model, folder):
+    """In bfloat16, where vLLM's own models add the residual in float32."""
+    result = run_engine(model.bfloat16().eval(), folder, dtype="bfloat16")
+    assert_logprobs_match(model.float(), result, 0.06)
+    return result.graph
+
+
+def test_llama_is_fused_through_the_transformers_back_end(tmp_path):
+    graph = compiled_graph(transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE, **HEADS)), tmp_path)
+    assert_expected_inline(graph, """""")
+
+
+def test_qwen3_is_fused(tmp_path):
+    graph = compiled_graph(
+        transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SHAPE, **HEADS, head_dim=24)), tmp_path
     )
-    assert "RESULT" in result.stdout, result.stdout + result.stderr
-    assert "9 linear layers, 2 attention layers" in result.stdout
-    plain_weights, outputs = json.loads(result.stdout.split("RESULT")[1].splitlines()[0])
-    assert plain_weights == 0
-    for prompt, output in zip(prompts, outputs, strict=True):
-        tokens, logprobs = zip(*output, strict=True)
-        expected = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-        torch.testing.assert_close(torch.tensor(logprobs), expected[range(6), list(tokens)], atol=1e-4, rtol=0)
+    assert_expected_inline(graph, """""")
+
+
+def test_granite_is_fused(tmp_path):
+    assert_expected_inline(compiled_graph(granite(), tmp_path), """""")
 
 
 def test_what_we_cannot_serve_is_refused_at_start_up(tmp_path):
-    result = engine(granite(), tmp_path, [[3]], {"kv_cache_dtype": "fp8", "enforce_eager": True})
-    assert "--kv-cache-dtype is fp8, but cpu-ops takes auto" in result.stderr
+    result = run_engine(granite(), tmp_path, kv_cache_dtype="fp8", enforce_eager=True)
+    assert "--kv-cache-dtype is fp8, but cpu-ops takes auto" in result.log
 
 
 def test_a_mixture_of_experts_is_refused_at_start_up(tmp_path):
-    result = engine(transformers.MixtralForCausalLM(transformers.MixtralConfig(**SHAPE, **HEADS)), tmp_path, [[3]], {})
-    assert "cpu-ops does not serve mixtures of experts" in result.stderr
+    result = run_engine(transformers.MixtralForCausalLM(transformers.MixtralConfig(**SHAPE, **HEADS)), tmp_path)
+    assert "cpu-ops does not serve mixtures of experts" in result.log
+
+
+@pytest.mark.skipif("avx2" not in cpu_ops.available_isas(), reason="zentorch needs AVX2")
+def test_vllm_serve_on_zentorch(tmp_path):
+    model, prompt = granite().eval(), torch.randint(3, 256, (40,)).tolist()
+    model.save_pretrained(tmp_path)
+    profiler = {"profiler": "torch", "torch_profiler_dir": str(tmp_path), "torch_profiler_use_gzip": False}
+    flags = ["--dtype", "float32", "--skip-tokenizer-init", "--profiler-config", json.dumps(profiler)]
+    with serve(str(tmp_path), flags, tmp_path / "log", env={"CPU_OPS_PROVIDER": "zentorch"}) as server:
+        server.open("/start_profile", unused=0).close()
+        options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        tokens = server.post("/v1/completions", prompt=prompt, **options)["choices"][0]["token_ids"]
+        server.open("/stop_profile", unused=0).close()
+    assert tokens == model(torch.tensor([prompt + tokens])).logits[0, 39:-1].argmax(-1).tolist()
+    assert "provider zentorch, 9 linear layers" in server.log.read_text()
+    trace = "".join(path.read_text() for path in tmp_path.glob("*.pt.trace.json"))
+    assert all(op in trace for op in ("zentorch_linear_unary", "zentorch_linear_binary_binary", "paged_attention"))

@@ -85,7 +85,7 @@ def test_a_step_is_a_compiled_graph_of_our_kernels(server, folder):
         return [event for event in events if re.match(pattern, event.get("name", ""))]
 
     graphs = named("## Call CompiledFxGraph")
-    for op, calls in {"_linear": 4 * LAYERS, "paged_attention": LAYERS, "write_kv_cache": LAYERS}.items():
+    for op, calls in {"_linear": 4 * LAYERS, "_?paged_attention": LAYERS, "write_kv_cache": LAYERS}.items():
         inside = [e for e in named(f"cpu_ops::{op}") if any(0 <= e["ts"] - g["ts"] <= g["dur"] for g in graphs)]
         assert len(inside) == 2 * calls
     assert len(named("cpu_ops::_linear")) == 2 * (4 * LAYERS + 1)
