@@ -5,6 +5,7 @@ from cpu_ops._library import active_isa, available_isas
 from cpu_ops._linear import linear
 from cpu_ops._packed_weight import PackedWeight, pack_weight
 from cpu_ops._prepack import prepack
+from cpu_ops._quantized import pack_quantized
 
 __all__ = [
     "PackedWeight",
@@ -13,6 +14,7 @@ __all__ = [
     "attention",
     "available_isas",
     "linear",
+    "pack_quantized",
     "pack_weight",
     "paged_attention",
     "prepack",

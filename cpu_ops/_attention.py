@@ -11,6 +11,7 @@ from cpu_ops._library import FLOAT_DTYPES, fake, ops
 
 BLOCK_MULTIPLE = 16
 MAX_HEAD_SIZE = 576
+FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def _on_triton() -> bool:
@@ -34,7 +35,12 @@ def allocate_kv_cache(
         ),
         ("num_kv_heads", num_kv_heads, num_kv_heads > 0, "at least 1"),
         ("head_size", head_size, 1 <= head_size <= MAX_HEAD_SIZE, "from 1 to 576"),
-        ("dtype", dtype, dtype in FLOAT_DTYPES, "float32, bfloat16 or float16"),
+        (
+            "dtype",
+            dtype,
+            dtype in FLOAT_DTYPES + FLOAT8_DTYPES,
+            "float32, bfloat16, float16, float8_e4m3fn or float8_e5m2",
+        ),
     ):
         if not valid:
             raise ValueError(f"cpu_ops.allocate_kv_cache: {name} is {value}, but must be {expected}")
@@ -44,13 +50,16 @@ def allocate_kv_cache(
     return ops._allocate_streamed(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
 
-def write_kv_cache(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+def write_kv_cache(
+    key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor, *, k_scale: float = 1.0, v_scale: float = 1.0
+) -> None:
     """Stores `key` and `value` [tokens, kv_heads, head_size] in the cache.
 
     A token's slot is `block * block_size + offset`. A slot of -1 skips the token.
+    A float8 cache holds `key / k_scale` and `value / v_scale`, rounded and saturated.
     """
     op = ops._triton_write_kv_cache if _on_triton() else ops.write_kv_cache
-    op.default(key, value, kv_cache, slot_mapping)
+    op.default(key, value, kv_cache, slot_mapping, k_scale, v_scale)
 
 
 def paged_attention(
@@ -66,6 +75,8 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> Tensor:
     """Attention for a batch that may mix prefill, chunks and decode. A request's queries are its last tokens.
 
@@ -81,10 +92,14 @@ def paged_attention(
         softcap: Scores become `softcap * tanh(score / softcap)`.
         alibi_slopes: [heads]. Adds `slope * (key position - query position)`, after the cap.
         sinks: [heads], the score of one more token, whose value is zero.
+        k_scale: What the keys of a float8 cache were divided by.
+        v_scale: Likewise, its values.
     """
     batch = (block_table, query_start_loc, seq_lens)
     op = ops._triton_paged_attention if _on_triton() else ops.paged_attention
-    return op.default(query, kv_cache, *batch, scale, causal, sliding_window, softcap, alibi_slopes, sinks)
+    return op.default(
+        query, kv_cache, *batch, scale, causal, sliding_window, softcap, alibi_slopes, sinks, k_scale, v_scale
+    )
 
 
 def attention(
@@ -102,7 +117,7 @@ def attention(
 
 
 @fake("write_kv_cache", returns_floats=False)
-def _(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+def _(*args: Any, **kwargs: Any) -> None:
     return None
 
 

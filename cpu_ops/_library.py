@@ -94,3 +94,18 @@ def fake(name: str, *, returns_floats: bool = True) -> Callable[[_Function], _Fu
         return function
 
     return register
+
+
+_python_ops = torch.library.Library("cpu_ops", "FRAGMENT")
+
+
+def define(name: str, signature: str, shapes: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """Registers a Python function as an op, with `shapes` as its fake."""
+
+    def register(function: _Function) -> _Function:
+        _python_ops.define(name + signature)
+        _python_ops.impl(name, function, "CompositeExplicitAutograd")
+        fake(name, returns_floats=not signature.endswith("()"))(shapes)
+        return function
+
+    return register

@@ -1,12 +1,13 @@
 """Linear layers with a fused epilogue."""
 
+import zlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cpu_ops import _providers
-from cpu_ops._library import fake, ops
+from cpu_ops._library import constant_in_graphs, fake, ops
 from cpu_ops._packed_weight import PLAIN, PackedWeight, exported
 
 # An op takes an activation as its index here.
@@ -37,14 +38,30 @@ def linear(
     if activation not in ACTIVATIONS:
         raise ValueError(f"cpu_ops.linear: activation is {activation!r}, but must be one of {ACTIVATIONS}")
     epilogue = (bias, ACTIVATIONS.index(activation), gated, out_scale, residual)
-    if torch.compiler.is_exporting():
-        return ops.linear.default(x, exported(weight) if isinstance(weight, PackedWeight) else weight, *epilogue)
     if isinstance(weight, PackedWeight):
-        op = getattr(ops, _providers.LINEAR_OPS[weight._provider])
-        return op.default(x, weight._data, weight._columns, *epilogue)
-    if _providers.triton_is_active():
+        return _exported(x, weight, *epilogue) if torch.compiler.is_exporting() else _packed(x, weight, *epilogue)
+    if not torch.compiler.is_exporting() and _providers.triton_is_active():
         return ops._triton_linear.default(x, weight, PLAIN, *epilogue)
     return ops.linear.default(x, weight, *epilogue)
+
+
+def _packed(x: Tensor, weight: PackedWeight, *epilogue: Any) -> Tensor:
+    op = getattr(ops, _providers.LINEAR_OPS[weight._provider]).default
+    if weight._kind and torch.compiler.is_compiling():
+        return op(x, weight._data, weight._columns, *epilogue, kind=_number(weight._kind))
+    return op(x, weight._data, weight._columns, *epilogue)
+
+
+@constant_in_graphs
+def _number(kind: str) -> int:
+    return zlib.crc32(kind.encode())
+
+
+def _exported(x: Tensor, weight: PackedWeight, *epilogue: Any) -> Tensor:
+    if weight._scheme is None:
+        return ops.linear.default(x, exported(weight), *epilogue)
+    codes = [exported(weight, part) for part in range(3)]
+    return ops.quantized_linear.default(x, *codes, *weight._scheme, *epilogue)
 
 
 @fake("_linear")

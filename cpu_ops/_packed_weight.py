@@ -6,17 +6,26 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from cpu_ops import _providers, _settings
+from cpu_ops import _codes, _providers, _settings
+from cpu_ops._codes import Codes, Scheme
 from cpu_ops._library import FLOAT_DTYPES, constant_in_graphs, fake, ops
 
-_PICKLE_FORMAT = 1
+_FLOAT_FORMAT, _QUANTIZED_FORMAT = 1, 2
 
 # What an op takes for `columns` if its weight is not packed.
 PLAIN = -1
 
 
 class PackedWeight:
-    """A weight [N, K] for `linear`, from `pack_weight`. A pickle holds plain values, and packs them on load."""
+    """A weight [N, K] for `linear`, from `pack_weight` or `pack_quantized`.
+
+    A pickle holds plain values, and packs them on load.
+    """
+
+    # Of a quantised weight.
+    _scheme: Scheme | None = None
+    _blanks: Codes
+    _kind = ""  # Weights of one kind can share a gated call.
 
     def __init__(self, data: Tensor, columns: int, depth: int, dtype: torch.dtype, provider: str) -> None:
         self._provider = provider
@@ -38,8 +47,13 @@ class PackedWeight:
         return self._data.numel() * self._data.element_size()
 
     def unpack(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The weight as it was given, or converted to `dtype`."""
+        """The weight as it was given, or dequantised. By default that is in the dtype of its scales."""
+        if self._scheme is not None:
+            return self._codes().dequantized(self._scheme.group, dtype or self._dtype)
         return self._rows(torch.arange(self._columns, device="cpu")).to(dtype or self._dtype)
+
+    def _codes(self) -> Codes:
+        return _codes.unpack(self._data, self._blanks)
 
     def _rows(self, indices: Tensor) -> Tensor:
         if self._provider != "native":  # The last rows are the plain values.
@@ -47,18 +61,30 @@ class PackedWeight:
         return ops._unpack_rows.default(self._data, indices, self._depth, self._dtype)
 
     def __repr__(self) -> str:
-        return f"PackedWeight(shape={list(self.shape)}, dtype={self._dtype})"
+        bits = "" if self._scheme is None else f", bits={self._scheme.bits}"
+        return f"PackedWeight(shape={list(self.shape)}, dtype={self._dtype}{bits})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"format": _PICKLE_FORMAT, "weight": self.unpack()}
+        if self._scheme is None:
+            return {"format": _FLOAT_FORMAT, "weight": self.unpack()}
+        values, scales, zero_points = self._codes()
+        tensors = {"values": values.view(torch.int8), "scales": scales, "zero_points": zero_points}
+        return {"format": _QUANTIZED_FORMAT, "float8": values.is_floating_point(), **tensors, **self._scheme._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] != _PICKLE_FORMAT:
+        if state["format"] == _FLOAT_FORMAT:
+            weight = pack_weight(state["weight"])
+        elif state["format"] == _QUANTIZED_FORMAT:
+            values = state["values"].view(torch.float8_e4m3fn if state["float8"] else torch.int8)
+            weight = pack_codes(
+                Codes(values, state["scales"], state["zero_points"]), Scheme(*map(state.get, Scheme._fields))
+            )  # type: ignore[arg-type]
+        else:
             raise ValueError(
                 f"this PackedWeight was saved in format {state['format']}, "
-                f"but this release reads up to {_PICKLE_FORMAT}; upgrade cpu-ops"
+                f"but this release reads up to {_QUANTIZED_FORMAT}; upgrade cpu-ops"
             )
-        vars(self).update(vars(pack_weight(state["weight"])))
+        vars(self).update(vars(weight))
 
 
 # Pickles name the class by its public path.
@@ -72,10 +98,10 @@ def pack_weight(weight: Tensor) -> PackedWeight:
     return pack(weight)
 
 
-def pack(weight: Tensor, *, for_linear_only: bool = False) -> PackedWeight:
+def pack(weight: Tensor, *, provider: str | None = None, for_linear_only: bool = False) -> PackedWeight:
     """With `for_linear_only` the result may keep no plain values, and must never be unpacked."""
     weight = weight.detach()
-    provider = _providers.for_packing(weight.dtype)
+    provider = provider or _providers.for_packing(weight.dtype)
     # Ours takes empty weights, and refuses bad ones. zentorch's layout has no size that a graph could know.
     fits = weight.dim() == 2 and weight.is_cpu and weight.dtype in FLOAT_DTYPES
     if provider == "triton" and fits:
@@ -87,11 +113,21 @@ def pack(weight: Tensor, *, for_linear_only: bool = False) -> PackedWeight:
     return PackedWeight(data, weight.shape[0], weight.shape[1], weight.dtype, provider)
 
 
+def pack_codes(codes: Codes, scheme: Scheme) -> PackedWeight:
+    data = ops._pack_quantized.default(*codes, *scheme)
+    weight = PackedWeight(data, codes.values.shape[0], codes.values.shape[1], codes.scales.dtype, "native")
+    weight._scheme, weight._blanks = scheme, codes.blanks()
+    weight._kind = (
+        f"{codes.values.dtype} {scheme.bits} {scheme.activations} {scheme.input_scale} {scheme.input_zero_point}"
+    )
+    return weight
+
+
 @constant_in_graphs
-def exported(weight: PackedWeight) -> Tensor:
-    """The plain values, as a constant of the program that is being exported."""
+def exported(weight: PackedWeight, part: int = 0) -> Any:
+    """The plain values, or one of the codes' tensors, as a constant of the program that is being exported."""
     with _disable_current_modes():
-        return weight.unpack()
+        return weight.unpack() if weight._scheme is None else weight._codes()[part]
 
 
 @fake("_pack_weight", returns_floats=False)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -78,6 +79,35 @@ def linear(
     if residual is not None:
         value = value + residual.double()
     return Expected(value, error + value.abs() * _FLOAT32_ROUNDOFF)
+
+
+def dequantize(values: Tensor, scales: Tensor, zero_points: Tensor | None, block: tuple[int, int] | None) -> Tensor:
+    def spread(blocks: Tensor) -> Tensor:
+        height, width = block or (1, max(1, values.shape[1]))
+        return blocks.double()[torch.arange(values.shape[0]) // height][:, torch.arange(values.shape[1]) // width]
+
+    return (values.double() - (0 if zero_points is None else spread(zero_points))) * spread(scales)
+
+
+def round_inputs(x: Tensor, activations: str, scale: float | None = None, zero_point: int | None = None) -> Tensor:
+    """What x stands for once it is rounded to int8. The steps before the rounding are float32, as in the kernels."""
+    if activations == "float":
+        return x
+    x = x.float()
+    low, high = F.pad(x, (0, 1)).aminmax(dim=-1, keepdim=True)
+    if scale is not None:
+        step, zero = torch.tensor(scale), torch.tensor(float(zero_point or 0))
+    else:
+        step = torch.maximum(high, -low) / 127 if activations == "int8" else (high - low) / 255
+        step = step.where(step > 0, 1)
+        zero = torch.zeros(()) if activations == "int8" else (-128 - low / step).round()
+    return (((x / step).round() + zero).clamp(-128, 127) - zero).double() * step
+
+
+def quantized_linear(x: Tensor, weight: dict[str, Any], **epilogue: Any) -> Expected:
+    """`weight` has the arguments of `pack_quantized`."""
+    x = round_inputs(x, weight.get("activations", "float"), weight.get("input_scale"), weight.get("input_zero_point"))
+    return linear(x, dequantize(*(weight[name] for name in ("values", "scales", "zero_points", "block"))), **epilogue)
 
 
 def _attend(

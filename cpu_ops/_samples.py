@@ -1,4 +1,4 @@
-"""Random batches for paged attention, which `cpu-ops check`, `cpu-ops bench` and the tests share."""
+"""Random operands, which `cpu-ops check`, `cpu-ops bench` and the tests share."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,13 +22,17 @@ class PagedBatch:
         head_size: int,
         dtype: torch.dtype,
         block_size: int = 16,
+        float8: torch.dtype | None = None,
     ) -> None:
+        self.scales = {} if float8 is None else {"k_scale": 0.03, "v_scale": 0.05}
         self.queries = [torch.randn(queries, heads, head_size, dtype=dtype) for queries, _ in lengths]
         self.keys = [torch.randn(context, kv_heads, head_size, dtype=dtype) for _, context in lengths]
         self.values = [torch.randn_like(key) for key in self.keys]
 
         counts = [-(-context // block_size) for _, context in lengths]
-        self.cache = allocate_kv_cache(sum(counts) + 1, block_size, kv_heads, head_size, dtype).fill_(torch.nan)
+        self.cache = allocate_kv_cache(sum(counts) + 1, block_size, kv_heads, head_size, float8 or dtype).fill_(
+            torch.nan
+        )
         self.block_table = torch.full((len(lengths), max(counts) + 1), -1, dtype=torch.int32)
         self.slots = []
         for row, blocks in enumerate(torch.randperm(sum(counts) + 1)[1:].split(counts)):
@@ -43,13 +47,57 @@ class PagedBatch:
 
     def write(self) -> None:
         for key, value, slots in zip(self.keys, self.values, self.slots, strict=True):
-            write_kv_cache(key, value, self.cache, slots)
+            write_kv_cache(key, value, self.cache, slots, **self.scales)
 
     def arguments(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         return self.query, self.cache, self.block_table, self.query_start_loc, self.seq_lens
 
     def run(self, **options: Any) -> Tensor:
-        return paged_attention(*self.arguments(), **options)
+        return paged_attention(*self.arguments(), **self.scales, **options)
 
     def expected(self, **options: Any) -> _reference.Expected:
-        return _reference.paged_attention(self.queries, self.keys, self.values, **options)
+        keys, values = self._stored(self.keys, "k_scale"), self._stored(self.values, "v_scale")
+        return _reference.paged_attention(self.queries, keys, values, **options)
+
+    def _stored(self, tensors: list[Tensor], name: str) -> list[Tensor]:
+        if not self.scales:
+            return tensors
+        scale, limit = torch.tensor(self.scales[name]), torch.finfo(self.cache.dtype).max
+        return [(x.float() / scale).clamp(-limit, limit).to(self.cache.dtype).double() * scale for x in tensors]
+
+
+# The arguments of `pack_quantized` that make each format.
+FORMATS: dict[str, dict[str, Any]] = {
+    "W8A8": {"bits": 8, "activations": "int8"},
+    "W8A16": {"bits": 8},
+    "W4A16": {"bits": 4, "block": (1, 128)},
+    "W4A8": {"bits": 4, "block": (1, 128), "activations": "int8"},
+    "FP8": {"bits": 8, "block": (128, 128), "float8": True},
+}
+
+
+def quantized_weight(
+    columns: int,
+    depth: int,
+    *,
+    bits: int,
+    block: tuple[int, int] | None = None,
+    float8: bool = False,
+    zero_points: bool = False,
+    scale_dtype: torch.dtype = torch.bfloat16,
+    **options: Any,
+) -> dict[str, Any]:
+    """Arguments for `pack_quantized`, with codes over their whole range."""
+    height, width = block or (1, max(depth, 1))
+    shape, limit = (-(-columns // height), -(-depth // width)), 1 << (bits - 1)
+    values = torch.randint(-limit, limit, (columns, depth), dtype=torch.int8)
+    if float8:
+        values = values.where(values & 0x7F != 0x7F, 0).view(torch.float8_e4m3fn)
+    return {
+        "values": values,
+        "scales": ((torch.rand(shape) + 0.5) / (4 * limit)).to(scale_dtype),
+        "zero_points": torch.randint(-limit, limit, shape, dtype=torch.int8) if zero_points else None,
+        "bits": bits,
+        "block": block,
+        **options,
+    }

@@ -24,6 +24,11 @@ def zentorch_prepacks() -> bool:
     return _choice("VLLM_ZENTORCH_WEIGHT_PREPACK", "1", "0") == "1"
 
 
+def int4_takes_int8() -> bool:
+    """vLLM's own default is 1, but nothing lossy happens here unless it is asked for."""
+    return _choice("VLLM_CPU_INT4_W4A8", "0", "1") == "1"
+
+
 def vllm() -> str:
     """Whether the plugin takes over in vLLM."""
     return _choice("CPU_OPS_VLLM", "auto", "on", "off")

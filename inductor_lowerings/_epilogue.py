@@ -113,7 +113,9 @@ def _separate_gate(node: Node, linear: Linear) -> Node | None:
     if not is_linear(partner) or not only_user(partner) or not _is_like(partner, node, value(node).shape):
         return None
     up = Linear.of(partner)
-    same_kind = up.provider == linear.provider and equal(value(up.columns), value(linear.columns))
+    same_kind = (up.provider, up.kind) == (linear.provider, linear.kind) and equal(
+        value(up.columns), value(linear.columns)
+    )
     if up.x is linear.x and same_kind and up.ends_before_activation and linear.takes("gate", node):
         return linear.but(gated=True, up=up.weight, up_bias=up.bias).replace(product)
     return None

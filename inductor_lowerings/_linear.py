@@ -38,6 +38,7 @@ class Linear:
     norm_eps: float = 0.0
     late_scale: Any = None
     late_eps: Any = None
+    kind: int = 0
 
     @staticmethod
     def of(node: Any) -> "Linear":

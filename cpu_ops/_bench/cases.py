@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 
 import cpu_ops
+from cpu_ops import _providers
 from cpu_ops._bench import stock_vllm
 from cpu_ops._bench.measure import Case, cycling, pool_bytes
-from cpu_ops._samples import PagedBatch
+from cpu_ops._library import ops
+from cpu_ops._packed_weight import pack
+from cpu_ops._samples import FORMATS, PagedBatch, quantized_weight
 from cpu_ops._vllm_plugin.activation import this_host
 
 ROWS = (1, 2, 4, 8, 16, 64, 512)
@@ -47,10 +50,14 @@ def linear_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int])
         weight = torch.randn(columns, depth, dtype=dtype)
         transposed = weight.T.contiguous().T
         pools: dict[str, list[Any]] = {
-            "packed": [cpu_ops.pack_weight(weight) for _ in _copies(weight.nbytes)],
+            "packed": [pack(weight, provider="native") for _ in _copies(weight.nbytes)],
             "plain": [weight.clone() for _ in _copies(weight.nbytes)],
             "transposed": [transposed.clone() for _ in _copies(weight.nbytes)],
         }
+        if _providers.zentorch_can_take(dtype):
+            pools["zentorch"] = [
+                pack(weight, provider="zentorch", for_linear_only=True) for _ in _copies(weight.nbytes)
+            ]
         for count in rows:
             x = torch.randn(count, depth, dtype=dtype)
             yield Case(
@@ -63,6 +70,34 @@ def linear_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int])
                 ours={name: cycling(partial(cpu_ops.linear, x), pool) for name, pool in pools.items()},
                 peers={"PyTorch": cycling(partial(F.linear, x), pools["plain"])},
             )
+
+
+def quantized_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int]) -> Iterator[Case]:
+    """Each format is a table, with our kernel for float weights as its peer."""
+    for name, options in FORMATS.items():
+        for label in layers:
+            columns, depth = LAYERS[label]
+            codes, plain = quantized_weight(columns, depth, **options), torch.randn(columns, depth, dtype=dtype)
+            first = cpu_ops.pack_quantized(**codes)
+            pool = [_copy(first) for _ in _copies(first.nbytes)]
+            floats = [pack(plain, provider="native") for _ in _copies(plain.nbytes)]
+            for count in rows:
+                run = partial(cpu_ops.linear, torch.randn(count, depth, dtype=dtype))
+                yield Case(
+                    table=f"Linear, {name}, {dtype_name(dtype)}",
+                    label=label,
+                    dtype=dtype,
+                    rows=count,
+                    flops=2 * count * columns * depth,
+                    bytes=first.nbytes + count * (columns + depth) * dtype.itemsize,
+                    ours={name: cycling(run, pool)},
+                    peers={dtype_name(dtype): cycling(run, floats)},
+                )
+
+
+def _copy(weight: cpu_ops.PackedWeight) -> cpu_ops.PackedWeight:
+    data = ops._allocate_streamed(weight.nbytes).copy_(weight._data)
+    return cpu_ops.PackedWeight(data, weight.shape[0], weight.shape[1], weight.dtype, "native")
 
 
 def attention_case(dtype: torch.dtype, head_size: int, requests: int, queries: int, context: int) -> Case:

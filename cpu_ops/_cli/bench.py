@@ -15,6 +15,7 @@ from cpu_ops._bench import cases
 from cpu_ops._bench.measure import Case, Result, Roofline, by_table, mean_shares, measure
 from cpu_ops._cli.output import print_json, print_table, progress
 from cpu_ops._library import FLOAT_DTYPES
+from cpu_ops._samples import FORMATS
 
 _DTYPES = {cases.dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 
@@ -26,7 +27,11 @@ def _positive(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", choices=["linear", "attention"], help="run one kind of kernel")
+    parser.add_argument(
+        "--only",
+        choices=["linear", "attention", "quantized"],
+        help="run one kind of kernel; quantized runs only if it is named",
+    )
     parser.add_argument("--dtype", nargs="+", choices=_DTYPES, default=["bfloat16"], help="default: bfloat16")
     parser.add_argument(
         "--rows", nargs="+", type=_positive, default=cases.ROWS, metavar="M", help="rows of linear layers"
@@ -50,15 +55,18 @@ def _check_plot(path: Path) -> None:
 
 def _measure(arguments: argparse.Namespace) -> list[Result]:
     layers = [] if arguments.only == "attention" else list(cases.LAYERS)
-    batches = [] if arguments.only == "linear" else cases.ATTENTION
+    batches = cases.ATTENTION if arguments.only in (None, "attention") else []
+    linear_cases, tables = (
+        (cases.quantized_cases, len(FORMATS)) if arguments.only == "quantized" else (cases.linear_cases, 1)
+    )
 
     def all_cases() -> Iterator[Case]:
         for name in arguments.dtype:
-            yield from cases.linear_cases(_DTYPES[name], layers, arguments.rows)
+            yield from linear_cases(_DTYPES[name], layers, arguments.rows)
             yield from (cases.attention_case(_DTYPES[name], *batch) for batch in batches)
 
     roofline = Roofline()
-    total = len(arguments.dtype) * (len(layers) * len(arguments.rows) + len(batches))
+    total = len(arguments.dtype) * (tables * len(layers) * len(arguments.rows) + len(batches))
     with torch.inference_mode():
         return [measure(case, roofline, arguments.rounds) for case in progress(all_cases(), total, "Measuring")]
 

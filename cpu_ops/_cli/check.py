@@ -10,11 +10,12 @@ import torch
 
 import cpu_ops
 from cpu_ops import _reference
+from cpu_ops._attention import FLOAT8_DTYPES
 from cpu_ops._bench.cases import dtype_name
 from cpu_ops._cli.output import print_json, print_table, progress
 from cpu_ops._library import FLOAT_DTYPES, use_isa
 from cpu_ops._linear import ACTIVATIONS
-from cpu_ops._samples import PagedBatch
+from cpu_ops._samples import FORMATS, PagedBatch, quantized_weight
 
 
 def _linear(dtype: torch.dtype) -> Iterator[float]:
@@ -35,6 +36,18 @@ def _linear(dtype: torch.dtype) -> Iterator[float]:
             yield expected.error(out) if torch.equal(alone, out[-1:]) else math.inf
 
 
+def _quantized_linear(dtype: torch.dtype) -> Iterator[float]:
+    extras: list[dict[str, Any]] = [
+        {"activations": "int8_asymmetric", "bits": bits, "zero_points": True} for bits in (4, 8)
+    ]
+    for options in (*FORMATS.values(), *extras):
+        weight, x = quantized_weight(150, 601, **options), torch.randn(13, 601, dtype=dtype)
+        packed = cpu_ops.pack_quantized(**weight)
+        out = cpu_ops.linear(x, packed)
+        is_invariant = all(torch.equal(cpu_ops.linear(x[:rows], packed), out[:rows]) for rows in (1, 2, 4))
+        yield _reference.quantized_linear(x, weight).error(out) if is_invariant else math.inf
+
+
 def _paged_attention(dtype: torch.dtype) -> Iterator[float]:
     variants: list[dict[str, Any]] = [
         {},
@@ -44,6 +57,9 @@ def _paged_attention(dtype: torch.dtype) -> Iterator[float]:
     for head_size, options in zip((128, 64, 40), variants, strict=True):
         batch = PagedBatch([(1, 1300), (37, 37), (9, 200)], 6, 2, head_size, dtype, block_size=32)
         yield batch.expected(**options).error(batch.run(**options))
+    for float8 in FLOAT8_DTYPES:
+        batch = PagedBatch([(1, 300), (37, 37)], 6, 2, 72, dtype, 32, float8)
+        yield batch.expected().error(batch.run())
 
 
 def _attention(dtype: torch.dtype) -> Iterator[float]:
@@ -56,6 +72,7 @@ def _attention(dtype: torch.dtype) -> Iterator[float]:
 
 _CHECKS: dict[str, Callable[[torch.dtype], Iterator[float]]] = {
     "linear": _linear,
+    "linear, quantised": _quantized_linear,
     "paged_attention": _paged_attention,
     "attention": _attention,
 }

@@ -42,12 +42,21 @@ def active() -> str:
     return for_packing(torch.float32)
 
 
+def zentorch_can_take(dtype: torch.dtype) -> bool:
+    """Whichever provider is chosen."""
+    return _zentorch_is_there() and dtype in _zentorch_dtypes("zentorch", _settings.zentorch_prepacks())
+
+
+def _zentorch_is_there() -> bool:
+    return importlib.util.find_spec("zentorch") is not None and "avx2" in available_isas()
+
+
 @functools.cache
 def _zentorch_dtypes(setting: str, prepacks: bool) -> tuple[torch.dtype, ...]:
     forced = setting == "zentorch"
     if not forced and not (setting == "auto" and _machine.is_zen_with_avx512()):
         return ()
-    if importlib.util.find_spec("zentorch") is None or "avx2" not in available_isas():
+    if not _zentorch_is_there():
         if forced:
             raise ValueError(
                 "CPU_OPS_PROVIDER is 'zentorch', which needs an x86 CPU with AVX2 and the `zen` extra of cpu-ops; "

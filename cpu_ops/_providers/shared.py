@@ -3,27 +3,17 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
-from cpu_ops._library import FAKES, fake, ops
+from cpu_ops._library import FAKES, define, ops
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-_library = torch.library.Library("cpu_ops", "FRAGMENT")
 
 
 def op_like(native: str, name: str) -> Callable[[_Function], _Function]:
     """Registers a function as an op with the schema and the fake of one of ours."""
-
-    def register(function: _Function) -> _Function:
-        schema = getattr(ops, native).default._schema
-        _library.define(str(schema).replace(f"cpu_ops::{native}", name, 1))
-        _library.impl(name, function, "CompositeExplicitAutograd")
-        fake(name, returns_floats=bool(schema.returns))(FAKES[native])
-        return function
-
-    return register
+    signature = str(getattr(ops, native).default._schema).removeprefix(f"cpu_ops::{native}")
+    return define(name, signature, FAKES[native])
 
 
 def check(native: Any, *arguments: Any) -> Tensor:

@@ -35,6 +35,11 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def _refuse_float8(kv_cache: Tensor) -> None:
+    if kv_cache.itemsize == 1:
+        raise ValueError(f"cpu_ops: kv_cache is {kv_cache.dtype}, but the Triton provider has no float8 cache")
+
+
 @op_like("_linear", "_triton_linear")
 def _linear(
     x: Tensor,
@@ -63,8 +68,9 @@ def _linear(
 
 
 @op_like("write_kv_cache", "_triton_write_kv_cache")
-def _write_kv_cache(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
-    check(ops.write_kv_cache.default, key, value, kv_cache, slot_mapping)
+def _write_kv_cache(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor, *scales: float) -> None:
+    _refuse_float8(kv_cache)
+    check(ops.write_kv_cache.default, key, value, kv_cache, slot_mapping, *scales)
     kept = slot_mapping >= 0
     slots, block_size = slot_mapping[kept], kv_cache.shape[2]
     kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key[kept], value[kept]], -1)
@@ -83,9 +89,11 @@ def _paged_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    *scales: float,
 ) -> Tensor:
+    _refuse_float8(kv_cache)
     batch = (block_table, query_start_loc, seq_lens)
-    options = (scale, causal, sliding_window, softcap, alibi_slopes, sinks)
+    options = (scale, causal, sliding_window, softcap, alibi_slopes, sinks, *scales)
     out = torch.zeros_like(check(ops.paged_attention.default, query, kv_cache, *batch, *options), dtype=torch.float32)
     _, heads, head_size = query.shape
     longest = int(query_start_loc.diff().max()) if len(seq_lens) else 0

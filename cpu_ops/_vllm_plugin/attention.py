@@ -24,6 +24,8 @@ import cpu_ops
 from cpu_ops._attention import BLOCK_MULTIPLE, MAX_HEAD_SIZE
 from cpu_ops._library import FLOAT_DTYPES
 
+_FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
 
 @dataclass
 class Step:
@@ -57,8 +59,10 @@ class Impl(AttentionImpl):
     ) -> None:
         config = get_current_vllm_config()
         dtype = config.model_config.dtype
-        if kv_cache_dtype != "auto" and getattr(torch, kv_cache_dtype, None) != dtype:
-            raise ValueError(f"--kv-cache-dtype is {kv_cache_dtype}, but cpu-ops takes auto, or the model's {dtype}")
+        if kv_cache_dtype not in ("auto", *_FLOAT8) and getattr(torch, kv_cache_dtype, None) != dtype:
+            valid = ", ".join(["auto", *_FLOAT8])
+            raise ValueError(f"--kv-cache-dtype is {kv_cache_dtype}, but cpu-ops takes {valid} or the model's {dtype}")
+        dtype = _FLOAT8.get(kv_cache_dtype, dtype)
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
         self.head_size = head_size
@@ -82,7 +86,7 @@ class Impl(AttentionImpl):
 
     def forward(
         self,
-        layer: torch.nn.Module,
+        layer: Any,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -93,8 +97,11 @@ class Impl(AttentionImpl):
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
         step = self.step
+        scales = (
+            {"k_scale": layer._k_scale_float, "v_scale": layer._v_scale_float} if self.kv_cache_dtype in _FLOAT8 else {}
+        )
         if self.writes_cache:
-            cpu_ops.write_kv_cache(key, value, self.cache, step.slot_mapping[: key.shape[0]])
+            cpu_ops.write_kv_cache(key, value, self.cache, step.slot_mapping[: key.shape[0]], **scales)
         result = cpu_ops.paged_attention(
             query,
             self.cache,
@@ -106,6 +113,7 @@ class Impl(AttentionImpl):
             softcap=self.softcap,
             alibi_slopes=self.alibi_slopes,
             sinks=self.sinks,
+            **scales,
         )
         return output.copy_(result)
 
@@ -125,7 +133,9 @@ class Builder(AttentionMetadataBuilder):
             raise ValueError("cpu-ops serves decoder layers with causal attention only")
         step = Step(batch.slot_mapping, batch.block_table_tensor, batch.query_start_loc, batch.seq_lens)
         for layer in self._layers:
-            layer.impl.cache, layer.impl.step = layer.kv_cache, step
+            impl, cache = layer.impl, layer.kv_cache
+            # vLLM holds float8 as bytes.
+            impl.cache, impl.step = cache if cache.dtype == impl.cache.dtype else cache.view(impl.cache.dtype), step
         return step
 
 

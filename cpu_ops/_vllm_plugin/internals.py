@@ -9,6 +9,8 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from vllm import envs, platforms
+from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.cpu import sampler
@@ -31,6 +33,47 @@ def stock_packing_skips(is_ours: Callable[[nn.Module], bool]) -> Iterator[None]:
 
     with mock.patch.object(layer_utils, "dispatch_cpu_unquantized_gemm", dispatch):
         yield
+
+
+def offer_kernels(*, int8: type, mixed: type, float8: type, keep_stock: bool) -> None:
+    """vLLM's way to register a kernel puts it last, after kernels that accept a layer even if their op is missing."""
+    for name, kernel in {"_INT8": int8, "": mixed, "_FP8": float8, "_FP8_BLOCK": float8, "_WFP8A16": float8}.items():
+        lists = getattr(linear_kernels, f"_POSSIBLE{name}_KERNELS")
+        stock = [other for other in lists[platforms.PlatformEnum.CPU] if keep_stock and other is not kernel]
+        lists[platforms.PlatformEnum.CPU] = [kernel, *stock]
+
+
+@contextlib.contextmanager
+def float8_keeps_its_scales() -> Iterator[None]:
+    """vLLM would round merged layers again, to the largest of their scales."""
+
+    def transpose(weight: Tensor, scales: Tensor, widths: list[int], input_scale: Any = None) -> Any:
+        return weight.t(), scales, input_scale
+
+    with contextlib.ExitStack() as stack:
+        for module in ("fp8", "compressed_tensors.schemes.compressed_tensors_w8a8_fp8"):
+            name = f"vllm.model_executor.layers.quantization.{module}.process_fp8_weight_tensor_strategy"
+            stack.enter_context(mock.patch(name, transpose))
+        yield
+
+
+@contextlib.contextmanager
+def on_zen(*, int8_activations: bool = False) -> Iterator[None]:
+    """Only for this long, or vLLM would also send attention and other layers to zentorch."""
+    with (
+        mock.patch.object(platforms.current_platform, "is_zen_cpu", return_value=True),
+        mock.patch.dict(vars(envs), VLLM_CPU_INT4_W4A8=int8_activations),
+    ):
+        yield
+
+
+def zentorch_kernel(kind: str, config: Any, *names: Any) -> Any:
+    """None if it does not take such a layer."""
+    kernel = (
+        linear_kernels.ZentorchInt8ScaledMMLinearKernel if kind == "int8" else linear_kernels.ZentorchWNA16LinearKernel
+    )
+    with on_zen():
+        return kernel(config, *names) if kernel.is_supported()[0] and kernel.can_implement(config)[0] else None
 
 
 def silence_stock_advice() -> None:

@@ -63,7 +63,7 @@ def adopt(model: nn.Module, config: ModelConfig) -> int:
             owners.setdefault(id(parameter), []).append(module)
     heads = _heads(model, config)
 
-    adopted = 0
+    adopted = sum(hasattr(module, "cpu_ops_weight") for module in model.modules())  # Those that are quantised.
     layer: Any
     for layer in filter(is_ours, model.modules()):
         sharers = owners[id(layer.weight)]

@@ -12,6 +12,18 @@ from cpu_ops._vllm_plugin import activation, stock_ops
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+_QUANTIZATIONS = (
+    None,
+    "compressed-tensors",
+    "fp8",
+    "gptq",
+    "auto_gptq",
+    "gptq_marlin",
+    "awq",
+    "auto_awq",
+    "awq_marlin",
+)
+
 
 class _StockRules(CpuPlatform):
     """vLLM's rules for any CPU. Those for x86 ask for Triton, and those for ARM switch on kernels of its CPU build."""
@@ -66,7 +78,7 @@ class CpuOpsPlatform(CpuPlatform):
         if model := vllm_config.model_config:
             _refuse(
                 {
-                    f"checkpoints quantised with {model.quantization}": model.quantization,
+                    f"checkpoints quantised with {model.quantization}": model.quantization not in _QUANTIZATIONS,
                     "mixtures of experts": model.is_moe,
                     "state-space layers": model.has_inner_state or model.is_hybrid,
                     "multi-axis rotary positions": model.uses_mrope,

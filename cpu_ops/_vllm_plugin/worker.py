@@ -9,7 +9,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 import cpu_ops
 from cpu_ops import _machine, _providers, _settings, _threads
-from cpu_ops._vllm_plugin import allocator, attention, internals, layers, logger
+from cpu_ops._vllm_plugin import activation, allocator, attention, internals, layers, logger, quantized
 from inductor_lowerings._backend import with_our_pass
 
 # Inductor decides from the first batch which of its own loops are worth threads.
@@ -31,16 +31,25 @@ class Worker(CPUWorker):
             torch.set_num_threads(_threads.count(cpus))
             self._cpus = [] if binding == "nobind" else cpus
         options = self.compilation_config.inductor_compile_config
-        options.update(with_our_pass({"cpp_wrapper": False} | options))
+        options.update(with_our_pass(options))
         internals.replace_top_k_top_p()
         internals.silence_stock_advice()
         super().init_device()
 
     def load_model(self, **options: Any) -> None:
-        with internals.stock_packing_skips(layers.is_ours):
+        has_stock_kernels = activation.this_host().has_stock_cpu_build
+        internals.offer_kernels(
+            int8=quantized.Int8Kernel,
+            mixed=quantized.MixedPrecisionKernel,
+            float8=quantized.Float8Kernel,
+            keep_stock=has_stock_kernels,
+        )
+        _threads.bind(self._cpus)  # Before packing, so that each thread's panels land on its own NUMA node.
+        with internals.stock_packing_skips(layers.is_ours), internals.float8_keeps_its_scales():
             super().load_model(**options)
         model = self.model_runner.get_model()
-        _threads.bind(self._cpus)  # Before packing, so that each thread's panels land on its own NUMA node.
+        if not has_stock_kernels:
+            quantized.refuse_others(model)
         linear = layers.adopt(model, self.model_config)
         attending = sum(
             isinstance(getattr(module, "impl", None), attention.Impl)

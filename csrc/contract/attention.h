@@ -10,6 +10,9 @@ inline constexpr Index kMaxHeadSize = 576;
 // Softmax advances by tiles of this many tokens, which start at multiples of it.
 inline constexpr Index kTileTokens = 128;
 
+enum class CacheFormat : std::uint8_t { kLikeQuery, kFloat8E4M3, kFloat8E5M2 };
+inline constexpr int kCacheFormats = 3;
+
 // One head's share of a cache block: 2 * size * head_size elements, in an order that is the ISA's own.
 struct BlockShape {
   Index size = 0;  // A multiple of kPanel.
@@ -24,6 +27,8 @@ struct CacheWrite {
   BlockShape shape;
   Index offset = 0;
   Index count = 0;
+  float key_scale = 1;  // A float8 cache holds keys and values divided by these.
+  float value_scale = 1;
 };
 
 // Tokens [start, start + count) of a context, at slots from `offset` on in `block`.
@@ -60,7 +65,7 @@ inline constexpr Index kStateValues = kPanel;
 
 // Folds one tile of tokens into the states of `rows` rows.
 struct AttentionTile {
-  Rows<const std::byte> queries;  // As LinearKernels::stage leaves them.
+  Rows<const std::byte> queries;  // As AttentionKernels::stage leaves them.
   const QueryRow* row_info = nullptr;
   Rows<float> states;
   Index rows = 0;
@@ -74,6 +79,13 @@ struct AttentionTile {
 };
 
 struct AttentionKernels {
+  Index cache_bytes;  // Of an element.
+  float gain;         // The kernels see each key and value as this many times what the cache holds.
+
+  // As in LinearKernels.
+  Index left_bytes;
+  void (*stage)(Rows<const std::byte> in, Index rows, Index depth, Rows<std::byte> left);
+
   void (*write)(const CacheWrite&);
   void (*attend)(const AttentionTile&);
 
@@ -81,7 +93,7 @@ struct AttentionKernels {
   void (*merge)(float* state, const float* later, Index head_size);
 
   // Divides a state out. `sink` is the score of a token whose value is zero; -infinity for none.
-  void (*normalize)(const float* state, float sink, Index head_size, std::byte* out);
+  void (*normalize)(const float* state, float sink, float value_scale, Index head_size, std::byte* out);
 };
 
 }  // namespace cpu_ops

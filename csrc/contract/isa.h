@@ -2,7 +2,7 @@
 #pragma once
 
 #include "contract/attention.h"
-#include "contract/linear.h"
+#include "contract/quantized.h"
 
 namespace cpu_ops {
 
@@ -47,7 +47,9 @@ struct RooflineKernels {
 struct Kernels {
   Index element_bytes;
   LinearKernels linear;
-  AttentionKernels attention;
+  QuantizedKernels decoding[kCodes];  // For float inputs.
+  QuantizedKernels integer[2];        // For int8 inputs, and integer codes.
+  AttentionKernels attention[kCacheFormats];
   SamplingKernels sampling;
   RooflineKernels roofline;
 };

@@ -31,7 +31,8 @@ struct Product {
 // out = activation(sums + bias) * (up + up_bias) * scale + residual, without the operands that are null.
 struct Epilogue {
   Rows<const float> sums;
-  const float* up = nullptr;  // Has the stride of sums.
+  const float* up = nullptr;          // Has the stride of sums.
+  const float* row_scales = nullptr;  // Multiply both, before anything else.
   const std::byte* bias = nullptr;
   const std::byte* up_bias = nullptr;
   Activation activation = Activation::kNone;

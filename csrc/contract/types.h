@@ -13,6 +13,8 @@ using Index = std::int64_t;
 
 enum class BFloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
+enum class Float8E4M3 : std::uint8_t {};
+enum class Float8E5M2 : std::uint8_t {};
 
 enum class Dtype : std::uint8_t { kFloat32, kBFloat16, kFloat16 };
 inline constexpr int kDtypes = 3;

@@ -16,10 +16,11 @@ Index mask_bytes(MaskKind kind, Index query_bytes) {
 }  // namespace
 
 AttentionWorker::AttentionWorker(Arena& arena, const Kernels& kernels, const Attention& call, Index max_rows)
-    : kernels_(kernels),
+    : kernels_(kernels.attention[call.cache ? static_cast<int>(call.cache->format) : 0]),
+      bytes_(kernels.element_bytes),
       call_(call),
       stride_(state_stride(call)),
-      queries_(arena.take<std::byte>(max_rows * stride_ * kernels.linear.left_bytes)),
+      queries_(arena.take<std::byte>(max_rows * stride_ * kernels_.left_bytes)),
       row_info_(arena.take<QueryRow>(max_rows)),
       total_(arena.take<float>(max_rows * stride_)),
       partial_(arena.take<float>(max_rows * stride_)),
@@ -38,19 +39,18 @@ void AttentionWorker::run_whole(const RowBlock& block) {
 
 void AttentionWorker::load(const RowBlock& block) {
   const Request& request = *block.request;
-  const Index bytes = kernels_.element_bytes;
   for (Index i = 0; i < block.rows.size(); ++i) {
     const Index query = (block.rows.begin + i) / call_.group();
     const Index head = block.kv_head * call_.group() + (block.rows.begin + i) % call_.group();
-    kernels_.linear.stage({request.query.at(query, head, bytes), 0}, 1, call_.head_size,
-                          {queries_ + i * stride_ * kernels_.linear.left_bytes, 0});
+    kernels_.stage({request.query.at(query, head, bytes_), 0}, 1, call_.head_size,
+                   {queries_ + i * stride_ * kernels_.left_bytes, 0});
     const Interval visible = call_.visible(request, query);
     row_info_[i] = {
         .begin = visible.begin,
         .end = visible.end,
         .position = request.first_position + query,
         .slope = call_.slopes ? call_.slopes[head] : 0,
-        .mask = request.mask.data ? request.mask.at(query, head, mask_bytes(call_.scoring.mask, bytes)) : nullptr,
+        .mask = request.mask.data ? request.mask.at(query, head, mask_bytes(call_.scoring.mask, bytes_)) : nullptr,
     };
   }
 }
@@ -69,9 +69,10 @@ void AttentionWorker::attend_span(const RowBlock& block, Index span, float* stat
         .runs = runs_,
         .scoring = call_.scoring,
     };
+    if (call_.cache) tile.scoring.scale *= call_.cache->key_scale / kernels_.gain;
     const Interval tokens = {max(start, round_down(begin, kPanel)), min(end, start + kTileTokens)};
     call_.cache ? find_paged(block, tokens, tile) : stage_dense(block, tokens, tile);
-    kernels_.attention.attend(tile);
+    kernels_.attend(tile);
   }
 }
 
@@ -79,7 +80,7 @@ void AttentionWorker::find_paged(const RowBlock& block, Interval tokens, Attenti
   const KvCache& cache = *call_.cache;
   const Index size = cache.shape.size;
   const auto block_at = [&](Index token) {
-    return cache.memory.at(block.request->blocks[token / size], block.kv_head, kernels_.element_bytes);
+    return cache.memory.at(block.request->blocks[token / size], block.kv_head, kernels_.cache_bytes);
   };
   tile.shape = cache.shape;
   for (Index token = tokens.begin; token < tokens.end;) {
@@ -97,9 +98,9 @@ void AttentionWorker::stage_dense(const RowBlock& block, Interval tokens, Attent
   const Request& request = *block.request;
   tile.shape = {kTileTokens, call_.head_size};
   runs_[tile.run_count++] = {staged_, 0, tokens.begin, tokens.size()};
-  kernels_.attention.write({
-      .keys = {request.keys.at(tokens.begin, block.kv_head, kernels_.element_bytes), request.keys.token_stride},
-      .values = {request.values.at(tokens.begin, block.kv_head, kernels_.element_bytes), request.values.token_stride},
+  kernels_.write({
+      .keys = {request.keys.at(tokens.begin, block.kv_head, bytes_), request.keys.token_stride},
+      .values = {request.values.at(tokens.begin, block.kv_head, bytes_), request.values.token_stride},
       .block = staged_,
       .shape = tile.shape,
       .count = tokens.size(),
@@ -113,16 +114,17 @@ void AttentionWorker::clear(const RowBlock& block, float* states) const {
 
 void AttentionWorker::merge(const RowBlock& block, float* states, const float* later) const {
   for (Index i = 0; i < block.rows.size(); ++i) {
-    kernels_.attention.merge(states + i * stride_, later + i * stride_, call_.head_size);
+    kernels_.merge(states + i * stride_, later + i * stride_, call_.head_size);
   }
 }
 
 void AttentionWorker::store(const RowBlock& block, const float* states) const {
+  const float value_scale = call_.cache ? call_.cache->value_scale / kernels_.gain : 1;
   for (Index i = 0; i < block.rows.size(); ++i) {
     const Index query = (block.rows.begin + i) / call_.group();
     const Index head = block.kv_head * call_.group() + (block.rows.begin + i) % call_.group();
-    kernels_.attention.normalize(states + i * stride_, call_.sinks ? call_.sinks[head] : kNoScore, call_.head_size,
-                                 block.request->out.at(query, head, kernels_.element_bytes));
+    kernels_.normalize(states + i * stride_, call_.sinks ? call_.sinks[head] : kNoScore, value_scale, call_.head_size,
+                       block.request->out.at(query, head, bytes_));
   }
 }
 

@@ -27,7 +27,8 @@ class AttentionWorker {
   void find_paged(const RowBlock& block, Interval tokens, AttentionTile& tile);
   void stage_dense(const RowBlock& block, Interval tokens, AttentionTile& tile);
 
-  const Kernels& kernels_;
+  const AttentionKernels& kernels_;
+  Index bytes_;  // Of an element of the queries.
   const Attention& call_;
   Index stride_;
   std::byte* queries_;

@@ -20,6 +20,7 @@ void write_kv_cache(const Context& context, const KvCache& cache, Heads<const st
   // A lone token touches a cache line for every two elements of its key, so even a few tokens are worth a thread.
   constexpr Index kElementsPerWorker = 1 << 11;
   const Kernels& kernels = context.kernels(cache.dtype);
+  const AttentionKernels& writer = kernels.attention[static_cast<int>(cache.format)];
   const Index bytes = kernels.element_bytes;
   const Index workers = workers_for(context, tokens * cache.heads * cache.shape.head_size, kElementsPerWorker);
 
@@ -34,13 +35,15 @@ void write_kv_cache(const Context& context, const KvCache& cache, Heads<const st
       const Index offset = slots[i] % block_size;
       while (i + count < tokens && offset + count < block_size && slots[i + count] == slots[i] + count) ++count;
       if (block % parts != task % parts) continue;
-      kernels.attention.write({
+      writer.write({
           .keys = {keys.at(i, head, bytes), keys.token_stride},
           .values = {values.at(i, head, bytes), values.token_stride},
-          .block = cache.memory.at(block, head, bytes),
+          .block = cache.memory.at(block, head, writer.cache_bytes),
           .shape = cache.shape,
           .offset = offset,
           .count = count,
+          .key_scale = cache.key_scale,
+          .value_scale = cache.value_scale,
       });
     }
   });

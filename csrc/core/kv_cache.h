@@ -20,11 +20,14 @@ struct Heads {
 };
 
 struct KvCache {
-  Dtype dtype = Dtype::kFloat32;
+  Dtype dtype = Dtype::kFloat32;  // Of the keys and queries that it meets.
   Index blocks = 0;
   Index heads = 0;
   BlockShape shape;
   Heads<std::byte> memory;  // Its first axis is blocks.
+  CacheFormat format = CacheFormat::kLikeQuery;
+  float key_scale = 1;
+  float value_scale = 1;
 };
 
 // A slot of -1 skips a token. Of tokens with the same slot, the last one stays.

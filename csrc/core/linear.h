@@ -4,12 +4,15 @@
 #include <optional>
 
 #include "core/packed_weight.h"
+#include "core/quantized_weight.h"
 
 namespace cpu_ops {
 
+// In one of three forms.
 struct Weight {
-  Rows<const std::byte> panels;  // If it is packed.
-  Matrix plain;                  // If it is not.
+  Rows<const std::byte> panels;
+  Matrix plain;
+  std::optional<QuantizedWeight> quantized;
   const std::byte* bias = nullptr;
 };
 
@@ -20,7 +23,7 @@ struct RmsNorm {
 };
 
 struct Linear {
-  WeightShape shape;
+  WeightShape shape;  // With the dtype of x.
   Index rows = 0;
   Rows<const std::byte> x;
   RmsNorm norm;

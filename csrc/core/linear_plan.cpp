@@ -17,9 +17,9 @@ constexpr Index kTaskPanels = 32;
 constexpr Index kStripRows = 16;
 constexpr Index kStripPanels = 64;
 
-// The size of equal parts of `total`, if each is at most `limit` before it is rounded up to whole cache lines.
-Index even_part(Index total, Index limit) {
-  return round_up(max(1, ceil_div(total, max(1, ceil_div(total, limit)))), 32);
+// The size of equal parts of `total`, if each is at most `limit` before it is rounded up to a multiple.
+Index even_part(Index total, Index limit, Index multiple) {
+  return round_up(max(1, ceil_div(total, max(1, ceil_div(total, limit)))), multiple);
 }
 
 bool reads_strips(const Context& context, const Linear& call) {
@@ -32,7 +32,13 @@ void plan_tasks(LinearPlan& plan, const Context& context, const Linear& call) {
   plan.workers = workers_for(context, work, kWeightsPerWorker);
   plan.row_tasks = ceil_div(call.rows, kTaskRows);
   plan.task_rows = ceil_div(call.rows, plan.row_tasks);
-  plan.granule = context.kernels(call.shape.dtype).linear.tile_panels(plan.task_rows);
+  const auto take_tiles = [&](const auto& kernels) {
+    plan.granule = kernels.tile_panels(plan.task_rows);
+    plan.left_bytes = kernels.left_bytes;
+  };
+  const std::optional<QuantizedWeight>& quantized = call.weight.quantized;
+  quantized ? take_tiles(kernels_for(context, quantized->scheme, call.shape.dtype))
+            : take_tiles(context.kernels(call.shape.dtype).linear);
 
   // As many tasks as give every worker the same number.
   const Index panels = ceil_div(call.out_columns(), kPanel);
@@ -45,12 +51,16 @@ void plan_tasks(LinearPlan& plan, const Context& context, const Linear& call) {
 void plan_slices(LinearPlan& plan, const Context& context, const Linear& call) {
   const Kernels& kernels = context.kernels(call.shape.dtype);
   const Index depth = call.shape.depth;
-  const Index block_depth = context.caches.l2 * 3 / 8 / (plan.task_rows * kernels.linear.left_bytes);
+  const Index block_depth = context.caches.l2 * 3 / 8 / (plan.task_rows * plan.left_bytes);
   const auto depth_of = [&](Index bytes) { return bytes / (plan.slice_panels * kPanel * kernels.element_bytes); };
 
   plan.slice_panels = plan.granule;
   Index limit = 0;
-  if (call.weight.panels.data) {
+  Index multiple = kChunk;
+  if (call.weight.quantized) {
+    limit = max(256, 2 * context.caches.l1 / (plan.slice_panels * kPanel));
+    multiple = 4 * kChunk;  // So that no slice cuts a group of the usual sizes.
+  } else if (call.weight.panels.data) {
     // A tile of four panels reads four streams, and the hardware's prefetcher does best left alone with them.
     // Otherwise slices may overflow L1: reading them from L2 costs less than reloading the sums more often.
     plan.prefetch = plan.task_rows > kernels.linear.tile_rows || plan.granule < 4;
@@ -69,7 +79,7 @@ void plan_slices(LinearPlan& plan, const Context& context, const Linear& call) {
   } else {
     limit = max(256, depth_of(context.caches.l1 / 2));
   }
-  plan.slice_depth = even_part(depth, min(limit, block_depth));
+  plan.slice_depth = even_part(depth, min(limit, block_depth), multiple);
   plan.block_depth = max(1, min(block_depth / plan.slice_depth, ceil_div(depth, plan.slice_depth))) * plan.slice_depth;
   if (call.weight.plain.column_stride > 1) plan.block_depth = plan.slice_depth;  // Memory runs along the columns.
 }

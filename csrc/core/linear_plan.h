@@ -13,7 +13,8 @@ struct LinearPlan {
   Index column_tasks = 0;
   Index task_rows = 0;  // These two are upper bounds: tasks share rows and panels as evenly as they can.
   Index task_panels = 0;
-  Index granule = 0;  // Tasks start at multiples of this many panels.
+  Index granule = 0;     // Tasks start at multiples of this many panels.
+  Index left_bytes = 0;  // Of an element of staged x.
   Index block_depth = 0;
   Index slice_depth = 0;
   Index slice_panels = 0;

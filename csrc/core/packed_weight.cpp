@@ -3,7 +3,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "core/error.h"
+#include "core/layout_id.h"
 #include "core/tasks.h"
 
 namespace cpu_ops {
@@ -12,10 +12,8 @@ namespace {
 constexpr std::string_view kMagic = "cpu-ops1";
 constexpr Index kElementsPerWorker = 1 << 15;
 
-// The layout id is the magic, the ISA and the dtype together.
 struct Header {
-  char magic[kMagic.size()];
-  char isa[32];
+  LayoutId id;
   Index dtype;
   Index columns;
   Index depth;
@@ -34,10 +32,7 @@ Index packed_bytes(const Context& context, const WeightShape& shape) {
 }
 
 void pack_weight(const Context& context, const WeightShape& shape, const Matrix& weight, std::byte* out) {
-  Header header = {
-      .magic = {}, .isa = {}, .dtype = static_cast<Index>(shape.dtype), .columns = shape.columns, .depth = shape.depth};
-  kMagic.copy(header.magic, sizeof header.magic);
-  std::string_view(context.isa->name).copy(header.isa, sizeof header.isa - 1);
+  const Header header = {LayoutId(kMagic, context), static_cast<Index>(shape.dtype), shape.columns, shape.depth};
   std::memcpy(out, &header, sizeof header);
   if (shape.depth == 0) return;
 
@@ -56,18 +51,12 @@ PackedWeight open_packed(const Context& context, const char* op, std::span<const
   if (bytes.size() >= sizeof header) std::memcpy(&header, bytes.data(), sizeof header);
   // Bounding each size first keeps their product from overflowing.
   const auto fits = [](Index size) { return size >= 0 && size < Index{1} << 30; };
-  if (std::string_view(header.magic, sizeof header.magic) != kMagic || header.dtype < 0 || header.dtype >= kDtypes ||
-      !fits(header.columns) || !fits(header.depth)) {
+  if (!header.id.is(kMagic) || header.dtype < 0 || header.dtype >= kDtypes || !fits(header.columns) ||
+      !fits(header.depth)) {
     refuse(op, "weight has no layout id, but must come from pack_weight");
   }
-  const std::string_view isa(header.isa, strnlen(header.isa, sizeof header.isa));
-  if (isa != context.isa->name) {
-    refuse(op, "weight has the layout of ", isa, ", but the active ISA is ", context.isa->name, "; pack it again");
-  }
   const WeightShape shape = {static_cast<Dtype>(header.dtype), header.columns, header.depth};
-  if (std::ssize(bytes) != packed_bytes(context, shape)) {
-    refuse(op, "weight has ", bytes.size(), " bytes, but its layout takes ", packed_bytes(context, shape));
-  }
+  header.id.check(context, op, std::ssize(bytes), packed_bytes(context, shape));
   return {shape, {bytes.data() + sizeof header, panel_stride(context, shape)}};
 }
 

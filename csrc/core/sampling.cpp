@@ -13,7 +13,7 @@ constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
 // Searches run over whole chunks with the ISA's kernels, and token by token only inside the chunk that they
 // find.
-constexpr Index kChunk = 256;
+constexpr Index kStretch = 256;
 
 const std::byte* token_at(const Logits& logits, Index token) {
   return logits.data + token * logits.kernels.element_bytes;
@@ -56,8 +56,8 @@ void keep_until(float* logits, Index count, double goal, const Weight& weight) {
 Index greedy_token(const Logits& logits) {
   Index token = 0;
   float largest = kMasked;
-  for (Index begin = 0; begin < logits.count; begin += kChunk) {
-    if (const float here = max_of(logits, begin, kChunk); here > largest) {
+  for (Index begin = 0; begin < logits.count; begin += kStretch) {
+    if (const float here = max_of(logits, begin, kStretch); here > largest) {
       largest = here;
       token = begin;
     }
@@ -83,7 +83,7 @@ Index sample_token(const Logits& logits, float scale, double draw, float* weight
   const float largest = max_of(logits, 0, logits.count);
   if (!std::isfinite(largest) || !std::isfinite(scale)) return greedy_token(logits);
   const auto weigh = [&](Index begin, float* out) {
-    return logits.kernels.sampling.weigh(token_at(logits, begin), min(kChunk, logits.count - begin), largest, scale,
+    return logits.kernels.sampling.weigh(token_at(logits, begin), min(kStretch, logits.count - begin), largest, scale,
                                          out);
   };
   // The first entry at which the running sum passes `rest`, which loses the entries before. Never an empty
@@ -95,17 +95,17 @@ Index sample_token(const Logits& logits, float scale, double draw, float* weight
     return i;
   };
 
-  float chunk[kChunk];
-  const Index chunks = ceil_div(logits.count, kChunk);
+  float chunk[kStretch];
+  const Index chunks = ceil_div(logits.count, kStretch);
   double total = 0;
   for (Index c = 0; c < chunks; ++c) {
-    weights[c] = weigh(c * kChunk, chunk);
+    weights[c] = weigh(c * kStretch, chunk);
     total += weights[c];
   }
   double rest = draw * total;
-  const Index begin = find(weights, chunks, rest) * kChunk;
+  const Index begin = find(weights, chunks, rest) * kStretch;
   weigh(begin, chunk);
-  return begin + find(chunk, min(kChunk, logits.count - begin), rest);
+  return begin + find(chunk, min(kStretch, logits.count - begin), rest);
 }
 
 void keep_top(const Kernels& float_kernels, float* logits, Index count, Index top_k, float top_p, float* weights) {

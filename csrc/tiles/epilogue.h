@@ -11,10 +11,11 @@ namespace {
 template <class V, class T, Activation kActivation>
 void finish_with(const Epilogue e) {
   for (Index r = 0; r < e.rows; ++r) {
+    const float row_scale = e.row_scales ? e.row_scales[r] : 1;
     for (Index n = 0; n < e.columns; n += V::kLanes) {
       const Index count = e.columns - n;
       const auto biased = [&](const float* sums, const std::byte* bias) {
-        const auto sum = load_some<V>(sums + r * e.sums.stride + n, count);
+        const auto sum = load_some<V>(sums + r * e.sums.stride + n, count) * row_scale;
         return bias ? sum + load_some<V>(as<T>(bias) + n, count) : sum;
       };
       auto y = activate<V, kActivation>(biased(e.sums.data, e.bias));

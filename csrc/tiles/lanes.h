@@ -32,8 +32,8 @@ template <int kUnit, bool kHigh, class Value, int... kAt>
 CPU_OPS_INLINE Value zip(Value a, Value b, std::integer_sequence<int, kAt...> /*units*/) {
   constexpr int kCount = sizeof...(kAt);
   constexpr int kSide = kLineBytes / kUnit;
-  using Unit =
-      std::conditional_t<kUnit == 2, std::uint16_t, std::conditional_t<kUnit == 4, std::uint32_t, std::uint64_t>>;
+  using Unit = std::conditional_t<kUnit <= 2, std::conditional_t<kUnit == 1, std::uint8_t, std::uint16_t>,
+                                  std::conditional_t<kUnit == 4, std::uint32_t, std::uint64_t>>;
   using Units = Lanes<Unit, kCount>;
   return bit_cast<Value>(
       shuffle<(kAt % 2 * kCount + kAt / kSide * kSide + (kHigh ? kSide / 2 : 0) + kAt % kSide / 2)...>(

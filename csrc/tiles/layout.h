@@ -52,7 +52,7 @@ CPU_OPS_INLINE void transpose_panel(Rows<const T> lower, Rows<const T> upper, In
 // Returns the depth that it has filled.
 template <class V, class T>
 Index pack_rows(Rows<const T> weight, Index panels, Index depth, Rows<T> to, const Prefetch& next) {
-  constexpr Index kChunk = 512 / sizeof(T);
+  constexpr Index kRun = 512 / sizeof(T);
   constexpr Index kHalf = kPanel / 2;
   depth = round_down(depth, kLineBytes / sizeof(T));
   Prefetcher ahead(next, panels * depth * kPanel * kBytes<T> / Prefetcher::kStepBytes, to.data);
@@ -63,10 +63,10 @@ Index pack_rows(Rows<const T> weight, Index panels, Index depth, Rows<T> to, con
     Index k = 0;
     // Rows that are whole pages apart all fall into one set of L1, which holds 8 of them, so each line would be
     // fetched four times. Half of the rows go through a buffer, which takes half as long as that.
-    for (; weight.stride * kBytes<T> % 4096 == 0 && k + kChunk <= depth; k += kChunk) {
-      alignas(kCacheLine) T buffer[kHalf][kChunk + kCacheLine / sizeof(T)];
-      for (Index n = 0; n < kHalf; ++n) copy_vectors<V, kChunk>(buffer[n], upper + n * weight.stride + k);
-      transpose_panel<V, T>({lower + k, weight.stride}, {buffer[0], sizeof buffer[0] / sizeof(T)}, kChunk,
+    for (; weight.stride * kBytes<T> % 4096 == 0 && k + kRun <= depth; k += kRun) {
+      alignas(kCacheLine) T buffer[kHalf][kRun + kCacheLine / sizeof(T)];
+      for (Index n = 0; n < kHalf; ++n) copy_vectors<V, kRun>(buffer[n], upper + n * weight.stride + k);
+      transpose_panel<V, T>({lower + k, weight.stride}, {buffer[0], sizeof buffer[0] / sizeof(T)}, kRun,
                             panel + k * kPanel, ahead);
     }
     transpose_panel<V, T>({lower + k, weight.stride}, {upper + k, weight.stride}, depth - k, panel + k * kPanel, ahead);

@@ -95,11 +95,11 @@ void merge(float* state, const float* later, Index head_size) {
 
 // A row that saw no token gives zeros.
 template <class V, class T>
-void normalize(const float* state, float sink, Index head_size, std::byte* out) {
+void normalize(const float* state, float sink, float value_scale, Index head_size, std::byte* out) {
   const float largest = sink > state[kStateMax] ? sink : state[kStateMax];
   const float factor = rebase<V>(state[kStateMax], largest);
   const float total = state[kStateSum] * factor + (sink == -kInfinity ? 0 : rebase<V>(sink, largest));
-  const float scale = total == 0 ? 0 : factor / total;
+  const float scale = total == 0 ? 0 : factor / total * value_scale;
   for (Index d = 0; d < head_size; d += V::kLanes) {
     // Adding 0 turns -0 into 0. That sign is all that a merge with an empty state can change.
     store_some<V>(as<T>(out) + d, V::load(state + kStateValues + d) * scale + 0.0F, head_size - d);

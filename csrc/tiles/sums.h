@@ -1,7 +1,7 @@
 // A tile's sums, which stay in registers.
 //
 // An ISA gives its tile shapes as kTilePanels[rows - 1], the width in panels of its tile of so many rows. Its tiles are
-// OuterSums, unless it has a template Sums<T, rows, panels> of its own, with the same four members.
+// OuterSums, unless it has a template Sums<T, rows, panels> of its own, with the same members.
 #pragma once
 
 #include "tiles/prefetch.h"
@@ -17,16 +17,12 @@ inline constexpr int kTileRows = sizeof V::kTilePanels / sizeof V::kTilePanels[0
 template <class T>
 inline constexpr int kPrefetchDepth = Prefetcher::kStepBytes / (kPanel * sizeof(T));
 
-// Columns lie in lanes, and each row's left operand is broadcast.
-template <class V, class T, int kRows, int kPanels>
-struct OuterSums {
+// Columns lie in lanes.
+template <class V, int kRows, int kPanels>
+struct VectorSums {
   using Floats = typename V::Floats;
-  using Left = typename V::Left;
   static constexpr int kPerPanel = kPanel / V::kLanes;
   static constexpr int kVectors = kPanels * kPerPanel;
-
-  // The depth of one round of the inner loop: a multiple of kPrefetchDepth.
-  static constexpr int kRound = kPrefetchDepth<T>;
 
   Floats sums[kRows][kVectors];
 
@@ -41,50 +37,60 @@ struct OuterSums {
     }
   }
 
-  // kDepth is kRound or V::kPack.
-  template <int kDepth>
-  CPU_OPS_INLINE void add(const Left* left, Index left_stride, const T* right, Index right_stride) {
-    CPU_OPS_UNROLL
-    for (int k = 0; k < kDepth; k += V::kPack, left += V::kPack, right += V::kPack * kPanel) {
-      add_outer_product(left, left_stride, right, right_stride);
-    }
-  }
-
   CPU_OPS_INLINE void store(float* to, Index stride) const {
     CPU_OPS_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i) {
       V::store(to + i / kVectors * stride + i % kVectors * V::kLanes, sums[i / kVectors][i % kVectors]);
     }
   }
+};
 
- private:
-  CPU_OPS_INLINE static auto load_right(const T* right, Index stride, int v) {
-    return V::template load_right<kRows * kVectors>(right + v / kPerPanel * stride +
-                                                    v % kPerPanel * V::kLanes * V::kPack);
+// sums[r][v] = add(sums[r][v], left(r), right(v)). Of the two operands, the one with fewer vectors stays in registers
+// while the other streams past it.
+template <class Sum, int kRows, int kVectors, class Left, class Right, class Add>
+CPU_OPS_INLINE void add_outer_product(Sum (&sums)[kRows][kVectors], Left left, Right right, Add add) {
+  if constexpr (kRows >= kVectors) {
+    decltype(right(0)) held[kVectors];
+    CPU_OPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) held[v] = right(v);
+    CPU_OPS_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const auto passing = left(r);
+      CPU_OPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = add(sums[r][v], passing, held[v]);
+    }
+  } else {
+    decltype(left(0)) held[kRows];
+    CPU_OPS_UNROLL
+    for (int r = 0; r < kRows; ++r) held[r] = left(r);
+    CPU_OPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const auto passing = right(v);
+      CPU_OPS_UNROLL
+      for (int r = 0; r < kRows; ++r) sums[r][v] = add(sums[r][v], held[r], passing);
+    }
   }
+}
 
-  // Of the two operands, the one with fewer vectors stays in registers while the other streams past it.
-  CPU_OPS_INLINE void add_outer_product(const Left* left, Index left_stride, const T* right, Index right_stride) {
-    if constexpr (kRows >= kVectors) {
-      decltype(load_right(right, 0, 0)) held[kVectors];
-      CPU_OPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) held[v] = load_right(right, right_stride, v);
-      CPU_OPS_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const auto passing = V::load_left(left + r * left_stride);
-        CPU_OPS_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = V::accumulate(sums[r][v], passing, held[v]);
-      }
-    } else {
-      decltype(V::load_left(left)) held[kRows];
-      CPU_OPS_UNROLL
-      for (int r = 0; r < kRows; ++r) held[r] = V::load_left(left + r * left_stride);
-      CPU_OPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const auto passing = load_right(right, right_stride, v);
-        CPU_OPS_UNROLL
-        for (int r = 0; r < kRows; ++r) sums[r][v] = V::accumulate(sums[r][v], held[r], passing);
-      }
+// Each row's left operand is broadcast.
+template <class V, class T, int kRows, int kPanels>
+struct OuterSums : VectorSums<V, kRows, kPanels> {
+  // The depth of one round of the inner loop: a multiple of kPrefetchDepth.
+  static constexpr int kRound = kPrefetchDepth<T>;
+
+  // kDepth is kRound or V::kPack.
+  template <int kDepth>
+  CPU_OPS_INLINE void add(const typename V::Left* left, Index left_stride, const T* right, Index right_stride) {
+    constexpr int kPerPanel = kPanel / V::kLanes;
+    CPU_OPS_UNROLL
+    for (int k = 0; k < kDepth; k += V::kPack, left += V::kPack, right += V::kPack * kPanel) {
+      add_outer_product(
+          this->sums, [=](int r) CPU_OPS_INLINE_LAMBDA { return V::load_left(left + r * left_stride); },
+          [=](int v) CPU_OPS_INLINE_LAMBDA {
+            const T* const panel = right + v / kPerPanel * right_stride;
+            return V::template load_right<kRows * kPanels * kPerPanel>(panel + v % kPerPanel * V::kLanes * V::kPack);
+          },
+          [](auto sum, auto x, auto weights) CPU_OPS_INLINE_LAMBDA { return V::accumulate(sum, x, weights); });
     }
   }
 };

@@ -10,6 +10,10 @@
 namespace cpu_ops {
 namespace {
 
+// What a load of T multiplies by.
+template <class T>
+inline constexpr float kLoadGain = std::is_same_v<T, Float8E4M3> ? 0x1p-8F : 1;
+
 template <class Self, int kWidth>
 struct Vector {
   static constexpr int kLanes = kWidth;
@@ -50,6 +54,23 @@ struct Vector {
   CPU_OPS_INLINE static Floats load(const BFloat16* from) { return bit_cast<Floats>(Self::widen(from) << 16); }
   CPU_OPS_INLINE static Floats load(const Float16* from) { return Self::from_float16(Self::widen(from)); }
 
+  // Both float8 go through float16, whose conversion is in hardware, denormals and all. For E4M3 that leaves the gain
+  // in, and reads its NaN as 480.
+  CPU_OPS_INLINE static Floats load(const Float8E5M2* from) {
+    return Self::from_float16(bit_cast<Bits>(Self::widen_bytes(from)) << 8);
+  }
+  CPU_OPS_INLINE static Floats load(const Float8E4M3* from) {
+    return Self::from_float16(bit_cast<Bits>(Self::widen_bytes(from)) << 7 & 0xbfff);
+  }
+
+  // Signed bytes, each into a lane.
+  CPU_OPS_INLINE static Ints widen_bytes(const void* from) {
+    static_assert(sizeof(Bits) == kLineBytes);
+    const Bits bytes = read<std::uint32_t>(from) + Bits{};
+    const Bits doubled = zip<1, false>(bytes, bytes);
+    return bit_cast<Ints>(zip<2, false>(doubled, doubled)) >> 24;
+  }
+
   // 16-bit values, each into the low half of a lane.
   CPU_OPS_INLINE static Bits widen(const void* from) { return __builtin_convertvector(read<Halves>(from), Bits); }
 
@@ -85,6 +106,14 @@ struct Vector {
 
   // Takes lanes whose high halves are zero.
   CPU_OPS_INLINE static void narrow(void* to, Bits x) { write(to, __builtin_convertvector(x, Halves)); }
+
+  // The low byte of each lane.
+  CPU_OPS_INLINE static void narrow_bytes(void* to, Bits x) {
+    write(to, __builtin_convertvector(x, Lanes<std::uint8_t, kLanes>));
+  }
+
+  // One byte of each lane, moved to its top, over zeros.
+  CPU_OPS_INLINE static Ints byte_to_top(Bits x, int byte) { return bit_cast<Ints>(x << (24 - 8 * byte) & 0xff000000); }
 
   // Transposes.
 
@@ -154,6 +183,29 @@ struct Vector {
   }
 
   CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats left, Floats right) { return Self::fma(left, right, sum); }
+
+  // Products of integers. tiles/integer_sums.h says why the sums are Floats.
+
+  // What is added to an 8-bit code to make it what dot_bytes takes.
+  static constexpr int kInt8Offset = 128;
+
+  // If not, the ISA has dot_pairs and dot_short instead.
+  static constexpr bool kDotsBytes = true;
+
+  CPU_OPS_INLINE static Bits load_word(const void* from) { return read<std::uint32_t>(from) + Bits{}; }
+
+  // Adds to each lane the four products of its signed bytes of `left` and its codes of kBits.
+  template <int kBits>
+  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits left, Bits right) {
+    using Shorts = Lanes<std::int16_t, 2 * kLanes>;
+    static_assert(128 * 255 <= INT16_MAX);
+    const Shorts even = (bit_cast<Shorts>(left << 8) >> 8) * bit_cast<Shorts>(right & 0x00ff00ff);
+    const Shorts odd = (bit_cast<Shorts>(left) >> 8) * bit_cast<Shorts>(right >> 8 & 0x00ff00ff);
+    const auto add_halves = [](Shorts x) {
+      return (bit_cast<Ints>(bit_cast<Bits>(x) << 16) >> 16) + (bit_cast<Ints>(x) >> 16);
+    };
+    return bit_cast<Floats>(bit_cast<Bits>(sum) + bit_cast<Bits>(add_halves(even) + add_halves(odd)));
+  }
 
  private:
   // The gap between the exponent biases of float32 and float16.

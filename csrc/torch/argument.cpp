@@ -22,6 +22,8 @@ const char* name_of(ScalarType type) {
     case ScalarType::Float: return "float32";
     case ScalarType::BFloat16: return "bfloat16";
     case ScalarType::Half: return "float16";
+    case ScalarType::Float8_e4m3fn: return "float8_e4m3fn";
+    case ScalarType::Float8_e5m2: return "float8_e5m2";
     case ScalarType::Double: return "float64";
     case ScalarType::Long: return "int64";
     case ScalarType::Int: return "int32";
@@ -113,6 +115,14 @@ Argument& Argument::as_integers(ScalarType type) {
     return static_cast<std::int32_t>(clamp(x, Limits::min(), Limits::max()));
   });
   return hold(narrow);
+}
+
+std::span<const std::byte> Argument::packed_bytes() {
+  with_dtype(ScalarType::Byte).with_dims(1, "[bytes]");
+  if (!tensor_.is_contiguous() || reinterpret_cast<std::uintptr_t>(bytes()) % sizeof(float) != 0) {
+    refuse(" is a strided or shifted view, but must be as it was packed");
+  }
+  return elements<const std::byte>();
 }
 
 Rows<const std::byte> Argument::flat_rows() {

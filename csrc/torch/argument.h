@@ -70,6 +70,9 @@ class Argument {
     return {static_cast<T*>(tensor_.data_ptr()), static_cast<std::size_t>(tensor_.numel())};
   }
 
+  // Of a packed weight.
+  std::span<const std::byte> packed_bytes();
+
   // Of [tokens, heads, head_size].
   [[nodiscard]] Heads<const std::byte> heads() const { return {bytes(), stride(0), stride(1)}; }
 

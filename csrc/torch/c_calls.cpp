@@ -63,10 +63,11 @@ extern "C" {
 
 const char* cpu_ops_linear(const char* release, Handle out, Handle x, Handle weight, Index columns, Handle bias,
                            Index activation, bool gated, double out_scale, Handle residual, Handle up, Handle up_bias,
-                           Handle norm, double norm_eps, Handle late_scale, Handle late_eps) {
+                           Handle norm, double norm_eps, Handle late_scale, Handle late_eps, Index kind) {
   return call("cpu_ops::_linear", release, [&] {
     linear_op(tensor(out), tensor(x), tensor(weight), columns, maybe(bias), activation, gated, out_scale,
-              maybe(residual), maybe(up), maybe(up_bias), maybe(norm), norm_eps, maybe(late_scale), maybe(late_eps));
+              maybe(residual), maybe(up), maybe(up_bias), maybe(norm), norm_eps, maybe(late_scale), maybe(late_eps),
+              kind);
   });
 }
 
@@ -78,20 +79,21 @@ const char* cpu_ops_unpack_rows(const char* release, Handle out, Handle weight, 
   });
 }
 
-const char* cpu_ops_write_kv_cache(const char* release, Handle key, Handle value, Handle kv_cache,
-                                   Handle slot_mapping) {
-  return call("cpu_ops::write_kv_cache", release,
-              [&] { write_kv_cache_op(tensor(key), tensor(value), tensor(kv_cache), tensor(slot_mapping)); });
+const char* cpu_ops_write_kv_cache(const char* release, Handle key, Handle value, Handle kv_cache, Handle slot_mapping,
+                                   double k_scale, double v_scale) {
+  return call("cpu_ops::write_kv_cache", release, [&] {
+    write_kv_cache_op(tensor(key), tensor(value), tensor(kv_cache), tensor(slot_mapping), k_scale, v_scale);
+  });
 }
 
 const char* cpu_ops_paged_attention(const char* release, Handle out, Handle query, Handle kv_cache, Handle block_table,
                                     Handle query_start_loc, Handle seq_lens, const double* scale, bool causal,
                                     const Index* sliding_window, const double* softcap, Handle alibi_slopes,
-                                    Handle sinks) {
+                                    Handle sinks, double k_scale, double v_scale) {
   return call("cpu_ops::paged_attention", release, [&] {
     paged_attention_op(tensor(out), tensor(query), tensor(kv_cache), tensor(block_table), tensor(query_start_loc),
                        tensor(seq_lens), maybe(scale), causal, maybe(sliding_window), maybe(softcap),
-                       maybe(alibi_slopes), maybe(sinks));
+                       maybe(alibi_slopes), maybe(sinks), k_scale, v_scale);
   });
 }
 

@@ -16,34 +16,41 @@ WeightShape plain_shape(Argument& weight) {
 
 Matrix plain_matrix(const Argument& weight) { return {weight.bytes(), weight.stride(0), weight.stride(1)}; }
 
-PackedWeight open_packed(const Context& context, const char* op, Argument& packed) {
-  packed.with_dtype(ScalarType::Byte).with_dims(1, "[bytes]");
-  if (!packed.tensor().is_contiguous() || reinterpret_cast<std::uintptr_t>(packed.bytes()) % sizeof(float) != 0) {
-    packed.refuse(" is a strided or shifted view, but must be as pack_weight made it");
-  }
-  return open_packed(context, op, packed.elements<const std::byte>());
-}
-
 constexpr const char* kOp = "linear";
 constexpr Index kPlain = -1;  // For `columns`, which otherwise repeats the header for the fake, which cannot read it.
 
-std::pair<WeightShape, Weight> open_weight(const Context& context, Argument& weight, Index columns) {
+std::pair<WeightShape, Weight> open_weight(const Context& context, Argument& weight, Index columns, const Argument& x) {
   if (columns == kPlain) return {plain_shape(weight), {.plain = plain_matrix(weight)}};
-  const PackedWeight packed = open_packed(context, kOp, weight);
-  if (columns != packed.shape.columns) weight.refuse(" has ", packed.shape.columns, " rows, but columns is ", columns);
-  return {packed.shape, {.panels = packed.panels}};
+  std::pair<WeightShape, Weight> opened;
+  if (const std::optional quantized = open_quantized(context, kOp, weight.packed_bytes())) {
+    opened = {{x.float_dtype(), quantized->scheme.columns, quantized->scheme.depth}, {.quantized = quantized}};
+  } else {
+    const PackedWeight packed = open_packed(context, kOp, weight.packed_bytes());
+    opened = {packed.shape, {.panels = packed.panels}};
+  }
+  if (columns != opened.first.columns) weight.refuse(" has ", opened.first.columns, " rows, but columns is ", columns);
+  return opened;
+}
+
+// What decides the kernels, and how they stage x.
+auto kind_of(const Weight& weight) {
+  const Scheme scheme = weight.quantized ? weight.quantized->scheme : Scheme{};
+  return std::tuple(weight.quantized.has_value(), scheme.code, scheme.inputs, scheme.input_scale,
+                    scheme.input_zero_point);
 }
 
 // The weights of a call. The tensors may be replaced by copies, which the caller keeps alive.
-Linear open_weights(const Context& context, Tensor& weight_tensor, MaybeTensor& up_tensor, Index columns) {
+Linear open_weights(const Context& context, Tensor& weight_tensor, MaybeTensor& up_tensor, Index columns,
+                    const Argument& x) {
   Linear call;
   Argument weight(kOp, "weight", weight_tensor);
-  std::tie(call.shape, call.weight) = open_weight(context, weight, columns);
+  std::tie(call.shape, call.weight) = open_weight(context, weight, columns, x);
   if (!up_tensor) return call;
 
   Argument up(kOp, "up", *up_tensor);
-  const auto [up_shape, up_weight] = open_weight(context, up, columns);
+  const auto [up_shape, up_weight] = open_weight(context, up, columns, x);
   if (up_shape != call.shape) up.refuse(" must have the shape and dtype of weight");
+  if (kind_of(up_weight) != kind_of(call.weight)) up.refuse(" must be quantised as weight is");
   call.up = up_weight;
   if (columns == kPlain && (weight.stride(0) != up.stride(0) || weight.stride(1) != up.stride(1))) {
     weight_tensor = weight.dense().tensor();
@@ -63,7 +70,7 @@ float number(const char* name, MaybeTensor late, double otherwise) {
 Tensor public_linear_op(Tensor x, Tensor weight, MaybeTensor bias, Index activation, bool gated, double out_scale,
                         MaybeTensor residual) {
   return linear_op({}, std::move(x), std::move(weight), kPlain, std::move(bias), activation, gated, out_scale,
-                   std::move(residual), {}, {}, {}, 0, {}, {});
+                   std::move(residual), {}, {}, {}, 0, {}, {}, 0);
 }
 
 Tensor pack_weight_op(Tensor tensor) {
@@ -79,14 +86,15 @@ Tensor pack_weight_op(Tensor tensor) {
 
 Tensor linear_op(MaybeTensor out, Tensor x_tensor, Tensor weight, Index packed_columns, MaybeTensor bias,
                  Index activation, bool gated, double out_scale, MaybeTensor residual_tensor, MaybeTensor up,
-                 MaybeTensor up_bias, MaybeTensor norm, double norm_eps, MaybeTensor late_scale, MaybeTensor late_eps) {
+                 MaybeTensor up_bias, MaybeTensor norm, double norm_eps, MaybeTensor late_scale, MaybeTensor late_eps,
+                 Index /*kind*/) {
   const Context context = current_context();
-  Linear call = open_weights(context, weight, up, packed_columns);
+  Argument x(kOp, "x", std::move(x_tensor));
+  Linear call = open_weights(context, weight, up, packed_columns, x);
   const Index columns = call.shape.columns;
   const Index depth = call.shape.depth;
   const ScalarType type = scalar_type(call.shape.dtype);
 
-  Argument x(kOp, "x", std::move(x_tensor));
   x.with_dtype(type, "weight");
   if (x.dims() == 0 || x.size(-1) != depth) {
     x.refuse(" has shape ", x.shape(), ", but must be [..., ", depth, "] for a weight of [", columns, ", ", depth, "]");
@@ -129,7 +137,7 @@ Tensor unpack_rows_op(MaybeTensor out, Tensor tensor, Tensor indices, Index dept
   constexpr const char* kUnpack = "unpack";
   const Context context = current_context();
   Argument packed(kUnpack, "weight", std::move(tensor));
-  const PackedWeight weight = open_packed(context, kUnpack, packed);
+  const PackedWeight weight = open_packed(context, kUnpack, packed.packed_bytes());
   if (depth != weight.shape.depth || type != scalar_type(weight.shape.dtype)) {
     refuse(kUnpack, "rows of ", depth, " x ", name_of(type), " were asked for, but weight has ", weight.shape.depth,
            " x ", name_of(scalar_type(weight.shape.dtype)));
@@ -151,7 +159,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
       m, "_linear",
       "Tensor x, Tensor weight, SymInt columns, Tensor? bias=None, int activation=0, bool gated=False, "
       "float out_scale=1.0, Tensor? residual=None, Tensor? up=None, Tensor? up_bias=None, Tensor? norm=None, "
-      "float norm_eps=0.0, Tensor? late_scale=None, Tensor? late_eps=None");
+      "float norm_eps=0.0, Tensor? late_scale=None, Tensor? late_eps=None, int kind=0");
   define_with_out<unpack_rows_op>(m, "_unpack_rows", "Tensor weight, Tensor rows, SymInt depth, ScalarType dtype");
 }
 

@@ -14,18 +14,20 @@ using MaybeTensor = std::optional<Tensor>;
 
 // `weight` is plain, or packed with so many `columns`. With `up`, it is the gate alone. With `norm`, x goes through
 // RMSNorm. The late tensors replace out_scale and norm_eps: under dynamic=True, Dynamo turns floats into tensors.
+// `kind` is for the compiler, which cannot read a header: weights of one kind can be `weight` and `up`.
 Tensor linear_op(MaybeTensor out, Tensor x, Tensor weight, Index columns, MaybeTensor bias, Index activation,
                  bool gated, double out_scale, MaybeTensor residual, MaybeTensor up, MaybeTensor up_bias,
-                 MaybeTensor norm, double norm_eps, MaybeTensor late_scale, MaybeTensor late_eps);
+                 MaybeTensor norm, double norm_eps, MaybeTensor late_scale, MaybeTensor late_eps, Index kind);
 
 Tensor unpack_rows_op(MaybeTensor out, Tensor weight, Tensor rows, Index depth, ScalarType type);
 
-void write_kv_cache_op(Tensor key, Tensor value, const Tensor& kv_cache, Tensor slot_mapping);
+void write_kv_cache_op(Tensor key, Tensor value, const Tensor& kv_cache, Tensor slot_mapping, double k_scale,
+                       double v_scale);
 
 Tensor paged_attention_op(MaybeTensor out, Tensor query, const Tensor& kv_cache, Tensor block_table,
                           Tensor query_start_loc, Tensor seq_lens, std::optional<double> scale, bool causal,
                           std::optional<Index> sliding_window, std::optional<double> softcap, MaybeTensor alibi_slopes,
-                          MaybeTensor sinks);
+                          MaybeTensor sinks, double k_scale, double v_scale);
 
 Tensor attention_op(MaybeTensor out, Tensor query, Tensor key, Tensor value, MaybeTensor attn_mask, bool is_causal,
                     std::optional<double> scale, bool enable_gqa);

@@ -9,7 +9,21 @@
 namespace cpu_ops {
 namespace {
 
-KvCache open_cache(const char* op, const Tensor& tensor) {
+CacheFormat format_of(const Argument& cache) {
+  if (cache.dtype() == ScalarType::Float8_e4m3fn) return CacheFormat::kFloat8E4M3;
+  return cache.dtype() == ScalarType::Float8_e5m2 ? CacheFormat::kFloat8E5M2 : CacheFormat::kLikeQuery;
+}
+
+float check_scale(const char* op, const char* name, double value, CacheFormat format) {
+  const auto scale = static_cast<float>(value);
+  if (format == CacheFormat::kLikeQuery && value != 1)
+    refuse(op, name, " is ", value, ", but only a float8 kv_cache takes a scale");
+  if (!std::isnormal(scale) || scale < 0) refuse(op, name, " is ", value, ", but must be positive");
+  return scale;
+}
+
+// `visitor` is the key or the query, which sets the dtype if the cache is float8.
+KvCache open_cache(const char* op, const Tensor& tensor, const Argument& visitor, double k_scale, double v_scale) {
   constexpr const char* kAxes = "[num_blocks, num_kv_heads, block_size, 2 * head_size]";
   Argument cache(op, "kv_cache", tensor);
   cache.with_dims(4, kAxes);
@@ -23,21 +37,30 @@ KvCache open_cache(const char* op, const Tensor& tensor) {
     cache.refuse(" has strides of ", cache.stride(2), " and ", cache.stride(3),
                  " in a block, but blocks must be dense");
   }
-  return {cache.float_dtype(), cache.size(0), cache.size(1), shape, {cache.bytes(), cache.stride(0), cache.stride(1)}};
+  const CacheFormat format = format_of(cache);
+  return {(format == CacheFormat::kLikeQuery ? cache : visitor).float_dtype(),
+          cache.size(0),
+          cache.size(1),
+          shape,
+          {cache.bytes(), cache.stride(0), cache.stride(1)},
+          format,
+          check_scale(op, "k_scale", k_scale, format),
+          check_scale(op, "v_scale", v_scale, format)};
 }
 
 }  // namespace
 
-void write_kv_cache_op(Tensor key, Tensor value, const Tensor& kv_cache, Tensor slot_mapping) {
+void write_kv_cache_op(Tensor key, Tensor value, const Tensor& kv_cache, Tensor slot_mapping, double k_scale,
+                       double v_scale) {
   constexpr const char* kOp = "write_kv_cache";
-  const KvCache cache = open_cache(kOp, kv_cache);
+  Argument keys(kOp, "key", std::move(key));
+  const KvCache cache = open_cache(kOp, kv_cache, keys, k_scale, v_scale);
   Argument slots(kOp, "slot_mapping", std::move(slot_mapping));
   slots.with_dims(1, "[tokens]").as_integers(ScalarType::Long);
 
-  Argument keys(kOp, "key", std::move(key));
   Argument values(kOp, "value", std::move(value));
   for (Argument* argument : {&keys, &values}) {
-    argument->with_dtype(scalar_type(cache.dtype), "kv_cache")
+    argument->with_dtype(scalar_type(cache.dtype), cache.format == CacheFormat::kLikeQuery ? "kv_cache" : "key")
         .with_shape(std::array{slots.size(0), cache.heads, cache.shape.head_size}, "[tokens, num_kv_heads, head_size]")
         .dense_rows();
   }
@@ -47,12 +70,12 @@ void write_kv_cache_op(Tensor key, Tensor value, const Tensor& kv_cache, Tensor 
 Tensor paged_attention_op(MaybeTensor given, Tensor query_tensor, const Tensor& kv_cache, Tensor block_table,
                           Tensor query_start_loc, Tensor seq_lens, std::optional<double> scale, bool causal,
                           std::optional<Index> sliding_window, std::optional<double> softcap, MaybeTensor alibi_slopes,
-                          MaybeTensor sinks) {
+                          MaybeTensor sinks, double k_scale, double v_scale) {
   constexpr const char* kOp = "paged_attention";
-  const KvCache cache = open_cache(kOp, kv_cache);
+  Argument query(kOp, "query", std::move(query_tensor));
+  const KvCache cache = open_cache(kOp, kv_cache, query, k_scale, v_scale);
   const Index head_size = cache.shape.head_size;
 
-  Argument query(kOp, "query", std::move(query_tensor));
   query.with_dims(3, "[tokens, heads, head_size]").with_dtype(scalar_type(cache.dtype), "kv_cache").dense_rows();
   if (query.size(2) != head_size) query.refuse(" has a head size of ", query.size(2), ", but kv_cache has ", head_size);
   check_groups(query, query.size(1), cache.heads);
@@ -103,11 +126,14 @@ Tensor paged_attention_op(MaybeTensor given, Tensor query_tensor, const Tensor& 
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
-  m.def("write_kv_cache(Tensor key, Tensor value, Tensor(a!) kv_cache, Tensor slot_mapping) -> ()");
+  m.def(
+      "write_kv_cache(Tensor key, Tensor value, Tensor(a!) kv_cache, Tensor slot_mapping, float k_scale=1.0, "
+      "float v_scale=1.0) -> ()");
   define_with_out<paged_attention_op>(
       m, "paged_attention",
       "Tensor query, Tensor kv_cache, Tensor block_table, Tensor query_start_loc, Tensor seq_lens, float? scale=None, "
-      "bool causal=True, int? sliding_window=None, float? softcap=None, Tensor? alibi_slopes=None, Tensor? sinks=None");
+      "bool causal=True, int? sliding_window=None, float? softcap=None, Tensor? alibi_slopes=None, Tensor? sinks=None, "
+      "float k_scale=1.0, float v_scale=1.0");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {

@@ -79,6 +79,13 @@ def test_bench_prints_tables(small_bench, capsys):
     assert all(words in text for words in ("small, M = 8", "over PyTorch", "Geometric mean", "Roofline of"))
 
 
+def test_bench_shows_both_providers_and_every_quantised_format(small_bench, capsys):
+    assert main([*small_bench, "--only", "linear", "--dtype", "float32"]) == 0
+    assert ("zentorch" in capsys.readouterr().out) == ("avx2" in cpu_ops.available_isas())
+    assert main([*small_bench, "--only", "quantized"]) == 0
+    assert capsys.readouterr().out.count("over bfloat16") == 5
+
+
 def test_bench_overwrites_no_picture(capsys, tmp_path):
     (path := tmp_path / "mine.png").write_text("mine")
     assert main(["bench", "--plot", str(path)]) == 2

@@ -16,11 +16,23 @@ _FLOAT32 = {
     "avx512": (r"vfmadd231ps .*zmm", 16),
     "avx512_bf16": (r"vfmadd231ps .*zmm", 16),
     "neon": (r"fmla v", 4),
+    "neon_dotprod": (r"fmla v", 4),
     "neon_bf16": (r"fmla v", 4),
     "vsx": (r"xvmaddasp ", 4),
     "vsx_mma": (r"xvf32gerpp ", 16),
 }
 _BFLOAT16 = {"avx512_bf16": (r"vdpbf16ps .*zmm", 32), "neon_bf16": (r"bfmmla ", 16), "vsx_mma": (r"xvbf16ger2pp ", 32)}
+# For 8-bit and for 4-bit codes.
+_INTEGER = {
+    "avx2": ("vpmaddwd .*ymm", "vpmaddubsw .*ymm"),
+    "avx512": ("vpmaddwd .*zmm", "vpmaddubsw .*zmm"),
+    "avx512_bf16": ("vpdpbusd .*zmm",) * 2,
+    "neon": ("smull2 ",) * 2,
+    "neon_dotprod": ("sdot ",) * 2,
+    "neon_bf16": ("smmla ",) * 2,
+    "vsx": ("vmsummbm ",) * 2,
+    "vsx_mma": ("xvi8ger4pp ",) * 2,
+}
 _FLOAT16_CONVERSION = {"x86_64": "vcvtph2ps", "aarch64": "fcvtl", "ppc64le": "xvcvhpsp"}
 
 _PREFETCH = r"prefetch|prfm|dcbt"
@@ -37,7 +49,8 @@ _MCA_CPUS = {
     "avx2": "znver3",
     "avx512": "znver4",
     "avx512_bf16": "znver4",
-    "neon": "neoverse-n1",
+    "neon": "cortex-a72",
+    "neon_dotprod": "neoverse-n1",
     "neon_bf16": "neoverse-v1",
     "vsx": "pwr9",
     "vsx_mma": "pwr10",
@@ -64,35 +77,42 @@ def object_file(folder, isa):
     return next(folder.rglob(f"isa/{isa}/isa.cpp.o"))
 
 
-def hot_loops(target, path):
-    """Of each tile, the shortest loop that prefetches."""
+def _loops_by_function(target, path, pattern):
+    """For each function whose name matches, the match and the loops in it that prefetch."""
     listing = output(target.tool("objdump"), "--disassemble", "--demangle", "--no-show-raw-insn", path)
     for function in listing.split("\n\n"):
-        name = re.match(r".*run_tiles<.*?(float|BFloat16|Float16), (\d+), (\d+)>", function)
-        if not name:
+        if not (name := re.match(pattern, function)):
             continue
-        lines = re.findall(
-            r"^ *([0-9a-f]+):\t([^#<\n]*?) *(?:(?:#\s|<|//).*)?$", function.replace("#", "$"), re.MULTILINE
-        )
-        code = {
-            int(address, 16): " ".join(text.split())
-            .split(" $ ")[0]
-            .replace("$", "#" if target.architecture == "aarch64" else "$")
-            for address, text in lines
-        }
+        # A comment starts with # on x86, where on ARM an immediate does.
+        lines = re.findall(r"^ *([0-9a-f]+):\t(.*?) *(?:(?:# |<|//).*)?$", function, re.MULTILINE)
+        code = {int(address, 16): " ".join(text.split()) for address, text in lines}
         loops = [
             [text for at, text in code.items() if int(branch[1], 16) <= at <= address]
             for address, line in code.items()
             if (branch := re.match(_BRANCH, line))
         ]
-        prefetching = [loop for loop in loops if any(re.match(_PREFETCH, line) for line in loop)]
-        working = [
-            loop for loop in prefetching if any(re.search(r"fm(add|la)|madd|ger|dot|dpbf|mmla", line) for line in loop)
-        ]
-        yield Loop(name[1], int(name[2]), int(name[3]) * 16, min(working, key=len, default=[]))
+        yield name, [loop for loop in loops if any(re.match(_PREFETCH, line) for line in loop)]
+
+
+def _shortest(loops, pattern):
+    return min((loop for loop in loops if any(re.search(pattern, line) for line in loop)), key=len, default=[])
+
+
+def hot_loops(target, path):
+    for name, loops in _loops_by_function(target, path, r".*run_tiles<.*?(float|BFloat16|Float16), (\d+), (\d+)>"):
+        yield Loop(name[1], int(name[2]), int(name[3]) * 16, _shortest(loops, r"fm(add|la)|madd|ger|dot|dpbf|mmla"))
+
+
+def integer_loops(target, isa, path):
+    """Each with the instruction that it should have."""
+    for name, loops in _loops_by_function(target, path, r".*IntegerTiles<.*?Code\)(\d)>::run<(\d+), (\d+)>"):
+        code, rows, panels = map(int, name.groups())
+        instruction = "sdot " if isa == "neon_bf16" and rows == 1 else _INTEGER[isa][code]
+        yield Loop(("int8", "int4")[code], rows, panels * 16, _shortest(loops, instruction)), instruction
 
 
 def hot_loop_faults(target, isa, path):
+    yield from integer_loop_faults(target, isa, path)
     loops = list(hot_loops(target, path))
     if len({loop.dtype for loop in loops}) != 3:
         yield "tiles of some dtype are missing"
@@ -104,6 +124,18 @@ def hot_loop_faults(target, isa, path):
             yield f"{tile} has {len(loop.matching(instruction))} of `{instruction}`"
         if loop.dtype == "Float16" and not loop.matching(_FLOAT16_CONVERSION[target.architecture]):
             yield f"{tile} does not convert with {_FLOAT16_CONVERSION[target.architecture]}"
+        if spills := loop.matching(_SPILL[target.architecture]):
+            yield f"{tile} spills: {'; '.join(spills[:3])}"
+
+
+def integer_loop_faults(target, isa, path):
+    loops = list(integer_loops(target, isa, path))
+    if len({loop.dtype for loop, _ in loops}) != 2:
+        yield "integer tiles are missing"
+    for loop, instruction in loops:
+        tile = f"{loop.dtype} {loop.rows}x{loop.columns}"
+        if not loop.code:
+            yield f"{tile} has no loop of `{instruction}`"
         if spills := loop.matching(_SPILL[target.architecture]):
             yield f"{tile} spills: {'; '.join(spills[:3])}"
 
@@ -148,3 +180,13 @@ if __name__ == "__main__":
                     f"{isa} {dtype} {loop.rows}x{loop.columns}: {count} multiplies to {len(loop.code) - count} others"
                 )
                 print(line + (_cycles(target, isa, loop) if "--mca" in sys.argv else ""))
+            integers = sorted(
+                integer_loops(target, isa, object_file(folder, isa)), key=lambda x: (x[0].rows, x[0].columns)
+            )
+            for dtype, (loop, instruction) in {
+                loop.dtype: (loop, instruction) for loop, instruction in integers
+            }.items():
+                count = len(loop.matching(instruction))
+                print(
+                    f"{isa} {dtype} {loop.rows}x{loop.columns}: {count} multiplies to {len(loop.code) - count} others"
+                )

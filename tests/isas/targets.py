@@ -94,7 +94,7 @@ TARGETS = {
             "aarch64-linux-gnu",
             (
                 Cpu("Cortex-A72", "qemu-aarch64", "cortex-a72", "neon"),
-                Cpu("Neoverse N1", "qemu-aarch64", "neoverse-n1", "neon"),
+                Cpu("Neoverse N1", "qemu-aarch64", "neoverse-n1", "neon_dotprod"),
                 Cpu("qemu's max", "qemu-aarch64", "max,pauth=off,sve=off,sme=off", "neon_bf16"),
             ),
         ),

@@ -283,5 +283,27 @@ TEST(the_tolerance_notices_a_missing_token) {
   }
 }
 
+// Keys and values that float8 holds exactly give the bits of a float32 cache.
+TEST(a_float8_cache_is_read_and_written_exactly) {
+  for (const CacheFormat format : {CacheFormat::kFloat8E4M3, CacheFormat::kFloat8E5M2}) {
+    for (const Index head_size : {5, 16, 72}) {
+      History history = {Dtype::kFloat32, 150, 3, 1, head_size, 32};
+      for (const Buffer& buffer : {history.key, history.value}) {
+        for (Index i = 0; i < buffer.size(); ++i) buffer.set(i, std::ldexp(std::round(buffer[i] * 7), -(i % 9)));
+      }
+      history.write(context, {0, 150});
+      const Buffer expected = history.run(context, {141, 142, 150});
+
+      const Guarded memory(history.memory.size());
+      history.cache.memory.data = memory.data();
+      history.cache.format = format;
+      history.cache.key_scale = 2;
+      history.cache.value_scale = 0.25;
+      history.write(context, {0, 150});
+      CHECK(history.run(context, {141, 142, 150}).same_as(expected), static_cast<int>(format), head_size);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace cpu_ops::test

@@ -30,9 +30,9 @@ constexpr Machine kMachines[] = {
 #elif defined(__aarch64__)
 constexpr Machine kMachines[] = {
     {"Cortex-A72", {.hwcap = 0x8ff}, "neon"},
-    {"Neoverse N1", {.hwcap = 0x10119fff}, "neon"},
+    {"Neoverse N1", {.hwcap = 0x10119fff}, "neon_dotprod"},
     {"Neoverse V1", {.hwcap = 0xdfffffff, .hwcap2 = 0x1f201}, "neon_bf16"},
-    {"Neoverse V1 with BF16 hidden", {.hwcap = 0xdfffffff, .hwcap2 = 0x1a201}, "neon"},
+    {"Neoverse V1 with BF16 hidden", {.hwcap = 0xdfffffff, .hwcap2 = 0x1a201}, "neon_dotprod"},
 };
 #elif defined(__powerpc64__)
 constexpr Machine kMachines[] = {

@@ -5,7 +5,7 @@ import torch
 
 import cpu_ops
 from cpu_ops._library import ops
-from cpu_ops._samples import PagedBatch
+from cpu_ops._samples import PagedBatch, quantized_weight
 
 
 def samples(dtype):
@@ -14,9 +14,13 @@ def samples(dtype):
     batch = PagedBatch([(3, 20), (1, 5)], 4, 2, 8, dtype)
     batch.cache.nan_to_num_()
     query, key = torch.randn(2, 5, 4, 8, dtype=dtype).transpose(1, 2), torch.randn(2, 2, 7, 8, dtype=dtype)
+    codes = quantized_weight(20, 9, bits=4, zero_points=True)
+    codes = (codes["values"], codes["scales"], codes["zero_points"], 4, 9, 2, 0.05, 3)
     return {
+        "quantized_linear": [(x, *codes), (x, *codes, *epilogue)],
+        "_pack_quantized": [codes],
         "linear": [(x, weight), (x.transpose(0, 1), weight), (x, weight, *epilogue)],
-        "_linear": [(x, packed, 20), (x, packed, 20, *epilogue)],
+        "_linear": [(x, packed, 20), (x, packed, 20, *epilogue), (x, ops._pack_quantized(*codes), 20, *epilogue)],
         "_pack_weight": [(weight,)],
         "_unpack_rows": [(packed, torch.tensor([19, 0, 0]), 9, dtype)],
         "write_kv_cache": [(batch.keys[0], batch.values[0], batch.cache, batch.slots[0])],

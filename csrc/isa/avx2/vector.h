@@ -20,6 +20,10 @@ struct Avx2 : Vector<Avx2, 8> {
   // 4 need 8 sums in flight, so shorter tiles are wider: 1x64 and 2x32.
   static constexpr int kTilePanels[] = {4, 2, 1, 1, 1, 1};
 
+  // Each vector of columns also holds its codes, and a multiply of integers needs a register for its product.
+  static constexpr int kDecodingPanels[] = {3, 2, 1, 1};
+  static constexpr int kIntegerPanels[] = {4, 2, 1, 1, 1};
+
   using Vector::load;
   using Vector::store;
 
@@ -42,6 +46,29 @@ struct Avx2 : Vector<Avx2, 8> {
   }
 
   CPU_OPS_INLINE static Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+
+  CPU_OPS_INLINE static Floats load(const Float8E5M2* from) {
+    return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadu_si64(from)));
+  }
+
+  CPU_OPS_INLINE static Floats load(const Float8E4M3* from) {
+    return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7) & _mm_set1_epi16(~0x4000));
+  }
+
+  CPU_OPS_INLINE static Ints widen_bytes(const void* from) {
+    return bit_cast<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+  }
+
+  CPU_OPS_INLINE static void narrow_bytes(void* to, Bits x) {
+    const __m256i bytes = _mm256_shuffle_epi8(bit_cast<__m256i>(x), _mm256_set1_epi32(0x0c080400));
+    _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
+  }
+
+  // The outer bytes need only a shift or a mask.
+  CPU_OPS_INLINE static Ints byte_to_top(Bits x, int byte) {
+    if (byte == 0 || byte == 3) return Vector::byte_to_top(x, byte);
+    return bit_cast<Ints>(_mm256_shuffle_epi8(bit_cast<__m256i>(x), bit_cast<__m256i>(kFirstToTop + (byte << 24))));
+  }
 
   CPU_OPS_INLINE static void narrow(void* to, Bits x) {
     const auto lanes = bit_cast<__m256i>(x);
@@ -108,7 +135,25 @@ struct Avx2 : Vector<Avx2, 8> {
     return sum;
   }
 
+  static constexpr bool kDotsBytes = false;
+
+  // Adds to each lane the two products of its int16.
+  CPU_OPS_INLINE static Floats dot_pairs(Floats sum, Bits left, Bits right) {
+    Bits products;
+    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(left), "x"(right));
+    return sum;
+  }
+
+  // Adds to each int16 the two products of its bytes: signed in `left`, and unsigned in `right`.
+  CPU_OPS_INLINE static Floats dot_short(Floats sum, Bits left, Bits right) {
+    Bits products;
+    asm volatile("vpmaddubsw %2, %3, %1\n\tvpaddw %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(left), "x"(right));
+    return sum;
+  }
+
  private:
+  static constexpr Bits kFirstToTop = {0x00ffffff, 0x04ffffff, 0x08ffffff, 0x0cffffff,
+                                       0x00ffffff, 0x04ffffff, 0x08ffffff, 0x0cffffff};
   static constexpr Bits kToHighHalves = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
                                          0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
 

@@ -16,6 +16,8 @@ struct Avx512 : Vector<Avx512, 16> {
   // 6 rows x 4 vectors = 24 sums, + 4 weights + 1 broadcast, of 32 registers. That is 10 loads to 24 FMAs.
   // One row has 4 sums: enough for Zen 4's one FMA a cycle, and elsewhere more than memory can feed.
   static constexpr int kTilePanels[] = {4, 4, 4, 4, 4, 4};
+  static constexpr int kDecodingPanels[] = {4, 4, 4, 4};
+  static constexpr int kIntegerPanels[] = {4, 4, 4, 4, 4, 4};
 
   using Vector::load;
   using Vector::store;
@@ -33,6 +35,29 @@ struct Avx512 : Vector<Avx512, 16> {
   }
 
   CPU_OPS_INLINE static Floats load(const Float16* from) { return _mm512_maskz_cvtph_ps(kAll, read<__m256i>(from)); }
+
+  CPU_OPS_INLINE static Floats load(const Float8E5M2* from) {
+    return _mm512_maskz_cvtph_ps(kAll, _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(from)), 8));
+  }
+
+  CPU_OPS_INLINE static Floats load(const Float8E4M3* from) {
+    const __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(from)), 7);
+    return _mm512_maskz_cvtph_ps(kAll, halves & _mm256_set1_epi16(~0x4000));
+  }
+
+  CPU_OPS_INLINE static Ints widen_bytes(const void* from) {
+    return bit_cast<Ints>(_mm512_maskz_cvtepi8_epi32(kAll, read<__m128i>(from)));
+  }
+
+  CPU_OPS_INLINE static void narrow_bytes(void* to, Bits x) {
+    write(to, _mm512_maskz_cvtepi32_epi8(kAll, bit_cast<__m512i>(x)));
+  }
+
+  CPU_OPS_INLINE static Ints byte_to_top(Bits x, int byte) {
+    if (byte == 0 || byte == 3) return Vector::byte_to_top(x, byte);
+    const Bits picks = (bit_cast<Bits>(lane_numbers<Avx512>()) % 4 * 4 + byte) << 24 | 0xffffff;
+    return bit_cast<Ints>(_mm512_shuffle_epi8(bit_cast<__m512i>(x), bit_cast<__m512i>(picks)));
+  }
 
   CPU_OPS_INLINE static Floats from_float16(Bits half) {
     return _mm512_maskz_cvtph_ps(kAll, _mm512_maskz_cvtepi32_epi16(kAll, bit_cast<__m512i>(half)));
@@ -61,6 +86,20 @@ struct Avx512 : Vector<Avx512, 16> {
   // By hand, for the reason that Avx2 gives.
   CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats left, Floats right) {
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+    return sum;
+  }
+
+  static constexpr bool kDotsBytes = false;
+
+  CPU_OPS_INLINE static Floats dot_pairs(Floats sum, Bits left, Bits right) {
+    Bits products;
+    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(left), "v"(right));
+    return sum;
+  }
+
+  CPU_OPS_INLINE static Floats dot_short(Floats sum, Bits left, Bits right) {
+    Bits products;
+    asm volatile("vpmaddubsw %2, %3, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(left), "v"(right));
     return sum;
   }
 

@@ -34,6 +34,14 @@ struct Avx512Bf16 : Avx512 {
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
     return sum;
   }
+
+  static constexpr bool kDotsBytes = true;
+
+  template <int kBits>
+  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits left, Bits right) {
+    asm volatile("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(left), "v"(right));
+    return sum;
+  }
 };
 
 }  // namespace

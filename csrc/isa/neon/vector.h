@@ -15,6 +15,8 @@ struct Neon : Vector<Neon, 4> {
   // 6 rows x 4 vectors = 24 sums, + 4 weights + 1 scalar, of 32 registers. Neoverse V and Apple cores have four FMA
   // pipes with a latency of 4, so all tiles but 3x16 keep 16 sums or more in flight.
   static constexpr int kTilePanels[] = {4, 2, 1, 1, 1, 1};
+  static constexpr int kDecodingPanels[] = {2, 1, 1, 1};
+  static constexpr int kIntegerPanels[] = {2, 2, 1, 1};
 
   using Vector::load;
   using Vector::store;
@@ -42,6 +44,30 @@ struct Neon : Vector<Neon, 4> {
 
   CPU_OPS_INLINE static Floats accumulate(Floats sum, float left, Floats right) {
     asm volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(left), "w"(right));
+    return sum;
+  }
+
+  CPU_OPS_INLINE static Ints byte_to_top(Bits x, int byte) {
+    if (byte == 0 || byte == 3) return Vector::byte_to_top(x, byte);
+    const Bits picks = Bits{0x00ffffff, 0x04ffffff, 0x08ffffff, 0x0cffffff} + (byte << 24);
+    return bit_cast<Ints>(vqtbl1q_u8(bit_cast<uint8x16_t>(x), bit_cast<uint8x16_t>(picks)));
+  }
+
+  // ARM multiplies signed by signed.
+  static constexpr int kInt8Offset = 0;
+
+  // Two products of 4-bit codes fit int16. Two of 8-bit codes do not, if all four factors are -128.
+  template <int kBits>
+  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits left, Bits right) {
+    const auto x = bit_cast<int8x16_t>(left);
+    const auto codes = bit_cast<int8x16_t>(right);
+    const int16x8_t low = vmull_s8(vget_low_s8(x), vget_low_s8(codes));
+    const int16x8_t high = vmull_high_s8(x, codes);
+    if constexpr (kBits == 4) {
+      asm volatile("sadalp %0.4s, %1.8h" : "+w"(sum) : "w"(vpaddq_s16(low, high)));
+    } else {
+      asm volatile("add %0.4s, %0.4s, %1.4s" : "+w"(sum) : "w"(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high))));
+    }
     return sum;
   }
 };

@@ -1,15 +1,108 @@
 // Advanced SIMD with BF16 and I8MM: Graviton 3 and later, AmpereOne, and Apple's M2 and later.
 #pragma once
 
-#include "isa/neon/vector.h"
-#include "tiles/sums.h"
+#include "isa/neon_dotprod/vector.h"
+#include "tiles/integer_sums.h"
 
 namespace cpu_ops {
 namespace {
 
+// A vector of sums is 2 rows by 2 columns. An odd last row is computed twice, and stored once.
+template <int kRows, int kPanels>
+struct PairedSums {
+  using Floats = Neon::Floats;
+  static constexpr int kPairs = (kRows + 1) / 2;
+  static constexpr int kVectors = kPanels * kPanel / 2;
+
+  Floats sums[kPairs][kVectors];
+
+  CPU_OPS_INLINE void load(const float* from, Index stride, bool accumulate) {
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kPairs * kVectors; ++i) sums[i / kVectors][i % kVectors] = Floats{};
+    if (!accumulate) return;
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kPairs * kVectors; i += 2) {
+      const int pair = i / kVectors;
+      const int v = i % kVectors;
+      Floats rows[] = {Neon::load(from + 2 * pair * stride + 2 * v), Neon::load(from + second(pair) * stride + 2 * v)};
+      riffle<8>(rows);
+      sums[pair][v] = rows[0];
+      sums[pair][v + 1] = rows[1];
+    }
+  }
+
+  CPU_OPS_INLINE void store(float* to, Index stride) const {
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kPairs * kVectors; i += 2) {
+      const int pair = i / kVectors;
+      const int v = i % kVectors;
+      Floats rows[] = {sums[pair][v], sums[pair][v + 1]};
+      riffle<8>(rows);
+      write(to + 2 * pair * stride + 2 * v, rows[0]);
+      if (2 * pair + 1 < kRows) write(to + second(pair) * stride + 2 * v, rows[1]);
+    }
+  }
+
+  // 8 bytes of each of two rows.
+  CPU_OPS_INLINE static uint8x16_t load_pair(const void* left, Index stride_bytes, int pair) {
+    const auto* const bytes = static_cast<const std::uint8_t*>(left);
+    return vcombine_u8(read<uint8x8_t>(bytes + 2 * pair * stride_bytes),
+                       read<uint8x8_t>(bytes + second(pair) * stride_bytes));
+  }
+
+ private:
+  static constexpr Index second(int pair) { return min(2 * pair + 1, kRows - 1); }
+};
+
+template <int kRows, int kPanels>
+struct BfmmlaSums : PairedSums<kRows, kPanels> {
+  static constexpr int kRound = 4;
+
+  template <int kDepth>
+  CPU_OPS_INLINE void add(const BFloat16* left, Index left_stride, const BFloat16* right, Index right_stride) {
+    add_outer_product(
+        this->sums, [=](int pair) CPU_OPS_INLINE_LAMBDA { return BfmmlaSums::load_pair(left, 2 * left_stride, pair); },
+        [=](int v) CPU_OPS_INLINE_LAMBDA {
+          return read<Line>(right + v / (kPanel / 2) * right_stride + v % (kPanel / 2) * 2 * kRound);
+        },
+        [](auto sum, uint8x16_t rows, Line columns) CPU_OPS_INLINE_LAMBDA {
+          asm volatile("bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(rows), "w"(columns));
+          return sum;
+        });
+  }
+};
+
+// SMMLA takes 2 columns at 8 depths, which a zip makes of two quads. So it shares its packing with SDOT.
+template <int kBits, int kRows, int kPanels>
+struct SmmlaSums : PairedSums<kRows, kPanels> {
+  using Left = std::int8_t;
+
+  CPU_OPS_INLINE void add(Rows<const std::byte> left, Rows<const std::byte> right, Prefetcher& ahead) {
+    CPU_OPS_ROLLED
+    for (int k = 0; k < kChunk; k += 8, left.data += 8, right.data += kBits * kPanel) {
+      CPU_OPS_UNROLL
+      for (int p = 0; p < kPanels; ++p) ahead.step();
+      add_outer_product(
+          this->sums,
+          [=](int pair) CPU_OPS_INLINE_LAMBDA { return SmmlaSums::load_pair(left.data, left.stride, pair); },
+          [=](int v) CPU_OPS_INLINE_LAMBDA {
+            const std::byte* const codes = right.data + v / (kPanel / 2) * right.stride;
+            const int column = v % (kPanel / 2) / 2 * 4;
+            const Line first = load_quad<Line, kBits>(codes, column, 0);
+            const Line second = load_quad<Line, kBits>(codes, column, 1);
+            return v % 2 == 0 ? zip<4, false>(first, second) : zip<4, true>(first, second);
+          },
+          [](auto sum, uint8x16_t rows, Line columns) CPU_OPS_INLINE_LAMBDA {
+            asm volatile("smmla %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(rows), "w"(columns));
+            return sum;
+          });
+    }
+  }
+};
+
 // A vector of a panel is 2 columns at 4 depths, as BFMMLA takes it. The architecture defines BFMMLA as two BFDOT
 // steps in rising order of depth, so the two kinds of tile give the same bits.
-struct NeonBf16 : Neon {
+struct NeonBf16 : NeonDotprod {
   static constexpr Features kNeeds = {.hwcap = kArmAsimd | kArmDotProduct, .hwcap2 = kArmBf16 | kArmI8mm};
 
   using Left = BFloat16;
@@ -43,70 +136,12 @@ struct NeonBf16 : Neon {
     return sum;
   }
 
-  // A vector of sums is 2 rows by 2 columns. An odd last row is computed twice, and stored once.
-  template <int kRows, int kPanels>
-  struct MatrixSums {
-    static constexpr int kRound = kPack;
-    static constexpr int kPairs = (kRows + 1) / 2;
-    static constexpr int kVectors = kPanels * kPanel / 2;
-
-    Floats sums[kPairs][kVectors];
-
-    CPU_OPS_INLINE void load(const float* from, Index stride, bool accumulate) {
-      CPU_OPS_UNROLL
-      for (int i = 0; i < kPairs * kVectors; ++i) sums[i / kVectors][i % kVectors] = Floats{};
-      if (!accumulate) return;
-      CPU_OPS_UNROLL
-      for (int i = 0; i < kPairs * kVectors; i += 2) {
-        const int pair = i / kVectors;
-        const int v = i % kVectors;
-        Floats rows[] = {Neon::load(from + 2 * pair * stride + 2 * v),
-                         Neon::load(from + second(pair) * stride + 2 * v)};
-        riffle<8>(rows);
-        sums[pair][v] = rows[0];
-        sums[pair][v + 1] = rows[1];
-      }
-    }
-
-    template <int kDepth>
-    CPU_OPS_INLINE void add(const BFloat16* left, Index left_stride, const BFloat16* right, Index right_stride) {
-      uint16x8_t held[kPairs];
-      CPU_OPS_UNROLL
-      for (int pair = 0; pair < kPairs; ++pair) {
-        held[pair] =
-            vcombine_u16(load_left(left + 2 * pair * left_stride), load_left(left + second(pair) * left_stride));
-      }
-      CPU_OPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const auto passing = read<Bits>(right + v / (kPanel / 2) * right_stride + v % (kPanel / 2) * 2 * kPack);
-        CPU_OPS_UNROLL
-        for (int pair = 0; pair < kPairs; ++pair) sums[pair][v] = multiply_add(sums[pair][v], held[pair], passing);
-      }
-    }
-
-    CPU_OPS_INLINE void store(float* to, Index stride) const {
-      CPU_OPS_UNROLL
-      for (int i = 0; i < kPairs * kVectors; i += 2) {
-        const int pair = i / kVectors;
-        const int v = i % kVectors;
-        Floats rows[] = {sums[pair][v], sums[pair][v + 1]};
-        riffle<8>(rows);
-        write(to + 2 * pair * stride + 2 * v, rows[0]);
-        if (2 * pair + 1 < kRows) write(to + second(pair) * stride + 2 * v, rows[1]);
-      }
-    }
-
-   private:
-    static constexpr Index second(int pair) { return min(2 * pair + 1, kRows - 1); }
-
-    CPU_OPS_INLINE static Floats multiply_add(Floats sum, uint16x8_t rows, Bits columns) {
-      asm volatile("bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(rows), "w"(columns));
-      return sum;
-    }
-  };
-
   template <class T, int kRows, int kPanels>
-  using Sums = std::conditional_t<kRows == 1, OuterSums<NeonBf16, T, kRows, kPanels>, MatrixSums<kRows, kPanels>>;
+  using Sums = std::conditional_t<kRows == 1, OuterSums<NeonBf16, T, kRows, kPanels>, BfmmlaSums<kRows, kPanels>>;
+
+  template <int kBits, int kRows, int kPanels>
+  using IntegerSums =
+      std::conditional_t<kRows == 1, QuadSums<NeonBf16, kBits, kRows, kPanels>, SmmlaSums<kBits, kRows, kPanels>>;
 };
 
 }  // namespace

@@ -12,6 +12,8 @@ struct Portable : Vector<Portable, 4> {
 
   // Sized for the 16 registers of SSE2: 2 rows x 4 vectors = 8 sums, with room left to convert and multiply.
   static constexpr int kTilePanels[] = {2, 1};
+  static constexpr int kDecodingPanels[] = {1};
+  static constexpr int kIntegerPanels[] = {1, 1};
 };
 
 }  // namespace

@@ -13,6 +13,10 @@ struct Vsx : Vector<Vsx, 4> {
   // 8 rows x 4 vectors = 32 sums, + 4 weights + 1 broadcast, of 64 registers. The sums leave room in the upper 32,
   // the only ones that integer instructions reach. Two FMA pipes with a latency of 7 need 14 sums in flight.
   static constexpr int kTilePanels[] = {4, 2, 2, 2, 1, 1, 1, 1};
+  static constexpr int kDecodingPanels[] = {2, 2, 1, 1};
+
+  // Integer sums have to be in the upper 32.
+  static constexpr int kIntegerPanels[] = {2, 2, 1, 1, 1};
 
   using Vector::load;
   using Vector::store;
@@ -64,6 +68,12 @@ struct Vsx : Vector<Vsx, 4> {
   // By hand, and in program order. GCC would pick the form that overwrites a factor, and copy registers for it.
   CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats left, Floats right) {
     asm volatile("xvmaddasp %x0, %x1, %x2" : "+wa"(sum) : "wa"(left), "wa"(right));
+    return sum;
+  }
+
+  template <int kBits>
+  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits left, Bits right) {
+    asm volatile("vmsummbm %0, %1, %2, %0" : "+v"(sum) : "v"(left), "v"(right));
     return sum;
   }
 

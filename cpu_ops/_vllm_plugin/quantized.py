@@ -1,0 +1,145 @@
+"""Our kernels in the lists that vLLM's quantisation methods choose from."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearKernel
+from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import (
+    Int8ScaledMMLinearKernel,
+    ScaledMMLinearKernel,
+)
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.scalar_type import scalar_types
+
+import cpu_ops
+from cpu_ops import _settings
+from cpu_ops._vllm_plugin import allocator, checkpoints, zen
+
+# Those of compressed-tensors' schemes that reach MixedPrecisionKernel, and whose arithmetic it does.
+_MIXED_SCHEMES = ("CompressedTensorsWNA16", "CompressedTensorsWNA8Int", "CompressedTensorsW4A8Int")
+
+
+class _Kernel:
+    """What the three share. A layer ends up with `cpu_ops_weight`, unless zentorch takes it."""
+
+    config: Any
+    _zentorch: Any = None
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return True, None
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    def _keep(self, layer: Any, weight: cpu_ops.PackedWeight, names: list[str | None], zentorch: Any = None) -> None:
+        if zentorch is not None and zen.takes_over(zentorch, layer, weight):
+            self._zentorch, layer.cpu_ops_weight = zentorch, None
+        else:
+            layer.cpu_ops_weight = weight
+            for parameter in (getattr(layer, name or "", None) for name in names):
+                if parameter is not None:
+                    parameter.data = torch.empty(0, dtype=parameter.dtype)
+        allocator.release_free_memory()
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._zentorch is not None:
+            return self._zentorch.apply_weights(layer, x, bias)
+        return cpu_ops.linear(x, layer.cpu_ops_weight, bias)
+
+
+class Int8Kernel(_Kernel, Int8ScaledMMLinearKernel):
+    def process_weights_after_loading(self, layer: Any) -> None:
+        values, scales, input_scale, input_zero_point, _ = self._get_layer_params(layer)
+        weight = cpu_ops.pack_quantized(
+            values.data,
+            checkpoints.scale_of_each_row(scales, layer.logical_widths),
+            bits=8,
+            activations="int8" if self.config.input_symmetric else "int8_asymmetric",
+            input_scale=input_scale,
+            input_zero_point=input_zero_point,
+        )
+        self._keep(layer, weight, self.layer_param_names[:2], zen.int8_kernel(self))
+
+
+class MixedPrecisionKernel(_Kernel, MPLinearKernel):
+    """GPTQ, AWQ, and compressed-tensors' integer weights."""
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return -1
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        types = (
+            scalar_types.uint4,
+            scalar_types.uint4b8,
+            scalar_types.int4,
+            scalar_types.uint8,
+            scalar_types.uint8b128,
+        )
+        if config.weight_type not in types:
+            return False, f"cpu-ops takes integers of 4 or 8 bits, but these are {config.weight_type}"
+        if config.group_size not in (-1, config.partition_weight_shape[0]) and config.group_size % 32 != 0:
+            return False, f"cpu-ops takes groups that are multiples of 32, but these are of {config.group_size}"
+        return True, None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        activations = self._activations(getattr(layer, "scheme", None))
+        arguments = checkpoints.mixed_precision(*self._get_weight_params(layer), self.config)
+        weight = cpu_ops.pack_quantized(**arguments, activations=activations)
+        names = [self.w_q_name, self.w_s_name, self.w_zp_name]
+        self._keep(layer, weight, names, zen.int4_kernel(self, layer, activations))
+
+    def _activations(self, scheme: Any) -> str:
+        if scheme is not None and type(scheme).__name__ not in _MIXED_SCHEMES:
+            raise ValueError(f"cpu-ops does not serve the scheme {type(scheme).__name__}")
+        if hasattr(scheme, "input_symmetric"):
+            return "int8" if scheme.input_symmetric else "int8_asymmetric"
+        # To round by row would be coarser than a checkpoint that rounds by group asks for.
+        asked = getattr(getattr(scheme, "input_quant", None), "strategy", None) == "token"
+        return "int8" if asked or (self.config.weight_type.size_bits == 4 and _settings.int4_takes_int8()) else "float"
+
+
+class Float8Kernel(_Kernel, ScaledMMLinearKernel):
+    """Activations stay as they are: no CPU of ours multiplies float8, so to round them would only lose accuracy."""
+
+    def __init__(self, config: Any, layer_param_names: Any = ()) -> None:
+        super().__init__(config, layer_param_names)
+
+    @classmethod
+    def executed_activation_key(cls, activation_quant_key: Any) -> None:
+        return None
+
+    def _get_layer_params(self, layer: Any) -> tuple[Tensor, Tensor]:
+        return layer.weight, layer.weight_scale_inv if hasattr(layer, "weight_scale_inv") else layer.weight_scale
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        values, scales = (parameter.data for parameter in self._get_layer_params(layer))
+        if block := layer.weight_block_size:
+            weight = cpu_ops.pack_quantized(values, scales.float(), bits=8, block=tuple(block))  # type: ignore[arg-type]
+        else:  # vLLM has transposed these.
+            weight = cpu_ops.pack_quantized(
+                values.T, checkpoints.scale_of_each_row(scales, layer.logical_widths), bits=8
+            )
+        self._keep(layer, weight, ["weight", "weight_scale", "weight_scale_inv"])
+
+
+def refuse_others(model: nn.Module) -> None:
+    """Any other method would get as far as the first request, and then find its op missing."""
+    for name, layer in model.named_modules():
+        method = getattr(layer, "quant_method", None)
+        if (
+            isinstance(layer, LinearBase)
+            and not isinstance(method, UnquantizedLinearMethod)
+            and not hasattr(layer, "cpu_ops_weight")
+        ):
+            raise ValueError(
+                f"cpu-ops does not serve {type(getattr(layer, 'scheme', method)).__name__}, which {name} has"
+            )

@@ -1,0 +1,37 @@
+// What every packed weight starts with: which kind it is, and for which ISA.
+#pragma once
+
+#include <cstring>
+#include <string_view>
+
+#include "core/context.h"
+#include "core/error.h"
+
+namespace cpu_ops {
+
+class LayoutId {
+ public:
+  LayoutId() = default;
+
+  LayoutId(std::string_view magic, const Context& context) {
+    magic.copy(magic_, sizeof magic_);
+    std::string_view(context.isa->name).copy(isa_, sizeof isa_ - 1);
+  }
+
+  [[nodiscard]] bool is(std::string_view magic) const { return std::string_view(magic_, sizeof magic_) == magic; }
+
+  // Refuses, in the name of `op`, a weight of another ISA, or one that is not whole.
+  void check(const Context& context, const char* op, Index bytes, Index expected_bytes) const {
+    const std::string_view isa(isa_, strnlen(isa_, sizeof isa_));
+    if (isa != context.isa->name) {
+      refuse(op, "weight has the layout of ", isa, ", but the active ISA is ", context.isa->name, "; pack it again");
+    }
+    if (bytes != expected_bytes) refuse(op, "weight has ", bytes, " bytes, but its layout takes ", expected_bytes);
+  }
+
+ private:
+  char magic_[8] = {};
+  char isa_[32] = {};
+};
+
+}  // namespace cpu_ops
