@@ -31,7 +31,7 @@ def replace_attention(graph: Graph) -> None:
             log.debug("%s: left to Inductor, since %s", node.name, reason)
             continue
         keys, values = _before_repeat(call["key"]), _before_repeat(call["value"])
-        if not equal(value(keys).shape, value(values).shape):
+        if not equal(value(keys).shape[1], value(values).shape[1]):
             keys, values = call["key"], call["value"]
         operands = (call["query"], keys, values, _before_addition(call["attn_mask"]), call["is_causal"], call["scale"])
         new = insert(result, ops.attention.default, *operands, True)
@@ -47,7 +47,8 @@ def _why_not(call: dict[str, Any], result: Any) -> str | None:
         return "it has dropout"
     if not is_call(result, operator.getitem) or result.args[1] != 0:
         return "its log-sum-exp is used"
-    if not equal(key.shape, values.shape) or query.shape[-1] > MAX_HEAD_SIZE:
+    # Lengths are equal too, but may be two symbols.
+    if not equal(key.shape[1::2], values.shape[1::2]) or query.shape[-1] > MAX_HEAD_SIZE:
         return f"its heads are larger than {MAX_HEAD_SIZE}, or values differ from keys in shape"
     return why_not_ours(call["query"], call["key"], call["value"])
 

@@ -44,7 +44,7 @@ struct QuantizedProduct {
   Rows<const std::int32_t> left_totals;            // A running sum of each int8 row, at every chunk from `begin` on.
   const std::int32_t* left_zero_points = nullptr;  // Of each row, if inputs are asymmetric.
   const std::byte* right = nullptr;                // The first panel.
-  Rows<float> sums;
+  Rows<float> sums;                                // Added to.
   float* partial = nullptr;  // The sums of a group that goes on in the next product. Has the stride of `sums`.
   Index rows = 0;
   Index panels = 0;

@@ -13,9 +13,11 @@ constexpr Index kWeightsPerWorker = 1 << 15;
 constexpr Index kTaskRows = 96;
 constexpr Index kTaskPanels = 32;
 
-// Up to this many rows, a transposed weight is read in place, in runs of up to kStripPanels.
+// Up to this many rows, a transposed weight is read in place.
 constexpr Index kStripRows = 16;
-constexpr Index kStripPanels = 64;
+
+// For that, since it wants long runs, and for int8 inputs, whose rounding costs more and whose arithmetic less.
+constexpr Index kWidePanels = 64;
 
 // The size of equal parts of `total`, if each is at most `limit` before it is rounded up to a multiple.
 Index even_part(Index total, Index limit, Index multiple) {
@@ -43,7 +45,9 @@ void plan_tasks(LinearPlan& plan, const Context& context, const Linear& call) {
   // As many tasks as give every worker the same number.
   const Index panels = ceil_div(call.out_columns(), kPanel);
   const Index granules = ceil_div(panels, plan.granule);
-  const Index tasks = ceil_div(panels, reads_strips(context, call) ? kStripPanels : kTaskPanels) * plan.row_tasks;
+  const bool rounds_inputs = quantized && quantized->scheme.inputs != Inputs::kFloat;
+  const Index widest = reads_strips(context, call) || rounds_inputs ? kWidePanels : kTaskPanels;
+  const Index tasks = ceil_div(panels, widest) * plan.row_tasks;
   plan.column_tasks = min(granules, ceil_div(round_up(tasks, plan.workers), plan.row_tasks));
   plan.task_panels = ceil_div(granules, plan.column_tasks) * plan.granule;
 }

@@ -51,6 +51,9 @@ class QuantizedTask final : public LinearTask {
 
   void multiply(const Slice& slice, Index into_block, Prefetch next) override {
     const auto& [scheme, layout, panels] = *slice.weight->quantized;
+    for (Index r = 0; r < rows_.size() && slice.depth.begin == 0; ++r) {
+      std::fill_n(sums_.data + r * sums_.stride + slice.sums_column, slice.panels.size() * kPanel, 0.0F);
+    }
     quantized_.multiply({
         .layout = &layout,
         .left = {left_.data + into_block * plan_.left_bytes, left_.stride},

@@ -60,6 +60,10 @@ struct DecodingTiles {
   static constexpr int kRowStep = 1;
   static constexpr int panels(Index rows) { return V::kDecodingPanels[rows - 1]; }
 
+  // Of the prefetcher, for 8 depths.
+  template <int kPanels>
+  static constexpr int kSteps = ceil_div(kPanels * 8, kStepDepth<kCode>);
+
   template <int kHeight, int kPanels>
   [[gnu::noinline]] static void run(const QuantizedProduct& product, Index row, Index panel, Prefetcher& prefetcher) {
     using Decode = Decoder<V, kCode>;
@@ -77,7 +81,7 @@ struct DecodingTiles {
 
     for_each_piece(product, layout.depth, [&](const Piece& piece) CPU_OPS_INLINE_LAMBDA {
       const auto columns = [&](int v) CPU_OPS_INLINE_LAMBDA {
-        return Columns<V>(layout, piece, panel * kPanel + v * V::kLanes);
+        return Columns<V>(layout, piece, panel + v / Sums::kPerPanel, v % Sums::kPerPanel * V::kLanes);
       };
       Decode decoders[kVectors];
       CPU_OPS_UNROLL
@@ -86,7 +90,7 @@ struct DecodingTiles {
       tile.load(product.partial + corner, stride, piece.goes_on);
       for (Index k = piece.begin; k < piece.end; k += 8, left += 8, right += 8 * kDepthBytes<kCode>) {
         CPU_OPS_UNROLL
-        for (int p = 0; p < kPanels; ++p) ahead.step();
+        for (int step = 0; step < kSteps<kPanels>; ++step) ahead.step();
         CPU_OPS_UNROLL
         for (int half = 0; half < 2; ++half) {
           typename Decode::Quad quads[kVectors];
@@ -115,7 +119,7 @@ struct DecodingTiles {
         const auto scales = columns(v).scales() * (1 / Decode::kGain);
         CPU_OPS_UNROLL
         for (int r = 0; r < kHeight; ++r) {
-          fold<V>(product.sums.data + corner + r * stride + v * V::kLanes, tile.sums[r][v], scales, piece);
+          fold<V>(product.sums.data + corner + r * stride + v * V::kLanes, tile.sums[r][v], scales);
         }
       }
     });
@@ -148,7 +152,7 @@ CPU_OPS_INLINE void decode_panel(const QuantizedProduct& product, const Piece& p
       product.right + panel * layout.panel_bytes + layout.codes_at + piece.begin * kDepthBytes<kCode>;
   Decoder<V, kCode> decoders[kVectors];
   CPU_OPS_UNROLL
-  for (int v = 0; v < kVectors; ++v) decoders[v].start({layout, piece, panel * kPanel + v * V::kLanes});
+  for (int v = 0; v < kVectors; ++v) decoders[v].start({layout, piece, panel, v * V::kLanes});
   for (Index k = piece.size(); k > 0; k -= 8, codes += 8 * kDepthBytes<kCode>, to += 8 * kPanel) {
     ahead.step();
     CPU_OPS_UNROLL
@@ -158,6 +162,23 @@ CPU_OPS_INLINE void decode_panel(const QuantizedProduct& product, const Piece& p
       store_quad<V>(to + i % 2 * 4 * kPanel, i / 2 * V::kLanes,
                     {decoder.at(quad, 0), decoder.at(quad, 1), decoder.at(quad, 2), decoder.at(quad, 3)});
     }
+  }
+}
+
+template <class V, Code kCode>
+CPU_OPS_INLINE void fold_panel(const QuantizedProduct& product, const Piece& piece, Index panel) {
+  constexpr int kVectors = kPanel / V::kLanes;
+  typename V::Floats scales[kVectors];
+  CPU_OPS_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    scales[v] = Columns<V>(*product.layout, piece, panel, v * V::kLanes).scales() * (1 / Decoder<V, kCode>::kGain);
+  }
+  const auto [sums, stride] = product.sums;
+  const float* const partial = product.partial;
+  for (Index at = panel * kPanel, end = product.rows * stride; at < end; at += stride) {
+    CPU_OPS_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      fold<V>(sums + at + v * V::kLanes, V::load(partial + at + v * V::kLanes), scales[v]);
   }
 }
 
@@ -188,13 +209,7 @@ void multiply_decoded(const QuantizedProduct& product) {
           .depth = piece.size(),
           .accumulate = piece.goes_on,
       });
-      for (Index n = 0; piece.is_last && n < panels * kPanel; n += V::kLanes) {
-        const auto scales =
-            Columns<V>(*product.layout, piece, first * kPanel + n).scales() * (1 / Decoder<V, kCode>::kGain);
-        float* const sums = product.sums.data + first * kPanel + n;
-        for (Index r = 0, rows = product.rows; r < rows; ++r)
-          fold<V>(sums + r * stride, V::load(partial + r * stride + n), scales, piece);
-      }
+      for (Index p = first; p < first + panels && piece.is_last; ++p) fold_panel<V, kCode>(product, piece, p);
     });
   }
 }
@@ -214,7 +229,7 @@ template <class V, Code kCode>
 void multiply_decoding(const QuantizedProduct& product) {
   if constexpr (V::kPack == 1) {
     if (decodes_in_registers<V, kCode>(product.rows)) {
-      return TileRunner<DecodingTiles<V, kCode>>::multiply(product, (product.end - product.begin) / 8);
+      return TileRunner<DecodingTiles<V, kCode>>::multiply(product, (product.end - product.begin) / kStepDepth<kCode>);
     }
   }
   multiply_decoded<V, kCode>(product);

@@ -18,7 +18,6 @@ struct Piece {
   const std::byte* record;  // In the product's first panel.
   bool goes_on;             // From an earlier piece.
   bool is_last;
-  bool in_first_group;
 
   [[nodiscard]] CPU_OPS_INLINE Index size() const { return end - begin; }
 };
@@ -31,7 +30,7 @@ CPU_OPS_INLINE void for_each_piece(const QuantizedProduct& product, Index most, 
   for (Index k = product.begin, start = first * layout.group; k < product.end;) {
     const Index group_end = min(layout.depth, start + layout.group);
     const Index end = min(min(product.end, group_end), k + most);
-    visit(Piece{k, end, record, k > start, end == group_end, start == 0});
+    visit(Piece{k, end, record, k > start, end == group_end});
     k = end;
     if (k < group_end) continue;
     start = group_end;
@@ -43,10 +42,8 @@ CPU_OPS_INLINE void for_each_piece(const QuantizedProduct& product, Index most, 
 template <class V>
 class Columns {
  public:
-  CPU_OPS_INLINE Columns(const QuantizedLayout& layout, const Piece& piece, Index column)
-      : layout_(layout),
-        record_(piece.record + static_cast<std::size_t>(column) / kPanel * layout.panel_bytes),
-        lane_(column & (kPanel - 1)) {}
+  CPU_OPS_INLINE Columns(const QuantizedLayout& layout, const Piece& piece, Index panel, Index lane)
+      : layout_(layout), record_(piece.record + panel * layout.panel_bytes), lane_(lane) {}
 
   [[nodiscard]] CPU_OPS_INLINE typename V::Floats scales() const {
     if (layout_.scale_dtype == Dtype::kBFloat16) return V::load(as<BFloat16>(record_) + lane_);
@@ -71,9 +68,13 @@ class Columns {
 };
 
 template <class V>
-CPU_OPS_INLINE void fold(float* sum, typename V::Floats partial, typename V::Floats scales, const Piece& piece) {
-  V::store(sum, V::fma(partial, scales, piece.in_first_group ? typename V::Floats{} : V::load(sum)));
+CPU_OPS_INLINE void fold(float* sum, typename V::Floats partial, typename V::Floats scales) {
+  V::store(sum, V::fma(partial, scales, V::load(sum)));
 }
+
+// The depths of a panel that one step of prefetching brings in.
+template <Code kCode>
+inline constexpr Index kStepDepth = Prefetcher::kStepBytes / kDepthBytes<kCode>;
 
 // A family of tiles has kRows, kRowStep, panels(rows) and run<rows, panels>(product, row, panel, prefetcher). What is
 // left over after the last whole tile runs one panel at a time.

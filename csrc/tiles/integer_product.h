@@ -20,62 +20,97 @@ struct IntegerTiles {
   using Left = typename IntegerSumsOf<V, kBits, 1, 1>::Left;
 
   template <int kHeight, int kPanels>
-  [[gnu::noinline]] static void run(const QuantizedProduct& product, Index row, Index panel, Prefetcher& prefetcher) {
+  [[gnu::noinline]] static void run(const QuantizedProduct& product, Index row, Index panel, Prefetcher& ahead) {
+    constexpr Index kColumns = kPanels * kPanel;
     const QuantizedLayout& layout = *product.layout;
     const Index stride = product.sums.stride;
-    float* const partial = product.partial + row * stride + panel * kPanel;
-    Rows<const std::byte> left = {product.left.data + row * product.left.stride * kBytes<Left>,
-                                  product.left.stride * kBytes<Left>};
-    Rows<const std::byte> right = {
-        product.right + panel * layout.panel_bytes + layout.codes_at + product.begin * kDepthBytes<kCode>,
-        layout.panel_bytes};
-    Prefetcher ahead = prefetcher;
+    const Index corner = row * stride + panel * kPanel;
+    const Rows<float> partial = {product.partial + corner, stride};
+    const Index left_stride = product.left.stride * kBytes<Left>;
+    const std::byte* const left = product.left.data + row * left_stride;
+    const std::byte* const right = product.right + panel * layout.panel_bytes + layout.codes_at;
 
     for_each_piece(product, layout.depth, [&](const Piece& piece) CPU_OPS_INLINE_LAMBDA {
-      IntegerSumsOf<V, kBits, kHeight, kPanels> tile;
-      tile.load(partial, stride, piece.goes_on);
-      for (Index k = piece.begin; k < piece.end; k += kChunk) {
-        tile.add(left, right, ahead);
-        left.data += kChunk * kBytes<Left>;
-        right.data += kChunk * kDepthBytes<kCode>;
+      const Rows<const std::byte> x = {left + (piece.begin - product.begin) * kBytes<Left>, left_stride};
+      const Rows<const std::byte> codes = {right + piece.begin * kDepthBytes<kCode>, layout.panel_bytes};
+      if (kBits == 8 || piece.goes_on || !piece.is_last || product.left_zero_points) {
+        add_piece<kHeight, kPanels>(x, codes, piece, partial, ahead);
+        return settle(product, piece, row, kHeight, panel * kPanel, kColumns);
       }
-      tile.store(partial, stride);
-      settle<kHeight>(product, piece, row, panel * kPanel, (panel + kPanels) * kPanel);
+      // The same for a whole group, which for 4-bit codes is short, with no calls and no loops but the tile's.
+      IntegerSumsOf<V, kBits, kHeight, kPanels> tile;
+      tile.load(nullptr, 0, false);
+      add_rounds(tile, x, codes, piece.size(), ahead);
+      float sums[kHeight][kColumns];
+      tile.store(sums[0], kColumns);
+      Bits totals[kHeight];
+      CPU_OPS_UNROLL
+      for (int r = 0; r < kHeight; ++r) totals[r] = total_of(product, piece, row + r);
+      float* const out = product.sums.data + corner;
+      CPU_OPS_UNROLL
+      for (int n = 0; n < kColumns; n += V::kLanes) {
+        const Columns<V> columns(layout, piece, panel + n / kPanel, n % kPanel);
+        const auto zeros = bit_cast<Bits>(columns.zeros());
+        const auto scales = columns.scales();
+        CPU_OPS_UNROLL
+        for (int r = 0; r < kHeight; ++r)
+          fold<V>(out + r * stride + n, to_floats(read<Bits>(&sums[r][n]) - zeros * totals[r]), scales);
+      }
     });
-    prefetcher = ahead;
   }
 
  private:
-  // Takes the zero points out of a piece's sums, and folds them in if the group ends here.
-  template <int kHeight>
-  CPU_OPS_INLINE static void settle(const QuantizedProduct& product, const Piece& piece, Index row, Index begin,
-                                    Index end) {
-    using Bits = typename V::Bits;
-    const Index stride = product.sums.stride;
-    float* const partial = product.partial + row * stride;
-    float* const sums = product.sums.data + row * stride;
-    const std::int32_t* const left_zeros = piece.is_last ? product.left_zero_points : nullptr;
-    std::uint32_t totals[kHeight];
-    CPU_OPS_UNROLL
-    for (int r = 0; r < kHeight; ++r) {
-      const std::int32_t* const running = product.left_totals.data + (row + r) * product.left_totals.stride;
-      totals[r] = running[static_cast<std::size_t>(piece.end - product.begin) / kChunk] -
-                  running[static_cast<std::size_t>(piece.begin - product.begin) / kChunk];
+  using Bits = typename V::Bits;
+
+  CPU_OPS_INLINE static auto to_floats(Bits x) {
+    return __builtin_convertvector(bit_cast<typename V::Ints>(x), typename V::Floats);
+  }
+
+  template <class Sums>
+  CPU_OPS_INLINE static void add_rounds(Sums& tile, Rows<const std::byte> left, Rows<const std::byte> right,
+                                        Index depth, Prefetcher& prefetcher) {
+    Prefetcher ahead = prefetcher;
+    if (depth <= 0) __builtin_unreachable();
+    for (; depth > 0; depth -= Sums::kRound) {
+      tile.add(left, right, ahead);
+      left.data += Sums::kRound * kBytes<Left>;
+      right.data += Sums::kRound * kDepthBytes<kCode>;
     }
-    for (Index n = begin; n < end; n += V::kLanes) {
-      const Columns<V> columns(*product.layout, piece, n);
+    prefetcher = ahead;
+  }
+
+  // A function of its own, or its loop would be short of integer registers.
+  template <int kHeight, int kPanels>
+  [[gnu::noinline]] static void add_piece(Rows<const std::byte> left, Rows<const std::byte> right, const Piece& piece,
+                                          Rows<float> partial, Prefetcher& ahead) {
+    IntegerSumsOf<V, kBits, kHeight, kPanels> tile;
+    tile.load(partial.data, partial.stride, piece.goes_on);
+    add_rounds(tile, left, right, piece.size(), ahead);
+    tile.store(partial.data, partial.stride);
+  }
+
+  // A row's sum over a piece.
+  CPU_OPS_INLINE static Bits total_of(const QuantizedProduct& product, const Piece& piece, Index row) {
+    const auto at = [&](std::size_t depth) CPU_OPS_INLINE_LAMBDA {
+      return read<std::uint32_t>(product.left_totals.data + row * product.left_totals.stride + depth / kChunk) + Bits{};
+    };
+    return at(piece.end - product.begin) - at(piece.begin - product.begin);
+  }
+
+  // Takes the zero points out of a piece's partial sums, and folds them in if the group ends here.
+  [[gnu::noinline]] static void settle(const QuantizedProduct& product, Piece piece, Index row, Index rows,
+                                       Index column, Index width) {
+    for (Index n = column; n < column + width; n += V::kLanes) {
+      const Columns<V> columns(*product.layout, piece, n / kPanel, n % kPanel);
       const auto zeros = bit_cast<Bits>(columns.zeros());
-      const auto scales = columns.scales();
-      CPU_OPS_UNROLL
-      for (int r = 0; r < kHeight; ++r) {
-        Bits sum = read<Bits>(partial + r * stride + n) - zeros * totals[r];
-        if (left_zeros) [[unlikely]]
-          sum -= columns.sums() * static_cast<std::uint32_t>(left_zeros[row + r]);
+      for (Index r = row; r < row + rows; ++r) {
+        const Index at = r * product.sums.stride + n;
+        Bits sum = read<Bits>(product.partial + at) - zeros * total_of(product, piece, r);
         if (piece.is_last) {
-          fold<V>(sums + r * stride + n, __builtin_convertvector(bit_cast<typename V::Ints>(sum), typename V::Floats),
-                  scales, piece);
+          if (product.left_zero_points) sum -= columns.sums() * static_cast<std::uint32_t>(product.left_zero_points[r]);
+          fold<V>(product.sums.data + at, to_floats(sum), columns.scales());
         } else {
-          write(partial + r * stride + n, sum);
+          write(product.partial + at, sum);
         }
       }
     }
@@ -84,7 +119,7 @@ struct IntegerTiles {
 
 template <class V, Code kCode>
 void multiply_integers(const QuantizedProduct& product) {
-  TileRunner<IntegerTiles<V, kCode>>::multiply(product, (product.end - product.begin) / 8);
+  TileRunner<IntegerTiles<V, kCode>>::multiply(product, (product.end - product.begin) / kStepDepth<kCode>);
 }
 
 template <class V, class T>
@@ -124,16 +159,23 @@ void quantize(const Quantization& original) {
     const float factor = weight ? task.scaling.by_row[r] : 1;
     const Floats scale = V::broadcast(task.scales[r]);
     const auto zero = static_cast<float>(task.zero_points[r]);
+    const Floats low = V::broadcast(-128 - zero);
+    const Floats high = V::broadcast(127 - zero);
     *total = 0;
     for (Index chunk = 0; chunk < task.depth; chunk += kChunk, ++total) {
+      // Padding becomes the zero point, and meets weights that are zero.
+      const auto load = [&](const T* row, Index k) CPU_OPS_INLINE_LAMBDA {
+        if (chunk + kChunk <= task.depth) [[likely]]
+          return V::load(row + k);
+        return k < task.depth ? load_some<V>(row + k, task.depth - k) : Floats{};
+      };
       Floats sum = {};
-      for (Index k = chunk; k < chunk + kChunk; k += V::kLanes) {
-        // Padding becomes the zero point, and meets weights that are zero.
-        const Index count = task.depth - k;
-        Floats x = count > 0 ? load_some<V>(from + k, count) : Floats{};
-        if (weight && count > 0) x = x * load_some<V>(weight + k, count) * factor;
-        x = -V::max(-V::max(x / scale, V::broadcast(-128 - zero)), V::broadcast(zero - 127));
-        x = (x == x ? x : Floats{}) + kRounder + zero;
+      CPU_OPS_UNROLL
+      for (Index i = 0; i < kChunk; i += V::kLanes) {
+        const Index k = chunk + i;
+        Floats x = (weight ? load(from, k) * load(weight, k) * factor : load(from, k)) / scale;
+        x = x < high ? x : high;  // Which also rids it of NaN.
+        x = V::max(x, low) + kRounder + zero;
         sum += x - kRounder;
         if constexpr (sizeof(Left) == 2) {
           V::narrow(to + k, swap_middles(bit_cast<Bits>(x), std::make_integer_sequence<int, V::kLanes>()) & 0xffff);

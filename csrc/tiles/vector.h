@@ -113,7 +113,9 @@ struct Vector {
   }
 
   // One byte of each lane, moved to its top, over zeros.
-  CPU_OPS_INLINE static Ints byte_to_top(Bits x, int byte) { return bit_cast<Ints>(x << (24 - 8 * byte) & 0xff000000); }
+  CPU_OPS_INLINE static Ints byte_to_top(Bits x, int byte) {
+    return bit_cast<Ints>(byte == 0 ? x << 24 : x << (24 - 8 * byte) & 0xff000000);
+  }
 
   // Transposes.
 
@@ -189,7 +191,7 @@ struct Vector {
   // What is added to an 8-bit code to make it what dot_bytes takes.
   static constexpr int kInt8Offset = 128;
 
-  // If not, the ISA has dot_pairs and dot_short instead.
+  // If not, the ISA has dot_pairs and the three functions on shorts that Avx2 has.
   static constexpr bool kDotsBytes = true;
 
   CPU_OPS_INLINE static Bits load_word(const void* from) { return read<std::uint32_t>(from) + Bits{}; }

@@ -12,7 +12,8 @@ from torch._inductor import config
 from torch.distributed._functional_collectives import all_reduce
 
 import cpu_ops
-from tests.inductor.tools import DecoderLayer, fused
+from cpu_ops._samples import FORMATS, quantized_weight
+from tests.inductor.tools import DecoderLayer, fused, generated
 
 
 @pytest.fixture
@@ -179,6 +180,24 @@ stock: add mul""",
     )
 
 
+def test_quantised_weights_fuse_too_but_share_a_gate_only_with_their_own_kind():
+    x, norm = torch.randn(5, 128), torch.rand(128)
+    gate, up, other = (
+        cpu_ops.pack_quantized(**quantized_weight(128, 128, **FORMATS[name])) for name in ("W4A8", "W4A8", "W8A16")
+    )
+
+    def layer(x, up):
+        normed = F.rms_norm(x, (128,), norm, 1e-5)
+        return x + cpu_ops.linear(F.silu(cpu_ops.linear(normed, gate)) * cpu_ops.linear(normed, up), other)
+
+    assert (
+        fused(layer, x, up) == "linear + norm + silu + gate (packed 128, two weights)\nlinear + residual (packed 128)"
+    )
+    assert "gate" not in fused(layer, x, other)
+    torch._dynamo.reset()
+    assert generated(layer, x, up, cpp_wrapper=True).count("= cpu_ops_linear(") == 2
+
+
 def test_a_prepacked_decoder_layer():
     assert_expected_inline(
         fused(cpu_ops.prepack(DecoderLayer()), torch.randn(3, 7, 64)),
@@ -225,6 +244,13 @@ def test_attention_takes_a_mask_as_it_was_given(mask, kind):
         return F.scaled_dot_product_attention(query, *[key.repeat_interleave(3, 1)] * 2, mask, scale=0.3)
 
     assert fused(layer, query, key, mask) == f"attention (6/2 heads, mask torch.{kind})"
+
+
+def test_keys_and_values_may_have_a_symbol_each_for_their_length():
+    query, key, value = (torch.randn(1, 2, length, 8) for length in (1, 9, 9))
+    for tensor in (key, value):
+        torch._dynamo.maybe_mark_dynamic(tensor, 2)
+    assert fused(lambda *x: F.scaled_dot_product_attention(*x), query, key, value) == "attention (2/2 heads, mask None)"
 
 
 def test_heads_that_are_tiled_and_not_repeated_stay_expanded():

@@ -84,5 +84,6 @@ def test_generating_needs_no_compilation_for_each_length():
     expected = model.generate(prompt, **options)
     cpu_ops.prepack(model).forward = torch.compile(model.forward, backend="cpu_ops", dynamic=True)
     assert torch.equal(model.generate(prompt, **options), expected)
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        assert model.generate(prompt.repeat(1, 5), **options).shape == (1, 57)
+    with torch._dynamo.config.patch(error_on_recompile=True), torch.profiler.profile() as profile:
+        model.generate(prompt.repeat(1, 5), **options)
+    assert [event.name for event in profile.events()].count("cpu_ops::_attention_out") == 12

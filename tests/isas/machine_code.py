@@ -105,7 +105,7 @@ def hot_loops(target, path):
 
 def integer_loops(target, isa, path):
     """Each with the instruction that it should have."""
-    for name, loops in _loops_by_function(target, path, r".*IntegerTiles<.*?Code\)(\d)>::run<(\d+), (\d+)>"):
+    for name, loops in _loops_by_function(target, path, r".*IntegerTiles<.*?Code\)(\d)>::add_piece<(\d+), (\d+)>"):
         code, rows, panels = map(int, name.groups())
         instruction = "sdot " if isa == "neon_bf16" and rows == 1 else _INTEGER[isa][code]
         yield Loop(("int8", "int4")[code], rows, panels * 16, _shortest(loops, instruction)), instruction
@@ -136,7 +136,9 @@ def integer_loop_faults(target, isa, path):
         tile = f"{loop.dtype} {loop.rows}x{loop.columns}"
         if not loop.code:
             yield f"{tile} has no loop of `{instruction}`"
-        if spills := loop.matching(_SPILL[target.architecture]):
+        # ShortSums keeps its int32 sums in memory, and stores each once for a chunk.
+        meant = loop.rows * loop.columns // _FLOAT32[isa][1] if "maddubs" in instruction else 0
+        if len(spills := loop.matching(_SPILL[target.architecture])) > meant * (1 + bool(loop.matching("rsp"))):
             yield f"{tile} spills: {'; '.join(spills[:3])}"
 
 

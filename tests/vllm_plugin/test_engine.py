@@ -60,8 +60,8 @@ def test_granite_is_fused(tmp_path):
 
 
 def test_what_we_cannot_serve_is_refused_at_start_up(tmp_path):
-    result = run_engine(granite(), tmp_path, kv_cache_dtype="fp8", enforce_eager=True)
-    assert "--kv-cache-dtype is fp8, but cpu-ops takes auto" in result.log
+    result = run_engine(granite(), tmp_path, kv_cache_dtype="fp8_inc", enforce_eager=True)
+    assert "--kv-cache-dtype is fp8_inc, but cpu-ops takes auto" in result.log
 
 
 def test_a_mixture_of_experts_is_refused_at_start_up(tmp_path):

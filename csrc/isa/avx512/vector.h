@@ -93,14 +93,26 @@ struct Avx512 : Vector<Avx512, 16> {
 
   CPU_OPS_INLINE static Floats dot_pairs(Floats sum, Bits left, Bits right) {
     Bits products;
-    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(left), "v"(right));
+    asm volatile("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(left), "v"(right));
+    asm volatile("vpaddd %2, %1, %0" : "=v"(sum) : "v"(sum), "v"(products));
     return sum;
   }
 
-  CPU_OPS_INLINE static Floats dot_short(Floats sum, Bits left, Bits right) {
-    Bits products;
-    asm volatile("vpmaddubsw %2, %3, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(left), "v"(right));
+  CPU_OPS_INLINE static Floats dot_shorts(Floats sum, Bits left, Bits right) {
+    asm volatile("vpaddw %2, %1, %0" : "=v"(sum) : "v"(sum), "v"(start_shorts(left, right)));
     return sum;
+  }
+
+  CPU_OPS_INLINE static Floats start_shorts(Bits left, Bits right) {
+    Floats sum;
+    asm volatile("vpmaddubsw %1, %2, %0" : "=v"(sum) : "v"(left), "v"(right));
+    return sum;
+  }
+
+  // Adds the two int16 of each lane to a sum that stays in memory.
+  CPU_OPS_INLINE static void add_shorts(Floats& sum, Floats shorts) {
+    static constexpr Bits kOnes = 0x00010001 + Bits{};
+    asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %0, %1, %1\n\tvmovups %1, %0" : "+m"(sum), "+v"(shorts) : "m"(kOnes));
   }
 
  protected:

@@ -76,27 +76,24 @@ struct BfmmlaSums : PairedSums<kRows, kPanels> {
 template <int kBits, int kRows, int kPanels>
 struct SmmlaSums : PairedSums<kRows, kPanels> {
   using Left = std::int8_t;
+  static constexpr int kRound = 8;
 
   CPU_OPS_INLINE void add(Rows<const std::byte> left, Rows<const std::byte> right, Prefetcher& ahead) {
-    CPU_OPS_ROLLED
-    for (int k = 0; k < kChunk; k += 8, left.data += 8, right.data += kBits * kPanel) {
-      CPU_OPS_UNROLL
-      for (int p = 0; p < kPanels; ++p) ahead.step();
-      add_outer_product(
-          this->sums,
-          [=](int pair) CPU_OPS_INLINE_LAMBDA { return SmmlaSums::load_pair(left.data, left.stride, pair); },
-          [=](int v) CPU_OPS_INLINE_LAMBDA {
-            const std::byte* const codes = right.data + v / (kPanel / 2) * right.stride;
-            const int column = v % (kPanel / 2) / 2 * 4;
-            const Line first = load_quad<Line, kBits>(codes, column, 0);
-            const Line second = load_quad<Line, kBits>(codes, column, 1);
-            return v % 2 == 0 ? zip<4, false>(first, second) : zip<4, true>(first, second);
-          },
-          [](auto sum, uint8x16_t rows, Line columns) CPU_OPS_INLINE_LAMBDA {
-            asm volatile("smmla %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(rows), "w"(columns));
-            return sum;
-          });
-    }
+    CPU_OPS_UNROLL
+    for (int step = 0; step < ceil_div(kPanels * kBits, 8); ++step) ahead.step();
+    add_outer_product(
+        this->sums, [=](int pair) CPU_OPS_INLINE_LAMBDA { return SmmlaSums::load_pair(left.data, left.stride, pair); },
+        [=](int v) CPU_OPS_INLINE_LAMBDA {
+          const std::byte* const codes = right.data + v / (kPanel / 2) * right.stride;
+          const int column = v % (kPanel / 2) / 2 * 4;
+          const Line first = load_quad<Line, kBits>(codes, column, 0);
+          const Line second = load_quad<Line, kBits>(codes, column, 1);
+          return v % 2 == 0 ? zip<4, false>(first, second) : zip<4, true>(first, second);
+        },
+        [](auto sum, uint8x16_t rows, Line columns) CPU_OPS_INLINE_LAMBDA {
+          asm volatile("smmla %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(rows), "w"(columns));
+          return sum;
+        });
   }
 };
 

@@ -102,22 +102,20 @@ struct MmaSums : Accumulators<kRows, kPanels> {
 template <int kBits, int kRows, int kPanels>
 struct IntegerMmaSums : Accumulators<kRows, kPanels> {
   using Left = std::int8_t;
+  static constexpr int kRound = 16;
   using Bytes = __vector unsigned char;
 
   CPU_OPS_INLINE void add(Rows<const std::byte> left, Rows<const std::byte> right, Prefetcher& ahead) {
     CPU_OPS_UNROLL
-    for (int k = 0; k < kChunk; k += 16, left.data += 16, right.data += 2 * kBits * kPanel) {
-      CPU_OPS_UNROLL
-      for (int step = 0; step < 2 * kPanels; ++step) ahead.step();
-      this->template add_lanes<4>(
-          left,
-          [=](int lane, int v) CPU_OPS_INLINE_LAMBDA {
-            return load_quad<Line, kBits>(right.data + v / 4 * right.stride + lane / 2 * kBits * kPanel, v % 4 * 4,
-                                          lane % 2);
-          },
-          [](__vector_quad* sum, Bytes rows, Bytes columns)
-              CPU_OPS_INLINE_LAMBDA { __builtin_mma_xvi8ger4pp(sum, rows, columns); });
-    }
+    for (int step = 0; step < kPanels * kBits / 4; ++step) ahead.step();
+    this->template add_lanes<4>(
+        left,
+        [=](int lane, int v) CPU_OPS_INLINE_LAMBDA {
+          return load_quad<Line, kBits>(right.data + v / 4 * right.stride + lane / 2 * kBits * kPanel, v % 4 * 4,
+                                        lane % 2);
+        },
+        [](__vector_quad* sum, Bytes rows, Bytes columns)
+            CPU_OPS_INLINE_LAMBDA { __builtin_mma_xvi8ger4pp(sum, rows, columns); });
   }
 };
 

@@ -1,0 +1,116 @@
+"""GPTQ, AWQ and FP8 checkpoints of a small random model, packed by vLLM's own utilities, and the float8 cache."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from cpu_ops import _reference
+from cpu_ops._samples import quantized_weight
+from tests.vllm_plugin.engine import HEADS, SHAPE, assert_logprobs_match, logprob_errors, run_engine
+
+
+def gptq(weight):
+    from vllm.model_executor.layers.quantization.utils.quant_utils import gptq_pack, pack_cols
+
+    (columns, depth), scales = weight["values"].shape, weight["scales"].T
+    return {
+        "qweight": gptq_pack(weight["values"].T.int() + 8, 4, depth, columns),
+        "qzeros": pack_cols(torch.full(scales.shape, 7), 4, *scales.shape),
+        "scales": scales,
+        "g_idx": torch.arange(depth, dtype=torch.int32) // 128,
+    }
+
+
+def awq(weight):
+    from vllm.model_executor.layers.quantization.utils.quant_utils import awq_pack
+
+    values, zeros = (weight[name].T.int() + 8 for name in ("values", "zero_points"))
+    return {
+        "qweight": awq_pack(values, 4, *values.shape),
+        "qzeros": awq_pack(zeros, 4, *zeros.shape),
+        "scales": weight["scales"].T,
+    }
+
+
+INT4, FP8 = {"bits": 4, "block": (1, 128)}, {"bits": 8, "float8": True}
+CHECKPOINTS = {
+    "gptq": (INT4, gptq, {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}),
+    "awq": (
+        INT4 | {"zero_points": True},
+        awq,
+        {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True},
+    ),
+    "fp8 by block": (
+        FP8 | {"block": (128, 128)},
+        lambda weight: {"weight": weight["values"], "weight_scale_inv": weight["scales"]},
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    ),
+    "fp8 by tensor": (
+        FP8 | {"block": (512, 512)},
+        lambda weight: {"weight": weight["values"], "weight_scale": weight["scales"][0, 0]},
+        {"quant_method": "fp8", "activation_scheme": "dynamic"},
+    ),
+}
+
+
+def write(name, folder, **changes):
+    """Returns the dequantised model."""
+    options, tensors_of, quantization = CHECKPOINTS[name]
+    config = transformers.GraniteConfig(
+        **SHAPE | {"hidden_size": 256, "intermediate_size": 384}, **HEADS, attention_multiplier=0.1
+    )
+    model = transformers.GraniteForCausalLM(config).eval()
+    state = model.state_dict()
+    for path, layer in model.named_modules():
+        if path.endswith("_proj"):
+            weight = quantized_weight(*layer.weight.shape, scale_dtype=torch.float32, **options)
+            weight["scales"] /= 2
+            layer.weight.data = _reference.dequantize(
+                *(weight[key] for key in ("values", "scales", "zero_points", "block"))
+            ).float()
+            del state[f"{path}.weight"]
+            state |= {f"{path}.{key}": tensor.contiguous() for key, tensor in tensors_of(weight).items()}
+    save_file(state, folder / "model.safetensors")
+    config.architectures, config.quantization_config = ["GraniteForCausalLM"], quantization | changes
+    config.save_pretrained(folder)
+    del config.quantization_config
+    return model
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_it_is_served_compiled_and_fused(name, tmp_path):
+    model = write(name, tmp_path)
+    result = run_engine(None, tmp_path, dtype="float16")
+    assert_logprobs_match(model, result, 0.03)
+    assert "9 linear layers" in result.log
+    assert result.plain_weights == 0
+    assert result.graph.count("linear + norm + silu + gate (packed 768)") == 2
+    assert result.graph.count("linear + residual (packed 256)") == 4
+
+
+def test_a_scheme_that_nothing_serves_is_refused_at_load_by_name(tmp_path):
+    write("awq", tmp_path, group_size=16)
+    assert (
+        "cpu-ops takes groups that are multiples of 32, but these are of 16"
+        in run_engine(None, tmp_path, dtype="float16").log
+    )
+
+
+def test_a_float8_cache_with_the_checkpoints_scales(tmp_path):
+    """The scales are such that keys and values would lose all of their bits with none."""
+    from safetensors.torch import load_file
+
+    model = write("fp8 by tensor", tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    for i in range(2):
+        prefix = f"model.layers.{i}.self_attn"
+        for small, large in (("k", "q"), ("v", "o")):
+            state[f"{prefix}.{small}_proj.weight_scale"] /= 4096
+            state[f"{prefix}.{large}_proj.weight_scale"] *= 4096
+            state[f"{prefix}.{small}_scale"] = torch.tensor(0.02 / 4096)
+    save_file(state, tmp_path / "scaled.safetensors")
+    (tmp_path / "scaled.safetensors").replace(tmp_path / "model.safetensors")
+    errors = logprob_errors(model, run_engine(None, tmp_path, dtype="bfloat16", kv_cache_dtype="fp8"))
+    print(errors)
+    assert errors.mean() <= 0.1

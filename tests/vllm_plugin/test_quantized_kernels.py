@@ -1,0 +1,65 @@
+"""Which kernel a quantised layer ends up on, with vLLM's own parameters and zentorch kernels."""
+
+import subprocess
+import sys
+
+import pytest
+
+import cpu_ops
+
+SCRIPT = """
+import os, types, torch
+from unittest import mock
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearLayerConfig
+from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import Int8ScaledMMLinearLayerConfig as Int8
+from vllm.scalar_type import scalar_types
+import cpu_ops, zentorch
+from cpu_ops import _providers
+from cpu_ops._samples import quantized_weight
+from cpu_ops._vllm_plugin import quantized, zen
+
+torch.set_default_dtype(torch.bfloat16)
+weight, x = quantized_weight(64, 256, bits=4, block=(1, 128)), torch.randn(3, 256)
+
+def load():
+    layer = torch.nn.Module()
+    for name, tensor in (("codes", pack_to_int32(weight["values"], 4)), ("scales", weight["scales"])):
+        setattr(layer, name, torch.nn.Parameter(tensor.clone(), requires_grad=False))
+        vars(getattr(layer, name)).update(output_dim=0, input_dim=1, packed_dim=1)
+    config = MPLinearLayerConfig((256, 64), (256, 64), scalar_types.uint4b8, torch.bfloat16, 128, False)
+    kernel = quantized.MixedPrecisionKernel(config, "codes", "scales")
+    kernel.process_weights_after_loading(layer)
+    out = kernel.apply_weights(layer, x)
+    kinds = [kind for kind in ("float", "int8") if torch.equal(out, cpu_ops.linear(x, cpu_ops.pack_quantized(**weight, activations=kind)))]
+    return "zentorch" if kernel._zentorch else kinds
+
+def int8(**config):
+    ours = quantized.Int8Kernel(Int8(is_channelwise=True, input_symmetric=True, **config), ["w"] * 5)
+    return type(zen.int8_kernel(ours)).__name__
+
+with mock.patch.object(_providers, "for_packing", return_value="native"):
+    print("elsewhere", load(), int8(is_static_input_scheme=False))
+    with mock.patch.dict(os.environ, VLLM_CPU_INT4_W4A8="1"):
+        print("asked", load())
+with mock.patch.object(_providers, "for_packing", return_value="zentorch"):
+    print("offered", int8(is_static_input_scheme=False), int8(is_static_input_scheme=True))
+    print("checked", load() == ("zentorch" if torch.ops.zentorch.zentorch_is_bf16_supported() else ["float"]))
+    zen._failed.clear()
+    exact = types.SimpleNamespace(default=lambda x, *_: cpu_ops.linear(x, cpu_ops.pack_quantized(**weight)))
+    with mock.patch.object(torch.ops.zentorch, "zentorch_woq_linear", exact):
+        print("working", load())
+"""
+
+
+@pytest.mark.skipif("avx2" not in cpu_ops.available_isas(), reason="zentorch needs AVX2")
+def test_zentorch_gets_only_what_it_takes_and_gets_right_and_int8_inputs_only_if_asked():
+    """Without AVX-512, the real W4A16 op gives NaN, and a working one has to be faked."""
+    result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
+    assert [line for line in result.stdout.splitlines() if line[:1].islower()] == [
+        "elsewhere ['float'] NoneType",
+        "asked ['int8']",
+        "offered ZentorchInt8ScaledMMLinearKernel NoneType",
+        "checked True",
+        "working zentorch",
+    ], result.stderr
