@@ -6,8 +6,9 @@ ARCH ?= aarch64 ppc64le
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/uv pip install --python .venv/bin/python --compile-bytecode
+PYTEST := OMP_WAIT_POLICY=passive .venv/bin/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install serve test test-isas test-foreign test-compilers lint
+.PHONY: install serve test test-all test-isas test-foreign test-compilers lint
 
 install: .venv/.installed
 
@@ -16,7 +17,10 @@ serve: install
 		.venv/bin/vllm serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(ARGS)
 
 test: install
-	OMP_WAIT_POLICY=passive .venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: install
+	$(PYTEST) $(ARGS)
 
 test-isas: .venv/.dependencies
 	.venv/bin/python -m tests.isas $(ARGS)

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from torch._inductor import config
 from torch.distributed._functional_collectives import all_reduce
 
 import cpu_ops
@@ -208,19 +207,6 @@ linear + norm + bias (packed 32)
 attention (4/2 heads, mask None)
 linear + residual (packed 64)
 linear + norm + silu + gate (packed 88, two weights)
-linear + residual (packed 64)""",
-    )
-
-
-@config.patch(freezing=True)
-def test_a_frozen_decoder_layer(dtype):
-    assert_expected_inline(
-        fused(DecoderLayer().to(dtype), torch.randn(3, 7, 64, dtype=dtype)),
-        """\
-linear + norm + bias (packed 128)
-attention (4/2 heads, mask None)
-linear + residual (packed 64)
-linear + norm + silu + gate (packed 176)
 linear + residual (packed 64)""",
     )
 

@@ -12,7 +12,12 @@ import sys
 
 from tests.isas.targets import ROOT, TARGETS, build, output
 
-TESTS = ["tests/ops", "tests/vllm_plugin/test_runner_ops.py", "tests/vllm_plugin/test_stock_ops.py"]
+TESTS = [
+    "tests/ops",
+    "tests/inductor/test_any_cpu.py",
+    "tests/vllm_plugin/test_runner_ops.py",
+    "tests/vllm_plugin/test_stock_ops.py",
+]
 
 
 def run(python, target, pytest_arguments):

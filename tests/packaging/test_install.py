@@ -29,7 +29,7 @@ def test_one_wheel_serves_every_python_and_holds_only_the_package(wheel):
     assert "-py3-none-" in wheel.name
     names = zipfile.ZipFile(wheel).namelist()
     assert "cpu_ops/libcpu_ops.so" in names
-    assert all(name.startswith(("cpu_ops/", "cpu_ops-")) for name in names)
+    assert all(name.startswith(("cpu_ops/", "inductor_lowerings/", "cpu_ops-")) for name in names)
 
 
 def test_the_wheel_runs_on_the_oldest_torch_without_vllm(wheel, tmp_path):
@@ -42,6 +42,8 @@ def test_the_wheel_runs_on_the_oldest_torch_without_vllm(wheel, tmp_path):
     info = run(environment / "bin/cpu-ops", "info", cwd=tmp_path)
     assert "torch 2.13.0" in info
     assert "vLLM is not installed" in info
+    script = "import torch; x = torch.ones(3, 3); print(torch.compile(torch.mm, backend='cpu_ops')(x, x).sum().item())"
+    assert run(environment / "bin/python", "-c", script, cwd=tmp_path) == "27.0\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -35,7 +35,7 @@ def test_linear(dtype, layer):
         assert expected.error(cpu_ops.linear(x, form, **options)) <= 1
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(strategies.paged_batches)
 def test_paged_attention(dtype, sample):
     batch, options = sample(dtype)

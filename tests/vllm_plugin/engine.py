@@ -54,12 +54,20 @@ def assert_logprobs_match(model, result, tolerance):
 
 def _main(folder, prompts, options):
     import vllm
+    from torch._inductor.custom_graph_pass import CustomGraphPass
 
     from tests.inductor.tools import describe
 
-    graphs = []
-    # A pass with no uuid also keeps the graph from coming out of the cache.
-    passes = {"inductor_compile_config": {"post_grad_custom_pre_pass": lambda graph: graphs.append(describe(graph))}}
+    graphs, key = [], os.urandom(8).hex()
+
+    class Describe(CustomGraphPass):
+        def __call__(self, graph):
+            graphs.append(describe(graph))
+
+        def uuid(self):
+            return key  # Which keeps the graph from coming out of the cache.
+
+    passes = {"inductor_compile_config": {"post_grad_custom_pre_pass": Describe()}}
     llm = vllm.LLM(folder, skip_tokenizer_init=True, compilation_config=passes, **json.loads(options))
     sampling = vllm.SamplingParams(temperature=0, max_tokens=STEPS, logprobs=0, ignore_eos=True, detokenize=False)
     outputs = [x.outputs[0] for x in llm.generate([{"prompt_token_ids": p} for p in json.loads(prompts)], sampling)]

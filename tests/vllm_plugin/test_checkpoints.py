@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from cpu_ops import _reference
 from cpu_ops._samples import quantized_weight
@@ -78,17 +78,20 @@ def write(name, folder, **changes):
     return model
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "awq" else pytest.mark.slow) for name in CHECKPOINTS]
+)
 def test_it_is_served_compiled_and_fused(name, tmp_path):
     model = write(name, tmp_path)
     result = run_engine(None, tmp_path, dtype="float16")
     assert_logprobs_match(model, result, 0.03)
     assert "9 linear layers" in result.log
-    assert result.plain_weights == 0
+    assert result.plain_weights == model.get_input_embeddings().weight.numel()
     assert result.graph.count("linear + norm + silu + gate (packed 768)") == 2
     assert result.graph.count("linear + residual (packed 256)") == 4
 
 
+@pytest.mark.slow
 def test_a_scheme_that_nothing_serves_is_refused_at_load_by_name(tmp_path):
     write("awq", tmp_path, group_size=16)
     assert (
@@ -99,8 +102,6 @@ def test_a_scheme_that_nothing_serves_is_refused_at_load_by_name(tmp_path):
 
 def test_a_float8_cache_with_the_checkpoints_scales(tmp_path):
     """The scales are such that keys and values would lose all of their bits with none."""
-    from safetensors.torch import load_file
-
     model = write("fp8 by tensor", tmp_path)
     state = load_file(tmp_path / "model.safetensors")
     for i in range(2):
@@ -112,5 +113,4 @@ def test_a_float8_cache_with_the_checkpoints_scales(tmp_path):
     save_file(state, tmp_path / "scaled.safetensors")
     (tmp_path / "scaled.safetensors").replace(tmp_path / "model.safetensors")
     errors = logprob_errors(model, run_engine(None, tmp_path, dtype="bfloat16", kv_cache_dtype="fp8"))
-    print(errors)
     assert errors.mean() <= 0.1

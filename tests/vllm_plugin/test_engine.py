@@ -45,25 +45,80 @@ def compiled_graph(model, folder):
 
 def test_llama_is_fused_through_the_transformers_back_end(tmp_path):
     graph = compiled_graph(transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE, **HEADS)), tmp_path)
-    assert_expected_inline(graph, """""")
+    assert_expected_inline(
+        graph,
+        """\
+stock: embedding
+linear + norm (packed 192)
+stock: add auto_functionalized cat clone cos mul neg sin split_with_sizes
+paged_attention
+linear + residual (packed 96)
+linear + norm + silu + gate (packed 272)
+linear + residual (packed 96)
+linear + norm (packed 192)
+stock: add auto_functionalized cat mul neg split_with_sizes
+paged_attention
+linear + residual (packed 96)
+linear + norm + silu + gate (packed 272)
+linear + residual (packed 96)
+stock: add copy_ mean mul pow rsqrt""",
+    )
 
 
+@pytest.mark.slow
 def test_qwen3_is_fused(tmp_path):
     graph = compiled_graph(
         transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SHAPE, **HEADS, head_dim=24)), tmp_path
     )
-    assert_expected_inline(graph, """""")
+    assert_expected_inline(
+        graph,
+        """\
+stock: embedding
+linear + norm (packed 192)
+stock: add auto_functionalized cat index mean mul pow rsqrt split_with_sizes sub
+paged_attention
+linear + residual (packed 96)
+linear + norm + silu + gate (packed 272)
+linear + residual (packed 96)
+linear + norm (packed 192)
+stock: add auto_functionalized cat index mean mul pow rsqrt split_with_sizes sub
+paged_attention
+linear + residual (packed 96)
+linear + norm + silu + gate (packed 272)
+linear + residual (packed 96)
+stock: add copy_ mean mul pow rsqrt""",
+    )
 
 
 def test_granite_is_fused(tmp_path):
-    assert_expected_inline(compiled_graph(granite(), tmp_path), """""")
+    assert_expected_inline(
+        compiled_graph(granite(), tmp_path),
+        """\
+stock: convert_element_type
+_unpack_rows
+linear + norm (packed 192)
+stock: add auto_functionalized cat index mul split_with_sizes sub
+paged_attention
+linear + scale + residual (packed 96)
+linear + norm + silu + gate (packed 272)
+linear + scale + residual (packed 96)
+linear + norm (packed 192)
+stock: add auto_functionalized cat index mul split_with_sizes sub
+paged_attention
+linear + scale + residual (packed 96)
+linear + norm + silu + gate (packed 272)
+linear + scale + residual (packed 96)
+stock: add copy_ mean mul pow rsqrt""",
+    )
 
 
+@pytest.mark.slow
 def test_what_we_cannot_serve_is_refused_at_start_up(tmp_path):
     result = run_engine(granite(), tmp_path, kv_cache_dtype="fp8_inc", enforce_eager=True)
     assert "--kv-cache-dtype is fp8_inc, but cpu-ops takes auto" in result.log
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_is_refused_at_start_up(tmp_path):
     result = run_engine(transformers.MixtralForCausalLM(transformers.MixtralConfig(**SHAPE, **HEADS)), tmp_path)
     assert "cpu-ops does not serve mixtures of experts" in result.log

@@ -31,7 +31,8 @@ def load():
     kernel = quantized.MixedPrecisionKernel(config, "codes", "scales")
     kernel.process_weights_after_loading(layer)
     out = kernel.apply_weights(layer, x)
-    kinds = [kind for kind in ("float", "int8") if torch.equal(out, cpu_ops.linear(x, cpu_ops.pack_quantized(**weight, activations=kind)))]
+    ours = {kind: cpu_ops.pack_quantized(**weight, activations=kind) for kind in ("float", "int8")}
+    kinds = [kind for kind in ours if torch.equal(out, cpu_ops.linear(x, ours[kind]))]
     return "zentorch" if kernel._zentorch else kinds
 
 def int8(**config):

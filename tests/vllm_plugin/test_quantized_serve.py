@@ -4,10 +4,12 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.quantize import formats, quantize
 from benchmarks.server import serve
+from cpu_ops._reference import round_inputs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,7 +24,23 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_logprobs_match_transformers_on_the_same_checkpoint(folder):
+def dequantized(folder, dtype):
+    """In Transformers, with inputs rounded where the checkpoint asks for int8."""
+    model = AutoModelForCausalLM.from_pretrained(folder / "dequantized", dtype=dtype)
+    state = load_file(folder / "model.safetensors")
+    for i, (_, inputs) in enumerate(formats(0).values()):
+        for name, layer in model.model.layers[i].named_modules(prefix=f"model.layers.{i}"):
+            if name.endswith("_proj") and inputs and inputs["type"] == "int":
+                fixed = (state.get(f"{name}.input_{key}") for key in ("scale", "zero_point"))
+                rounding = (
+                    "int8" if inputs.get("symmetric", True) else "int8_asymmetric",
+                    *(x if x is None else x.item() for x in fixed),
+                )
+                layer.register_forward_pre_hook(lambda _, x, how=rounding: round_inputs(x[0], *how).to(dtype))
+    return model
+
+
+def test_logprobs_are_as_close_to_the_dequantised_model_as_its_own_in_bfloat16(folder):
     prompt = AutoTokenizer.from_pretrained(MODEL).encode(json.__doc__)[:150]
     with serve(str(folder), [], folder / "log") as server:
         options = {"temperature": 0, "logprobs": 0, "echo": True, "return_token_ids": True, "ignore_eos": True}
@@ -31,13 +49,12 @@ def test_logprobs_match_transformers_on_the_same_checkpoint(folder):
     tokens = torch.tensor([prompt + choice["token_ids"]])
 
     @torch.inference_mode()
-    def logprobs(path, dtype):
-        logits = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)(tokens).logits[0, :-1].float()
+    def logprobs(dtype):
+        logits = dequantized(folder, dtype)(tokens).logits[0, :-1].float()
         return logits.log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0]
 
-    exact = logprobs(folder / "dequantized", torch.float32)
+    exact = logprobs(torch.float32)
     ours = (torch.tensor(choice["logprobs"]["token_logprobs"][1:]) - exact).abs().mean()
-    # Transformers rounds the inputs too, where the checkpoint asks for it.
-    theirs = (logprobs(folder, torch.bfloat16) - exact).abs().mean()
+    theirs = (logprobs(torch.bfloat16) - exact).abs().mean()
     print(ours, theirs)
     assert ours <= 1.25 * theirs
