@@ -70,14 +70,9 @@ def _quantize_here(model_name: str, folder: Path, names: list[str], group: int) 
         targets = [rf"re:.*layers\.({layers})\..*_proj$"] if len(names) > 1 else ["Linear"]
         groups[name] = {"targets": targets, "weights": weights, "input_activations": inputs}
     text = tokenizer((_ROOT / "README.md").read_text(), return_tensors="pt", max_length=128, truncation=True)
-    is_static = any(
-        group["input_activations"] and not group["input_activations"].get("dynamic") for group in groups.values()
-    )  # type: ignore[union-attr, attr-defined]
-    data = (
-        {"dataset": torch.utils.data.DataLoader([dict(text)], batch_size=None), "pipeline": "basic"}
-        if is_static
-        else {}
-    )  # type: ignore[arg-type]
+    sample: Any = [dict(text)]
+    is_static = any((inputs := formats(group)[name][1]) and not inputs.get("dynamic") for name in names)
+    data = {"dataset": torch.utils.data.DataLoader(sample, batch_size=None), "pipeline": "basic"} if is_static else {}
     oneshot(model=model, recipe=QuantizationModifier(config_groups=groups, ignore=["lm_head"]), **data)
 
     for name, layer in model.named_modules():

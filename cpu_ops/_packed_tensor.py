@@ -104,7 +104,7 @@ class PackedTensor(Tensor):
             raise ValueError(f"this weight was packed for {self._provider}, but the provider is now {weight._provider}")
         self._data.set_(weight._data)  # type: ignore[call-overload]
 
-    @property  # type: ignore[misc]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 

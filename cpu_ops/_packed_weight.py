@@ -76,9 +76,8 @@ class PackedWeight:
             weight = pack_weight(state["weight"])
         elif state["format"] == _QUANTIZED_FORMAT:
             values = state["values"].view(torch.float8_e4m3fn if state["float8"] else torch.int8)
-            weight = pack_codes(
-                Codes(values, state["scales"], state["zero_points"]), Scheme(*map(state.get, Scheme._fields))
-            )  # type: ignore[arg-type]
+            scheme = Scheme(*(state[name] for name in Scheme._fields))
+            weight = pack_codes(Codes(values, state["scales"], state["zero_points"]), scheme)
         else:
             raise ValueError(
                 f"this PackedWeight was saved in format {state['format']}, "

@@ -24,7 +24,7 @@ class PagedBatch:
         block_size: int = 16,
         float8: torch.dtype | None = None,
     ) -> None:
-        self.scales = {} if float8 is None else {"k_scale": 0.03, "v_scale": 0.05}
+        self.scales: dict[str, Any] = {} if float8 is None else {"k_scale": 0.03, "v_scale": 0.05}
         self.queries = [torch.randn(queries, heads, head_size, dtype=dtype) for queries, _ in lengths]
         self.keys = [torch.randn(context, kv_heads, head_size, dtype=dtype) for _, context in lengths]
         self.values = [torch.randn_like(key) for key in self.keys]

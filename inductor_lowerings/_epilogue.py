@@ -64,7 +64,9 @@ def _bias(node: Node, linear: Linear) -> Node | None:
 
 
 def _activation(node: Node, linear: Linear) -> Node | None:
-    activation, last = find_activation(node) if linear.ends_before_activation else (0, None)
+    if not linear.ends_before_activation:
+        return None
+    activation, last = find_activation(node)
     return linear.but(activation=activation).replace(last) if activation else None
 
 

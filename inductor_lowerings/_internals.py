@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass as GraphPass
@@ -53,7 +54,7 @@ def needs_gradients(graph: fx.Graph) -> bool:
 
 @contextlib.contextmanager
 def fake_mode() -> Iterator[None]:
-    with V.fake_mode, torch._dispatch.python.enable_python_dispatcher():
+    with V.fake_mode, enable_python_dispatcher():
         yield
 
 

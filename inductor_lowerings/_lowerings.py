@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._inductor import ir, lowering
+from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
 from cpu_ops._library import ops
@@ -98,7 +99,7 @@ def _layout(node: Any) -> Any:
     result = node.meta.get("val")
     if not node.target._schema.returns:
         return ir.NoneLayout(device=torch.device("cpu"))
-    sizes = ir.convert_shape_to_inductor(result.shape)
+    sizes = convert_shape_to_inductor(result.shape)
     order = list(reversed(range(result.dim())))
     user = only_user(node)
     if node.target is ops.attention.default and is_call(user, aten.permute.default) and user.args[1] == [0, 2, 1, 3]:

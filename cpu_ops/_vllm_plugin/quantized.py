@@ -92,7 +92,8 @@ class MixedPrecisionKernel(_Kernel, MPLinearKernel):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         activations = self._activations(getattr(layer, "scheme", None))
-        arguments = checkpoints.mixed_precision(*self._get_weight_params(layer), self.config)
+        values, scales, zero_points = self._get_weight_params(layer)
+        arguments = checkpoints.mixed_precision(values, scales, zero_points, self.config)
         weight = cpu_ops.pack_quantized(**arguments, activations=activations)
         names = [self.w_q_name, self.w_s_name, self.w_zp_name]
         self._keep(layer, weight, names, zen.int4_kernel(self, layer, activations))
@@ -123,7 +124,7 @@ class Float8Kernel(_Kernel, ScaledMMLinearKernel):
     def process_weights_after_loading(self, layer: Any) -> None:
         values, scales = (parameter.data for parameter in self._get_layer_params(layer))
         if block := layer.weight_block_size:
-            weight = cpu_ops.pack_quantized(values, scales.float(), bits=8, block=tuple(block))  # type: ignore[arg-type]
+            weight = cpu_ops.pack_quantized(values, scales.float(), bits=8, block=tuple(block))
         else:  # vLLM has transposed these.
             weight = cpu_ops.pack_quantized(
                 values.T, checkpoints.scale_of_each_row(scales, layer.logical_widths), bits=8
