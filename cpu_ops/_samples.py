@@ -53,7 +53,8 @@ class PagedBatch:
         return self.query, self.cache, self.block_table, self.query_start_loc, self.seq_lens
 
     def run(self, **options: Any) -> Tensor:
-        return paged_attention(*self.arguments(), **self.scales, **options)
+        options |= self.scales
+        return paged_attention(*self.arguments(), **options)
 
     def expected(self, **options: Any) -> _reference.Expected:
         keys, values = self._stored(self.keys, "k_scale"), self._stored(self.values, "v_scale")
