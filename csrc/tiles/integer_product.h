@@ -33,7 +33,7 @@ struct IntegerTiles {
     for_each_piece(product, layout.depth, [&](const Piece& piece) CPU_OPS_INLINE_LAMBDA {
       const Rows<const std::byte> x = {left + (piece.begin - product.begin) * kBytes<Left>, left_stride};
       const Rows<const std::byte> codes = {right + piece.begin * kDepthBytes<kCode>, layout.panel_bytes};
-      if (kBits == 8 || piece.goes_on || !piece.is_last || product.left_zero_points) {
+      if (!kIsInline || piece.goes_on || !piece.is_last || product.left_zero_points) {
         add_piece<kHeight, kPanels>(x, codes, piece, partial, ahead);
         return settle(product, piece, row, kHeight, panel * kPanel, kColumns);
       }
@@ -61,6 +61,9 @@ struct IntegerTiles {
 
  private:
   using Bits = typename V::Bits;
+
+  // Sums in registers would be spilled for the code round them.
+  static constexpr bool kIsInline = kBits == 4 && !V::kDotsBytes;
 
   CPU_OPS_INLINE static auto to_floats(Bits x) {
     return __builtin_convertvector(bit_cast<typename V::Ints>(x), typename V::Floats);

@@ -47,7 +47,7 @@ CPU_OPS_INLINE void add_round(typename V::Floats (&sums)[kRows][kVectors], Rows<
 template <class V, int kBits, int kRows, int kPanels>
 struct QuadSums : VectorSums<V, kRows, kPanels> {
   using Left = std::int8_t;
-  static constexpr int kRound = 64 / kBits;
+  static constexpr int kRound = 8;
 
   CPU_OPS_INLINE void add(Rows<const std::byte> left, Rows<const std::byte> right, Prefetcher& ahead) {
     add_round<V, kBits, kRound, 2>(

@@ -104,11 +104,14 @@ def hot_loops(target, path):
 
 
 def integer_loops(target, isa, path):
-    """Each with the instruction that it should have."""
-    for name, loops in _loops_by_function(target, path, r".*IntegerTiles<.*?Code\)(\d)>::add_piece<(\d+), (\d+)>"):
+    """Each with the instruction that it should have. Where ShortSums is used, `run` has a copy of the loop."""
+    for name, loops in _loops_by_function(
+        target, path, r".*IntegerTiles<.*?Code\)(\d)>::(?:add_piece|run)<(\d+), (\d+)>"
+    ):
         code, rows, panels = map(int, name.groups())
         instruction = "sdot " if isa == "neon_bf16" and rows == 1 else _INTEGER[isa][code]
-        yield Loop(("int8", "int4")[code], rows, panels * 16, _shortest(loops, instruction)), instruction
+        if "add_piece" in name[0] or "maddubs" in instruction:
+            yield Loop(("int8", "int4")[code], rows, panels * 16, _shortest(loops, instruction)), instruction
 
 
 def hot_loop_faults(target, isa, path):
@@ -136,9 +139,11 @@ def integer_loop_faults(target, isa, path):
         tile = f"{loop.dtype} {loop.rows}x{loop.columns}"
         if not loop.code:
             yield f"{tile} has no loop of `{instruction}`"
-        # ShortSums keeps its int32 sums in memory, and stores each once for a chunk.
+        if any(other.rows == loop.rows and other.columns > loop.columns for other, _ in loops):
+            continue  # It gets at most a few panels, at the edge of a weight.
+        # ShortSums keeps its int32 sums in memory, and loads and stores each once for a chunk.
         meant = loop.rows * loop.columns // _FLOAT32[isa][1] if "maddubs" in instruction else 0
-        if len(spills := loop.matching(_SPILL[target.architecture])) > meant * (1 + bool(loop.matching("rsp"))):
+        if len(spills := loop.matching(_SPILL[target.architecture])) > 2 * meant:
             yield f"{tile} spills: {'; '.join(spills[:3])}"
 
 

@@ -17,7 +17,7 @@ struct Avx512 : Vector<Avx512, 16> {
   // One row has 4 sums: enough for Zen 4's one FMA a cycle, and elsewhere more than memory can feed.
   static constexpr int kTilePanels[] = {4, 4, 4, 4, 4, 4};
   static constexpr int kDecodingPanels[] = {4, 4, 4, 4};
-  static constexpr int kIntegerPanels[] = {4, 4, 4, 4, 4, 4};
+  static constexpr int kIntegerPanels[] = {4, 4, 4, 4};
 
   using Vector::load;
   using Vector::store;

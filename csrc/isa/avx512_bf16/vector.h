@@ -36,6 +36,7 @@ struct Avx512Bf16 : Avx512 {
   }
 
   static constexpr bool kDotsBytes = true;
+  static constexpr int kIntegerPanels[] = {4, 4, 4, 4, 4, 4};
 
   template <int kBits>
   CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits left, Bits right) {

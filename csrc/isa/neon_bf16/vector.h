@@ -80,7 +80,7 @@ struct SmmlaSums : PairedSums<kRows, kPanels> {
 
   CPU_OPS_INLINE void add(Rows<const std::byte> left, Rows<const std::byte> right, Prefetcher& ahead) {
     CPU_OPS_UNROLL
-    for (int step = 0; step < ceil_div(kPanels * kBits, 8); ++step) ahead.step();
+    for (int step = 0; step < (kPanels * kBits + 4) / 8; ++step) ahead.step();
     add_outer_product(
         this->sums, [=](int pair) CPU_OPS_INLINE_LAMBDA { return SmmlaSums::load_pair(left.data, left.stride, pair); },
         [=](int v) CPU_OPS_INLINE_LAMBDA {
