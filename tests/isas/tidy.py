@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.isas.targets import ROOT, TARGETS, output
@@ -20,5 +21,7 @@ for target in sorted(TARGETS.values(), key=lambda target: not target.is_native):
             jobs.setdefault(entry["file"], ["-p", folder, f"--extra-arg=--target={target.triple}"])
 
 with ThreadPoolExecutor(os.cpu_count()) as pool:
-    list(pool.map(lambda path: output("clang-tidy", "--quiet", *jobs[path], path), jobs))
+    runs = [pool.submit(output, "clang-tidy", "--quiet", *options, path) for path, options in jobs.items()]
+if findings := [str(run.exception()) for run in runs if run.exception()]:
+    sys.exit("\n".join(findings))
 print(f"clang-tidy: {len(jobs)} files are clean")
