@@ -60,9 +60,9 @@ class PackedTensor(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> Tensor:
-        return (
-            tensors["_plain"] if "_plain" in tensors else PackedTensor(tensors["_data"], context[0], shape, context[1])
-        )
+        if "_plain" in tensors:
+            return tensors["_plain"]
+        return PackedTensor(tensors["_data"], context[0], shape, context[1])
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self._provider, self.dtype, self.shape, self._data.shape, self.requires_grad))

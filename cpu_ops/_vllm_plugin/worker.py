@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, which here also packs the model, places its threads and sizes the cache."""
+"""vLLM's CPU worker, which here also packs the model, adds our passes, places threads and sizes the cache."""
 
 from typing import Any
 

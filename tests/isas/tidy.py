@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.isas.targets import ROOT, TARGETS, output
 
+_GCC_FLAGS_ARE_FINE = "--extra-arg=-Wno-ignored-optimization-argument"
+
 jobs = {}
 for target in sorted(TARGETS.values(), key=lambda target: not target.is_native):
     folder = ROOT / "build" / ("extension" if target.is_native else target.architecture)
@@ -21,7 +23,10 @@ for target in sorted(TARGETS.values(), key=lambda target: not target.is_native):
             jobs.setdefault(entry["file"], ["-p", folder, f"--extra-arg=--target={target.triple}"])
 
 with ThreadPoolExecutor(os.cpu_count()) as pool:
-    runs = [pool.submit(output, "clang-tidy", "--quiet", *options, path) for path, options in jobs.items()]
+    runs = [
+        pool.submit(output, "clang-tidy", "--quiet", _GCC_FLAGS_ARE_FINE, *options, path)
+        for path, options in jobs.items()
+    ]
 if findings := [str(run.exception()) for run in runs if run.exception()]:
     sys.exit("\n".join(findings))
 print(f"clang-tidy: {len(jobs)} files are clean")

@@ -158,6 +158,35 @@ TEST(transposes_put_every_unit_in_its_place) {
   }
 }
 
+TEST(every_byte_moves_and_loads_exactly) {
+  const VectorProbe& probe = probe_of(context);
+  const Guarded in(probe.lanes);
+  const Guarded back(probe.lanes);
+  for (Index first = 0; first < 256; ++first) {
+    const auto code = [&](Index lane) { return static_cast<std::int8_t>(first + 37 * lane); };
+    for (Index i = 0; i < probe.lanes; ++i) in.data()[i] = static_cast<std::byte>(code(i));
+    std::int32_t wide[kPanel];
+    std::int32_t top[kPanel];
+    float floats[2][kPanel];
+    probe.widen_bytes(in.data(), wide);
+    probe.narrow_bytes(wide, back.data());
+    for (const int format : {0, 1}) probe.load_float8[format](in.data(), floats[format]);
+    for (Index i = 0; i < probe.lanes; ++i) {
+      CHECK(wide[i] == code(i) && back.data()[i] == in.data()[i], first, i);
+      const int exponent = code(i) >> 3 & 15;
+      CHECK(floats[0][i] ==
+                (code(i) < 0 ? -1 : 1) * std::ldexp((code(i) & 7) + (exponent > 0 ? 8 : 0), std::max(exponent, 1) - 10),
+            first, i);
+      const double e5m2 = decode(Dtype::kFloat16, static_cast<std::uint8_t>(code(i)) << 8);
+      CHECK(std::isnan(e5m2) ? std::isnan(floats[1][i]) : floats[1][i] == e5m2, first, i);
+      wide[i] = static_cast<std::int32_t>(wide[i] * 2654435761U);
+    }
+    const int byte = static_cast<int>(first % 4);
+    probe.byte_to_top(wide, byte, top);
+    for (Index i = 0; i < probe.lanes; ++i) CHECK(top[i] == (wide[i] >> 8 * byte) << 24, first, i);
+  }
+}
+
 TEST(the_peak_counts_whole_tiles_of_work) {
   for (const Dtype dtype : kAllDtypes) {
     const Kernels& kernels = context.kernels(dtype);

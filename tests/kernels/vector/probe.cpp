@@ -29,6 +29,11 @@ constexpr Conversions kConversions = {
         },
 };
 
+template <class T>
+void load_float8(const std::byte* from, float* out) {
+  V::store(out, V::load(as<T>(from)) / kLoadGain<T>);
+}
+
 template <int kUnit>
 void transpose(const std::byte* rows, Index stride_bytes, std::byte* panel) {
   V::transpose<kUnit>([&](int n) { return rows + n * stride_bytes; }, panel);
@@ -50,6 +55,11 @@ extern constinit const VectorProbe ISA = {
     .reduce_sum = [](const float* x) { return V::reduce_sum(V::load(x)); },
     .exp = [](const float* x, float* out) { V::store(out, cpu_ops::exp<V>(V::load(x))); },
     .tanh = [](const float* x, float* out) { V::store(out, cpu_ops::tanh<V>(V::load(x))); },
+    .widen_bytes = [](const std::byte* from, std::int32_t* out) { write(out, V::widen_bytes(from)); },
+    .narrow_bytes = [](const std::int32_t* x, std::byte* out) { V::narrow_bytes(out, read<V::Bits>(x)); },
+    .byte_to_top = [](const std::int32_t* x, int byte,
+                      std::int32_t* out) { write(out, V::byte_to_top(read<V::Bits>(x), byte)); },
+    .load_float8 = {load_float8<Float8E4M3>, load_float8<Float8E5M2>},
     .transpose = {transpose<2>, transpose<4>, transpose<8>},
 };
 

@@ -28,6 +28,12 @@ struct VectorProbe {
   void (*exp)(const float* x, float* out);
   void (*tanh)(const float* x, float* out);
 
+  // On a byte for each lane. The loads of E4M3 and E5M2 are without their gain.
+  void (*widen_bytes)(const std::byte* from, std::int32_t* out);
+  void (*narrow_bytes)(const std::int32_t* x, std::byte* out);
+  void (*byte_to_top)(const std::int32_t* x, int byte, std::int32_t* out);
+  void (*load_float8[2])(const std::byte* from, float* out);
+
   // For units of 2, 4 and 8 bytes.
   void (*transpose[3])(const std::byte* rows, Index stride_bytes, std::byte* panel);
 };
