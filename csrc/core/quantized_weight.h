@@ -19,10 +19,12 @@ struct Scheme {
   Inputs inputs = Inputs::kFloat;
   Dtype scale_dtype = Dtype::kFloat32;
   bool has_zero_points = false;
+  char padding[7] = {};  // A packed weight holds these bytes too.
 
   [[nodiscard]] Index groups() const { return ceil_div(depth, group); }
-  bool operator==(const Scheme&) const = default;
 };
+
+static_assert(sizeof(Scheme) == offsetof(Scheme, padding) + sizeof Scheme::padding);
 
 // Dense arrays: codes [N, K], a byte each, and scales and zero points [N, groups].
 template <class Byte>

@@ -161,6 +161,8 @@ def _cycles(target, isa, loop):
     """llvm-mca's cycles for a round, and the least that the pipes alone would allow. A gap is a dependency chain."""
     code = "\n".join(line for line in loop.code if not re.match(_BRANCH, line))
     if target.architecture == "ppc64le":
+        # LLVM knows these by their older names.
+        code = re.sub(r"xxmr (\w+),(\w+)", r"xxlor \1,\2,\2", code.replace("dcbtct", "dcbt").replace("dmx", "x"))
         code = re.sub(r"\b(vs|r|cr|a|v|f)(\d+)\b", r"%\1\2", code).replace("%a", "%acc")
     report = output(
         os.environ.get("LLVM_MCA", "llvm-mca"),
