@@ -134,18 +134,11 @@ def _scale(node: Node, linear: Linear) -> Node | None:
 
 
 def _late_scale(node: Node, linear: Linear) -> Node | None:
-    """A 16-bit result is widened for the product, and rounded again."""
-    is_narrow = value(node).dtype != torch.float32
-    wide = only_user(node) if is_narrow else node
-    if not linear.ends_before_scale or before_converts(wide) is not node:
+    product = only_user(node)
+    if not linear.ends_before_scale or not is_call(product, aten.mul.Tensor):
         return None
-    product = only_user(wide)
-    if not is_call(product, aten.mul.Tensor) or not (factor := late_number(other_operand(product, wide))):
-        return None
-    last = only_user(product) if is_narrow else product
-    if (not is_narrow or is_call(last, CONVERT)) and _is_like(last, node, value(node).shape):
-        return linear.but(late_scale=factor).replace(last) if linear.takes("late scale", node) else None
-    return None
+    factor = late_number(other_operand(product, node))
+    return linear.but(late_scale=factor).replace(product) if factor and linear.takes("late scale", node) else None
 
 
 def _residual(node: Node, linear: Linear) -> Node | None:

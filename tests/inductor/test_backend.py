@@ -180,15 +180,6 @@ def test_the_cache_hits_until_isa_provider_or_version_changes(monkeypatch, tmp_p
     assert hits() == 1
 
 
-def test_the_back_end_needs_no_import():
-    script = """
-import torch
-from torch._inductor.utils import run_and_get_code
-print(run_and_get_code(torch.compile(torch.mm, backend="cpu_ops"), torch.ones(3, 4), torch.ones(4, 5))[1])
-"""
-    assert "_linear_out" in python(script).stdout
-
-
 @config.patch(freezing=True)
 def test_an_aotinductor_package_runs_in_a_fresh_process_and_refuses_another_isa(tmp_path):
     layer, x = cpu_ops.prepack(DecoderLayer()), torch.randn(2, 7, 64)

@@ -171,11 +171,9 @@ linear + norm (plain)
 linear + norm + bias (plain)
 linear + norm + bias (plain)
 attention (4/2 heads, mask None)
-linear (plain)
-stock: add mul
+linear + scale + residual (plain)
 linear + norm + silu + gate (plain, two weights)
-linear (plain)
-stock: add mul""",
+linear + scale + residual (plain)""",
     )
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import cpu_ops
+
 ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")
 
@@ -21,7 +23,19 @@ def run(*command, cwd=None):
 def wheel(tmp_path_factory):
     """Built from the source distribution, against the torch of the tests."""
     folder = tmp_path_factory.mktemp("dist")
-    run(UV, "build", "--no-build-isolation", "--python", sys.executable, "--out-dir", folder, ROOT)
+    isas = f"cmake.define.CPU_OPS_ISAS={';'.join(cpu_ops.available_isas())}"  # The others would only take time.
+    run(
+        UV,
+        "build",
+        "--config-setting",
+        isas,
+        "--no-build-isolation",
+        "--python",
+        sys.executable,
+        "--out-dir",
+        folder,
+        ROOT,
+    )
     return next(folder.glob("*.whl"))
 
 

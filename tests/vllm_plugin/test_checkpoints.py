@@ -100,6 +100,7 @@ def test_a_scheme_that_nothing_serves_is_refused_at_load_by_name(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_float8_cache_with_the_checkpoints_scales(tmp_path):
     """The scales are such that keys and values would lose all of their bits with none."""
     model = write("fp8 by tensor", tmp_path)

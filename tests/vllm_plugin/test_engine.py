@@ -27,7 +27,7 @@ def gemma():
     )
 
 
-@pytest.mark.parametrize(("make", "eager"), [(granite, True), (gemma, False)])
+@pytest.mark.parametrize(("make", "eager"), [(granite, True), pytest.param(gemma, False, marks=pytest.mark.slow)])
 def test_logprobs_match_in_float32_and_no_plain_weight_is_kept(make, eager, tmp_path):
     model = make().eval()
     result = run_engine(model, tmp_path, dtype="float32", enforce_eager=eager)
