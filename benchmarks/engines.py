@@ -3,6 +3,7 @@
 python -m benchmarks.engines --engine bfloat16 '{}' --engine float32 '{"dtype": "float32"}'
 
 Options are those of `vllm.LLM`. One more, "python", is a shell command for another environment's interpreter.
+A peer is any shell command that answers as `turns.answer_turns` does.
 """
 
 import argparse
@@ -40,6 +41,7 @@ def _contest(options: dict[str, Any], prompt: int, steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--engine", nargs=2, action="append", metavar=("NAME", "JSON"), default=[])
+    parser.add_argument("--peer", nargs=2, action="append", metavar=("NAME", "COMMAND"), default=[])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--steps", type=int, default=32)
@@ -56,7 +58,7 @@ def main() -> None:
         python = options.pop("python", shlex.quote(sys.executable))
         flags = ["--contest", json.dumps(options), "--prompt", str(arguments.prompt), "--steps", str(arguments.steps)]
         commands[name] = f"{python} -m benchmarks.engines {shlex.join(flags)}"
-    take_turns(commands, arguments.rounds)
+    take_turns(commands | dict(arguments.peer), arguments.rounds)
 
 
 if __name__ == "__main__":
