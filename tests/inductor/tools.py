@@ -7,7 +7,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.utils import run_and_get_code
 
-from inductor_lowerings._backend import with_our_pass
+from inductor_lowerings._backend import compile_graph, with_our_pass
 from inductor_lowerings._linear import Linear, is_linear
 
 _MOVES_NO_DATA = {"reshape", "view", "permute", "slice", "expand", "unsqueeze", "split", "sym_size", "getitem"}
@@ -74,7 +74,7 @@ def fused(function, *inputs, dynamic=False, **options):
 
 def generated(function, *inputs, **options):
     """Compiles in full, checks the result against eager, and returns the code that runs."""
-    compiled = torch.compile(function, backend="cpu_ops", fullgraph=True, options=options)
+    compiled = torch.compile(function, backend=compile_graph, fullgraph=True, options=options)
     actual, [code] = run_and_get_code(compiled, *inputs)
     assert_close(actual, function(*inputs))
     return code

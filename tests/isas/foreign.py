@@ -33,7 +33,8 @@ def run(python, target, pytest_arguments):
 
     options = ["-q", "-m", "not native", "--hypothesis-profile=emulated", "-p", "no:cacheprovider", *pytest_arguments]
     environment = os.environ | {"PYTHONPATH": f"{ROOT}:{site}", "OMP_WAIT_POLICY": "passive"}
-    return subprocess.run([*python, "-m", "pytest", *TESTS, *options], cwd=ROOT, env=environment).returncode
+    tests = [] if any(argument.startswith("tests/") for argument in pytest_arguments) else TESTS
+    return subprocess.run([*python, "-m", "pytest", *tests, *options], cwd=ROOT, env=environment).returncode
 
 
 if __name__ == "__main__":
