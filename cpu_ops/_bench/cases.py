@@ -1,6 +1,6 @@
 """What is measured. Cases are made one at a time, since each holds several times the cache in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from cpu_ops import _providers
 from cpu_ops._bench import stock_vllm
 from cpu_ops._bench.measure import Case, cycling, pool_bytes
 from cpu_ops._library import ops
+from cpu_ops._mixture import mixture, pack_experts
 from cpu_ops._packed_weight import pack
 from cpu_ops._samples import FORMATS, PagedBatch, quantized_weight
 from cpu_ops._vllm_plugin.activation import this_host
@@ -29,6 +30,9 @@ LAYERS = {
     "SmolLM2-360M gate+up": (5120, 960),
     "SmolLM2-360M down": (960, 2560),
 }
+
+# Of granite-3.1-1b-a400m: experts, how many a token chooses, and their outer and inner widths.
+MIXTURE = (32, 8, 1024, 512)
 
 HEADS, KV_HEADS, BLOCK_SIZE = 32, 8, 128
 
@@ -93,6 +97,33 @@ def quantized_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[in
                     ours={name: cycling(run, pool)},
                     peers={dtype_name(dtype): cycling(run, floats)},
                 )
+
+
+def mixture_cases(dtype: torch.dtype, rows: Sequence[int]) -> Iterator[Case]:
+    """The roofline counts each expert that a token has chosen."""
+    experts, choices, width, inner = MIXTURE
+    gate_up, down = (torch.randn(experts, n, k, dtype=dtype) * k**-0.5 for n, k in ((2 * inner, width), (width, inner)))
+    nbytes = gate_up.nbytes + down.nbytes
+    copies = _copies(nbytes * choices // experts)
+    pool = [(pack_experts(gate_up), pack_experts(down)) for _ in copies]
+    stock = stock_vllm.mixtures(gate_up, down, copies) if this_host().has_stock_cpu_build else None
+    for count in rows:
+        weights, ids = torch.randn(count, experts).softmax(-1).topk(choices)
+        batch = (torch.randn(count, width, dtype=dtype), ids.int(), weights)
+        yield Case(
+            table=f"Experts, {dtype_name(dtype)}",
+            label="granite-3.1-1b-a400m",
+            dtype=dtype,
+            rows=count,
+            flops=6 * count * choices * width * inner,
+            bytes=nbytes * len(ids.unique()) // experts + 2 * batch[0].nbytes,
+            ours={"packed": _in_turn([partial(mixture, *batch, *layers, "silu") for layers in pool])},
+            peers={"stock vLLM": _in_turn([partial(layer, *batch) for layer in stock])} if stock else {},
+        )
+
+
+def _in_turn(functions: list[Any]) -> Callable[[], object]:
+    return cycling(lambda function: function(), functions)
 
 
 def _copy(weight: cpu_ops.PackedWeight) -> cpu_ops.PackedWeight:

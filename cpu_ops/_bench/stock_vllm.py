@@ -1,4 +1,4 @@
-"""The attention kernel of vLLM's own CPU build, as a peer."""
+"""The kernels of vLLM's own CPU build, as peers."""
 
 import importlib
 from collections.abc import Callable
@@ -52,3 +52,17 @@ def attention(batch: PagedBatch, copies: range) -> Callable[[], object]:
     run(cache.chunk(2, dim=2))
     torch.testing.assert_close(out, batch.run(), atol=0.05, rtol=0.05)  # Both do the same work.
     return cycling(run, [cache.clone().chunk(2, dim=2) for _ in copies])
+
+
+def mixtures(gate_up: torch.Tensor, down: torch.Tensor, copies: range) -> list[Callable[..., object]]:
+    """Each takes x, ids and weights."""
+    stock = importlib.import_module("vllm.v1.attention.backends.cpu_attn").ops
+    isa = "amx" if torch.cpu._is_amx_tile_supported() and down.dtype == torch.bfloat16 else "vec"
+
+    def layer() -> Callable[..., object]:
+        packed = [stock.cpu_prepack_moe_weight(weight, isa) for weight in (gate_up, down)]
+        return lambda x, ids, weights: torch.ops._C.cpu_fused_moe(
+            torch.empty_like(x), x, *packed, None, None, weights, ids, False, "silu", isa
+        )
+
+    return [layer() for _ in copies]

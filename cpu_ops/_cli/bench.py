@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import importlib.util
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -29,8 +29,8 @@ def _positive(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only",
-        choices=["linear", "attention", "quantized"],
-        help="run one kind of kernel; quantized runs only if it is named",
+        choices=["linear", "attention", "quantized", "experts"],
+        help="run one kind of kernel; quantized and experts run only if they are named",
     )
     parser.add_argument("--dtype", nargs="+", choices=_DTYPES, default=["bfloat16"], help="default: bfloat16")
     parser.add_argument(
@@ -54,21 +54,20 @@ def _check_plot(path: Path) -> None:
 
 
 def _measure(arguments: argparse.Namespace) -> list[Result]:
-    layers = [] if arguments.only == "attention" else list(cases.LAYERS)
-    batches = cases.ATTENTION if arguments.only in (None, "attention") else []
-    linear_cases, tables = (
-        (cases.quantized_cases, len(FORMATS)) if arguments.only == "quantized" else (cases.linear_cases, 1)
-    )
-
-    def all_cases() -> Iterator[Case]:
-        for name in arguments.dtype:
-            yield from linear_cases(_DTYPES[name], layers, arguments.rows)
-            yield from (cases.attention_case(_DTYPES[name], *batch) for batch in batches)
-
+    layers, rows = list(cases.LAYERS), arguments.rows
+    # How many cases each kind has for a dtype, and what makes them.
+    kinds: dict[str, tuple[int, Callable[[torch.dtype], Iterator[Case]]]] = {
+        "linear": (len(layers) * len(rows), lambda dtype: cases.linear_cases(dtype, layers, rows)),
+        "attention": (len(cases.ATTENTION), lambda dtype: (cases.attention_case(dtype, *x) for x in cases.ATTENTION)),
+        "quantized": (len(FORMATS) * len(layers) * len(rows), lambda dtype: cases.quantized_cases(dtype, layers, rows)),
+        "experts": (len(rows), lambda dtype: cases.mixture_cases(dtype, rows)),
+    }
+    chosen = [kinds[name] for name in ([arguments.only] if arguments.only else ["linear", "attention"])]
+    all_cases = (case for name in arguments.dtype for _, make in chosen for case in make(_DTYPES[name]))
     roofline = Roofline()
-    total = len(arguments.dtype) * (tables * len(layers) * len(arguments.rows) + len(batches))
+    total = len(arguments.dtype) * sum(count for count, _ in chosen)
     with torch.inference_mode():
-        return [measure(case, roofline, arguments.rounds) for case in progress(all_cases(), total, "Measuring")]
+        return [measure(case, roofline, arguments.rounds) for case in progress(all_cases, total, "Measuring")]
 
 
 def _print_tables(results: list[Result]) -> None:

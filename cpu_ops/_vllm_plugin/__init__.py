@@ -21,6 +21,9 @@ def platform() -> str | None:
 
 def register() -> None:
     """Runs in every process of vLLM, whichever platform it has chosen."""
-    if reason := activation.reason_to_stand_aside(activation.this_host()):
-        level = logging.WARNING if _settings.vllm_forced_to_stock_cpu() else logging.INFO
-        logger.log(level, "cpu-ops stands aside: %s", reason)
+    host = activation.this_host()
+    if reason := activation.reason_to_stand_aside(host):
+        surprising = _settings.vllm_forced_to_stock_cpu() or (host.version_mismatch and _settings.vllm() == "auto")
+        logger.log(logging.WARNING if surprising else logging.INFO, "cpu-ops stands aside: %s", reason)
+    elif host.version_mismatch:
+        logger.warning("%s; if it fails, set CPU_OPS_VLLM=off", host.version_mismatch)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cpu_ops import _machine, _settings
 
-SUPPORTED_VLLM = "0.35"
+SUPPORTED_VLLM = ("0.34", "0.35")
 
 # Device files, since asking a driver takes time and may initialise it.
 _ACCELERATORS = ("nvidia[0-9]*", "dxg", "kfd", "accel/accel*", "accel[0-9]*", "neuron[0-9]*", "davinci[0-9]*")
@@ -21,6 +21,12 @@ class Host:
     @property
     def has_stock_cpu_build(self) -> bool:
         return "cpu" in (self.vllm_version or "")
+
+    @property
+    def version_mismatch(self) -> str | None:
+        if ".".join((self.vllm_version or "").split(".")[:2]) in SUPPORTED_VLLM:
+            return None
+        return f"vLLM is {self.vllm_version}, and cpu-ops is made for {' and '.join(SUPPORTED_VLLM)}"
 
 
 def this_host() -> Host:
@@ -42,8 +48,8 @@ def reason_to_stand_aside(host: Host) -> str | None:
         return "VLLM_TARGET_DEVICE=cpu makes vLLM skip every platform plugin; unset it"
     if setting == "on":
         return None
-    if not host.vllm_version.startswith(f"{SUPPORTED_VLLM}."):
-        reason = f"vLLM is {host.vllm_version}, and cpu-ops is made for {SUPPORTED_VLLM}"
+    if host.version_mismatch:
+        reason = host.version_mismatch
     elif host.accelerator and not host.has_stock_cpu_build:
         reason = f"this host has an accelerator ({host.accelerator})"
     elif host.amx and host.has_stock_cpu_build:

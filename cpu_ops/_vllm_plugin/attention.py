@@ -5,7 +5,6 @@ stand-ins with dynamic sizes while it is traced, and the builder swaps in the re
 The compiled code fetches them afresh on each call.
 """
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -23,23 +22,21 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 import cpu_ops
 from cpu_ops._attention import BLOCK_MULTIPLE, MAX_HEAD_SIZE
 from cpu_ops._library import FLOAT_DTYPES
+from cpu_ops._vllm_plugin import steps
 
 _FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_ENCODERS = ("encoder", "encoder_only")
+_SCRATCH_BLOCK = 64
 
 
-@dataclass
-class Step:
-    """One step's batch, for the layers that share a block table."""
-
-    slot_mapping: Tensor
-    block_table: Tensor
-    query_start_loc: Tensor
-    seq_lens: Tensor
-
-
-def _dynamic(tensor: Tensor, *axes: int) -> Tensor:
-    torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
-    return tensor
+def for_encoders(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, enable_gqa: bool = False
+) -> Tensor | None:
+    """Over [batch, tokens, heads, head_size]. None if our op does not take the heads."""
+    if v.shape[-1] != q.shape[-1] or q.shape[-1] > MAX_HEAD_SIZE:
+        return None
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    return cpu_ops.attention(*heads_first, scale=scale, enable_gqa=enable_gqa).transpose(1, 2)
 
 
 class Impl(AttentionImpl):
@@ -62,7 +59,11 @@ class Impl(AttentionImpl):
         if kv_cache_dtype not in ("auto", *_FLOAT8) and getattr(torch, kv_cache_dtype, None) != dtype:
             valid = ", ".join(["auto", *_FLOAT8])
             raise ValueError(f"--kv-cache-dtype is {kv_cache_dtype}, but cpu-ops takes {valid} or the model's {dtype}")
+        if not Backend.supports_head_size(head_size):
+            raise ValueError(f"the head size is {head_size}, but cpu-ops takes at most {MAX_HEAD_SIZE}")
+        kv_cache_dtype = "auto" if attn_type in _ENCODERS else kv_cache_dtype
         dtype = _FLOAT8.get(kv_cache_dtype, dtype)
+        self.attn_type = attn_type
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
         self.head_size = head_size
@@ -73,49 +74,53 @@ class Impl(AttentionImpl):
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self.sinks = sinks
         self.writes_cache = kv_sharing_target_layer_name is None
-
-        # Requests with no tokens. Dynamo would take a size of 0 or 1 for a constant, and would merge tensors
-        # that layers share, though those layers may turn out to have different block tables.
-        self.cache = _dynamic(cpu_ops.allocate_kv_cache(2, BLOCK_MULTIPLE, num_kv_heads, head_size, dtype), 0, 2)
-        self.step = Step(
-            slot_mapping=_dynamic(torch.full((config.scheduler_config.max_num_batched_tokens + 1,), -1), 0),
-            block_table=_dynamic(torch.zeros(2, 2, dtype=torch.int32), 0, 1),
-            query_start_loc=_dynamic(torch.zeros(3, dtype=torch.int32), 0),
-            seq_lens=_dynamic(torch.zeros(2, dtype=torch.int32), 0),
-        )
+        self.cache = steps.dynamic(cpu_ops.allocate_kv_cache(2, BLOCK_MULTIPLE, num_kv_heads, head_size, dtype), 0, 2)
+        self.step = steps.stand_in(config.scheduler_config.max_num_batched_tokens + 1)
+        # Gemma 4 keeps the order in its layers that have no window.
+        in_windows_only = getattr(config.model_config.hf_text_config, "use_bidirectional_attention", None) == "vision"
+        unordered = config.model_config.is_mm_prefix_lm and (sliding_window or not in_windows_only)
+        self.images = steps.stand_in(2, slot=0) if unordered and attn_type == "decoder" else None
 
     def forward(
         self,
         layer: Any,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: steps.Step | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        step = self.step
         scales = (
             {"k_scale": layer._k_scale_float, "v_scale": layer._v_scale_float} if self.kv_cache_dtype in _FLOAT8 else {}
         )
-        if self.writes_cache:
-            cpu_ops.write_kv_cache(key, value, self.cache, step.slot_mapping[: key.shape[0]], **scales)
-        result = cpu_ops.paged_attention(
-            query,
-            self.cache,
-            step.block_table,
-            step.query_start_loc,
-            step.seq_lens,
-            scale=self.scale,
-            sliding_window=self.sliding_window,
-            softcap=self.softcap,
-            alibi_slopes=self.alibi_slopes,
-            sinks=self.sinks,
-            **scales,
-        )
-        return output.copy_(result)
+
+        def attend(queries: Tensor, step: steps.Step, causal: bool) -> Tensor:
+            return cpu_ops.paged_attention(
+                queries,
+                self.cache,
+                step.block_table,
+                step.query_start_loc,
+                step.seq_lens,
+                scale=self.scale,
+                causal=causal,
+                sliding_window=self.sliding_window,
+                softcap=self.softcap,
+                alibi_slopes=self.alibi_slopes,
+                sinks=self.sinks,
+                **scales,
+            )
+
+        # Cross-attention has keys only in a request's first step.
+        if self.writes_cache and key is not None and value is not None:
+            cpu_ops.write_kv_cache(key, value, self.cache, self.step.slot_mapping[: key.shape[0]], **scales)
+        output.copy_(attend(query, self.step, self.attn_type == "decoder"))
+        if self.images:
+            rows = self.images.slot_mapping
+            output[rows] = attend(query[rows], self.images, False)
+        return output
 
 
 class Builder(AttentionMetadataBuilder):
@@ -124,18 +129,37 @@ class Builder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
+        self._scratch = self._layers[0].impl.cache
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> Step:
-        batch = common_attn_metadata
-        if batch.causal is not True:
+    ) -> steps.Step:
+        batch, first = common_attn_metadata, self._layers[0].impl
+        if first.attn_type in _ENCODERS:
+            return self._build_for_encoder(batch)
+        if first.attn_type == "decoder" and batch.causal is not True:
             raise ValueError("cpu-ops serves decoder layers with causal attention only")
-        step = Step(batch.slot_mapping, batch.block_table_tensor, batch.query_start_loc, batch.seq_lens)
+        step = steps.Step(batch.slot_mapping, batch.block_table_tensor, batch.query_start_loc, batch.seq_lens)
+        images = None
+        if any(layer.impl.images for layer in self._layers):
+            images = steps.of_images(step, batch.mm_req_doc_ranges or {})
         for layer in self._layers:
             impl, cache = layer.impl, layer.kv_cache
             # vLLM holds float8 as bytes.
-            impl.cache, impl.step = cache if cache.dtype == impl.cache.dtype else cache.view(impl.cache.dtype), step
+            impl.cache = cache if cache.dtype == impl.cache.dtype else cache.view(impl.cache.dtype)
+            impl.step, impl.images = step, impl.images and images
+        return step
+
+    def _build_for_encoder(self, batch: CommonAttentionMetadata) -> steps.Step:
+        """vLLM keeps no cache for an encoder, so its layers take turns with one of ours."""
+        step, blocks = steps.packed(batch.query_start_loc[: batch.num_reqs + 1], _SCRATCH_BLOCK)
+        count, heads, block_size, width = self._scratch.shape
+        if count < blocks or block_size != _SCRATCH_BLOCK:
+            self._scratch = cpu_ops.allocate_kv_cache(
+                2 * blocks, _SCRATCH_BLOCK, heads, width // 2, self._scratch.dtype
+            )
+        for layer in self._layers:
+            layer.impl.cache, layer.impl.step = self._scratch, step
         return step
 
 
@@ -166,6 +190,14 @@ class Backend(AttentionBackend):
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return 1 <= head_size <= MAX_HEAD_SIZE
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
     @classmethod
     def supports_sink(cls) -> bool:

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import importlib
+import inspect
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,10 +14,13 @@ from torch import Tensor, nn
 from vllm import envs, platforms
 from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.v1.attention.ops import vit_attn_wrappers
 from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.cpu import sampler
 
 from cpu_ops._library import ops
+
+_LAYERS = "vllm.model_executor.layers"
 
 
 def weight_is_read_directly(layer: nn.Module) -> bool:
@@ -43,18 +48,64 @@ def offer_kernels(*, int8: type, mixed: type, float8: type, keep_stock: bool) ->
         lists[platforms.PlatformEnum.CPU] = [kernel, *stock]
 
 
-@contextlib.contextmanager
-def float8_keeps_its_scales() -> Iterator[None]:
+def keep_float8_scales() -> None:
     """vLLM would round merged layers again, to the largest of their scales."""
 
     def transpose(weight: Tensor, scales: Tensor, widths: list[int], input_scale: Any = None) -> Any:
         return weight.t(), scales, input_scale
 
-    with contextlib.ExitStack() as stack:
-        for module in ("fp8", "compressed_tensors.schemes.compressed_tensors_w8a8_fp8"):
-            name = f"vllm.model_executor.layers.quantization.{module}.process_fp8_weight_tensor_strategy"
-            stack.enter_context(mock.patch(name, transpose))
+    for name in ("fp8", "compressed_tensors.schemes.compressed_tensors_w8a8_fp8"):
+        module: Any = importlib.import_module(f"{_LAYERS}.quantization.{name}")
+        module.process_fp8_weight_tensor_strategy = transpose
+
+
+@contextlib.contextmanager
+def expert_methods_from(choose: Callable[[Any, Callable[[], Any]], Any]) -> Iterator[None]:
+    """`choose` gets the layer, and a function that gives vLLM's own choice."""
+    layer_class = importlib.import_module(f"{_LAYERS}.fused_moe.routed_experts").RoutedExperts
+    stock = layer_class._get_quant_method
+    with mock.patch.object(
+        layer_class, "_get_quant_method", lambda layer, *args: choose(layer, lambda: stock(layer, *args))
+    ):
         yield
+
+
+@contextlib.contextmanager
+def experts_need_no_stock_kernel() -> Iterator[None]:
+    """Each method looks for a kernel as it is built, and fails if none of vLLM's takes the layer."""
+    tensors = "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+    any_shape = importlib.import_module(f"{_LAYERS}.fused_moe.oracle.int_wna16").WNA16MoEBackend.MARLIN
+    answers = {
+        "fused_moe.unquantized_fused_moe_method.select_unquantized_moe_backend": (None, None),
+        f"{tensors}_w8a8_int8.select_int8_moe_backend": (None, None),
+        f"{tensors}_wna16.select_wna16_moe_backend": (any_shape, None),
+        f"{tensors}_wna16.check_moe_marlin_supports_config": True,
+    }
+    for module in ("quantization.auto_gptq", "quantization.auto_awq"):
+        answers |= {
+            f"{module}.select_wna16_moe_backend": (None, None),
+            f"{module}.check_moe_marlin_supports_layer": True,
+        }
+    with contextlib.ExitStack() as stack:
+        for name, answer in answers.items():
+            stack.enter_context(mock.patch(f"{_LAYERS}.{name}", return_value=answer))
+        yield
+
+
+def what_needs_the_triton_runner(config: Any) -> list[str]:
+    return config._get_standalone_cpu_model_runner_unsupported_features()
+
+
+def replace_encoder_attention(attend: Callable[..., Tensor | None]) -> None:
+    """That of image and audio encoders, which have no back end. Where `attend` gives None, vLLM's own runs."""
+    stock = inspect.unwrap(vit_attn_wrappers.apply_sdpa)
+
+    @functools.wraps(stock)
+    def apply(*args: Any, **kwargs: Any) -> Tensor:
+        result = attend(*args, **kwargs)
+        return stock(*args, **kwargs) if result is None else result
+
+    vit_attn_wrappers.apply_sdpa = apply
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Puts a loaded model's linear layers and LM head on our kernels, with each weight in memory once."""
 
+import functools
 from typing import Any
 
 import torch
@@ -14,20 +15,29 @@ from cpu_ops._packed_weight import pack
 from cpu_ops._vllm_plugin import allocator, internals
 
 
-def _project(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-    return cpu_ops.linear(x, layer.weight if layer.cpu_ops_weight is None else layer.cpu_ops_weight, bias)
+def _empty(layer: Any) -> None:
+    """As stock vLLM leaves a packed layer. One layer at a time, so the peak is one layer more."""
+    layer.weight.data = torch.empty(0, 0, dtype=layer.weight.dtype)
+    allocator.release_free_memory()
 
 
-class LinearMethod(UnquantizedLinearMethod):
+class _Method:
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return _project(layer, x, bias)
+        return cpu_ops.linear(x, layer.weight if layer.cpu_ops_weight is None else layer.cpu_ops_weight, bias)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """Only a reload comes here. It changes the packed weight in place, since tied layers share that."""
+        if layer.cpu_ops_weight is not None and layer.weight.numel() > 0:
+            vars(layer.cpu_ops_weight).update(vars(layer.cpu_ops_pack(layer.weight)))
+            _empty(layer)
 
 
-class EmbeddingMethod(UnquantizedEmbeddingMethod):
+class LinearMethod(_Method, UnquantizedLinearMethod):
+    pass
+
+
+class EmbeddingMethod(_Method, UnquantizedEmbeddingMethod):
     """For an LM head, and for an embedding that is tied to it."""
-
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return _project(layer, x, bias)
 
     def embedding(self, layer: Any, input_: Tensor) -> Tensor:
         if layer.cpu_ops_weight is None:
@@ -72,14 +82,12 @@ def adopt(model: nn.Module, config: ModelConfig) -> int:
             # For logits in another dtype, vLLM reads the head's weight itself.
             wanted = config.head_dtype == config.dtype if any(owner in heads for owner in sharers) else is_linear
             alone = all(is_ours(owner) and not internals.weight_is_read_directly(owner) for owner in sharers)
-            only_linear = is_linear and len(sharers) == 1
-            packed = pack(layer.weight, for_linear_only=only_linear) if wanted and alone else None
+            packer = functools.partial(pack, for_linear_only=is_linear and len(sharers) == 1)
+            packed = packer(layer.weight) if wanted and alone else None
             for owner in sharers:
-                owner.cpu_ops_weight = packed
+                owner.cpu_ops_weight, owner.cpu_ops_pack = packed, packer
             if packed is not None:
-                # Empty, as stock vLLM leaves it. One layer at a time, so the peak is one layer more.
-                layer.weight.data = torch.empty(0, 0, dtype=packed.dtype)
-                allocator.release_free_memory()
+                _empty(layer)
         layer.quant_method = _METHODS[type(layer.quant_method)]()
         adopted += is_linear or layer in heads
     return adopted

@@ -7,22 +7,10 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from cpu_ops._cache_key import cache_key
-from cpu_ops._vllm_plugin import activation, stock_ops
+from cpu_ops._vllm_plugin import stock_build, stock_ops
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-_QUANTIZATIONS = (
-    None,
-    "compressed-tensors",
-    "fp8",
-    "gptq",
-    "auto_gptq",
-    "gptq_marlin",
-    "awq",
-    "auto_awq",
-    "awq_marlin",
-)
 
 
 class _StockRules(CpuPlatform):
@@ -33,57 +21,37 @@ class _StockRules(CpuPlatform):
         return CpuArchEnum.OTHER
 
 
-def _refuse(features: dict[str, object]) -> None:
-    """Takes what we cannot serve, each with whether it is asked for."""
-    for feature, needed in features.items():
-        if needed:
-            raise ValueError(f"cpu-ops does not serve {feature}; use vLLM's own CPU build, with CPU_OPS_VLLM=off")
-
-
 class CpuOpsPlatform(CpuPlatform):
+    # vLLM asks the platform these questions without its configuration.
+    loan = stock_build.Loan()
+
     @classmethod
     def import_kernels(cls) -> None:
         # vLLM's own build goes first: loading it after one of its ops is defined aborts the process.
-        if activation.this_host().has_stock_cpu_build:
+        if stock_build.is_installed():
             super().import_kernels()
         stock_ops.define_missing()
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
-        return True
+        return not cls.loan.runner
 
     @classmethod
     def opaque_attention_op(cls) -> bool:
-        return False
+        return cls.loan.attention
 
     @classmethod
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        config = attn_selector_config
-        _refuse(
-            {
-                "multi-head latent attention": config.use_mla,
-                "sparse attention": config.use_sparse,
-                "bidirectional attention over multimodal tokens": config.use_mm_prefix,
-                "encoder attention or cross-attention": config.attn_type != "decoder",
-            }
-        )
+        if cls.loan.attention or attn_selector_config.use_sparse:
+            return super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
         return "cpu_ops._vllm_plugin.attention.Backend"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         parallel = vllm_config.parallel_config
-        _refuse({"KV connectors": vllm_config.kv_transfer_config is not None})
-        if model := vllm_config.model_config:
-            _refuse(
-                {
-                    f"checkpoints quantised with {model.quantization}": model.quantization not in _QUANTIZATIONS,
-                    "mixtures of experts": model.is_moe,
-                    "state-space layers": model.has_inner_state or model.is_hybrid,
-                    "multi-axis rotary positions": model.uses_mrope,
-                }
-            )
+        cls.loan = stock_build.loan_for(vllm_config)
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "cpu_ops._vllm_plugin.worker.Worker"
 
@@ -98,6 +66,7 @@ class CpuOpsPlatform(CpuPlatform):
 
         # vLLM's custom ops are kernels of its own builds. Their plain forms are what Inductor fuses.
         compilation = vllm_config.compilation_config
-        compilation.custom_ops = ["none", *(op for op in compilation.custom_ops if op not in ("all", "none"))]
+        if not cls.loan.attention:
+            compilation.custom_ops = ["none", *(op for op in compilation.custom_ops if op not in ("all", "none"))]
         if isinstance(vllm_config.additional_config, dict):
             vllm_config.additional_config["cpu_ops"] = cache_key()

@@ -14,7 +14,7 @@ from vllm.scalar_type import scalar_types
 
 import cpu_ops
 from cpu_ops import _settings
-from cpu_ops._vllm_plugin import allocator, checkpoints, zen
+from cpu_ops._vllm_plugin import allocator, checkpoints, stock_build, zen
 
 # Those of compressed-tensors' schemes that reach MixedPrecisionKernel, and whose arithmetic it does.
 _MIXED_SCHEMES = ("CompressedTensorsWNA16", "CompressedTensorsWNA8Int", "CompressedTensorsW4A8Int")
@@ -141,6 +141,4 @@ def refuse_others(model: nn.Module) -> None:
             and not isinstance(method, UnquantizedLinearMethod)
             and not hasattr(layer, "cpu_ops_weight")
         ):
-            raise ValueError(
-                f"cpu-ops does not serve {type(getattr(layer, 'scheme', method)).__name__}, which {name} has"
-            )
+            stock_build.require(f"{type(getattr(layer, 'scheme', method)).__name__}, which {name} has,")

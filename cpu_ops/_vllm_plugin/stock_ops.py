@@ -18,6 +18,7 @@ RUNNER_OPS = (
     "get_prompt_logprobs_token_ids",
     "gumbel_sample",
     "post_update",
+    "prepare_mrope_positions",
     "prepare_pos_seq_lens",
     "prepare_prefill_inputs",
 )

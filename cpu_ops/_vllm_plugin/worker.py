@@ -1,5 +1,6 @@
 """vLLM's CPU worker, which here also packs the model, adds our passes, places threads and sizes the cache."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 import cpu_ops
 from cpu_ops import _machine, _providers, _settings, _threads
-from cpu_ops._vllm_plugin import activation, allocator, attention, internals, layers, logger, quantized
+from cpu_ops._vllm_plugin import allocator, attention, experts, internals, layers, logger, quantized, stock_build
+from cpu_ops._vllm_plugin.platform_class import CpuOpsPlatform
 from inductor_lowerings._backend import with_our_pass
 
 # Inductor decides from the first batch which of its own loops are worth threads.
@@ -19,6 +21,7 @@ _WARM_UP_REQUESTS = 2
 
 class Worker(CPUWorker):
     def init_device(self) -> None:
+        CpuOpsPlatform.loan = stock_build.loan_for(self.vllm_config)  # This may be a new process.
         # Under the other executors, vLLM has started this process with its threads already placed.
         self._cpus: list[int] = []
         if self.parallel_config.distributed_executor_backend == "uni" and not _settings.openmp_binds_threads():
@@ -33,40 +36,48 @@ class Worker(CPUWorker):
         options = self.compilation_config.inductor_compile_config
         options.update(with_our_pass(options))
         internals.replace_top_k_top_p()
+        internals.replace_encoder_attention(attention.for_encoders)
+        internals.keep_float8_scales()
         internals.silence_stock_advice()
         super().init_device()
 
     def load_model(self, **options: Any) -> None:
-        has_stock_kernels = activation.this_host().has_stock_cpu_build
         internals.offer_kernels(
             int8=quantized.Int8Kernel,
             mixed=quantized.MixedPrecisionKernel,
             float8=quantized.Float8Kernel,
-            keep_stock=has_stock_kernels,
+            keep_stock=stock_build.is_installed(),
         )
         _threads.bind(self._cpus)  # Before packing, so that each thread's panels land on its own NUMA node.
-        with internals.stock_packing_skips(layers.is_ours), internals.float8_keeps_its_scales():
+        with internals.stock_packing_skips(layers.is_ours), internals.expert_methods_from(experts.choose_method):
             super().load_model(**options)
         model = self.model_runner.get_model()
-        if not has_stock_kernels:
-            quantized.refuse_others(model)
+        quantized.refuse_others(model)
         linear = layers.adopt(model, self.model_config)
         attending = sum(
             isinstance(getattr(module, "impl", None), attention.Impl)
             for module in self.compilation_config.static_forward_context.values()
         )
+        mixtures = sum(hasattr(module, "cpu_ops_down") for module in model.modules())
+        counts = f"{linear} linear layers, {attending} attention layers" + f", {mixtures} expert layers" * (
+            mixtures > 0
+        )
         provider = _providers.for_packing(self.model_config.dtype)
         logger.info(
-            "cpu-ops: ISA %s, provider %s, %d linear layers, %d attention layers, %d threads",
-            *(cpu_ops.active_isa(), provider, linear, attending, torch.get_num_threads()),
+            "cpu-ops: ISA %s, provider %s, %s, %d threads",
+            cpu_ops.active_isa(),
+            provider,
+            counts,
+            torch.get_num_threads(),
         )
 
     def determine_available_memory(self) -> int:
         cache = self.cache_config
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
             # vLLM's default is a share of all memory, as if it were a GPU's, and fails if others use some of it.
-            free = get_memory_node_info(get_visible_memory_node()[0]).available_memory
-            cache.kv_cache_memory_bytes = free // 2
+            nodes = get_visible_memory_node()
+            free = min(get_memory_node_info(node).available_memory for node in nodes)
+            cache.kv_cache_memory_bytes = free // 2 // math.ceil(self.parallel_config.local_world_size / len(nodes))
         with internals.short_warm_up(self.model_runner, _WARM_UP_TOKENS, _WARM_UP_REQUESTS):
             return super().determine_available_memory()
 

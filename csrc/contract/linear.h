@@ -87,6 +87,9 @@ struct LinearKernels {
   void (*multiply_plain)(const Product&, const Matrix& weight);
 
   void (*finish)(const Epilogue&);
+
+  // out[columns] = the sum of weights[i] * rows[i], in rising order of i, without the rows that are null.
+  void (*blend)(const std::byte* const* rows, const float* weights, Index count, Index columns, std::byte* out);
 };
 
 }  // namespace cpu_ops

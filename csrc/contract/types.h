@@ -19,8 +19,9 @@ enum class Float8E5M2 : std::uint8_t {};
 enum class Dtype : std::uint8_t { kFloat32, kBFloat16, kFloat16 };
 inline constexpr int kDtypes = 3;
 
-// The values are those of the `activation` argument of torch.ops.cpu_ops.linear.
-enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu, kGeluTanh };
+// The values are those of the `activation` argument of torch.ops.cpu_ops.linear, which takes the first kActivations.
+// The last is for experts: g * sigmoid(1.702 g) * (up + 1), with g and |up| at most 7.
+enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu, kGeluTanh, kClampedSwiglu };
 inline constexpr int kActivations = 5;
 
 inline constexpr Index kCacheLine = 64;

@@ -23,6 +23,9 @@ class LayoutId {
   // Refuses, in the name of `op`, a weight of another ISA, or one that is not whole.
   void check(const Context& context, const char* op, Index bytes, Index expected_bytes) const {
     const std::string_view isa(isa_, strnlen(isa_, sizeof isa_));
+    if (isa.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string_view::npos) {
+      refuse(op, "weight has a damaged layout id; pack it again");
+    }
     if (isa != context.isa->name) {
       refuse(op, "weight has the layout of ", isa, ", but the active ISA is ", context.isa->name, "; pack it again");
     }

@@ -74,7 +74,45 @@ void run_tasks(const Context& context, const Linear& call) {
   });
 }
 
+template <class Task>
+void run_group(const Context& context, std::span<const Linear> calls) {
+  const GroupPlan group = plan_group(context, calls);
+  std::vector<RowFacts> facts(calls.size());
+  Arena sizes;
+  Index bytes = 0;
+  for (Index i = 0; i < std::ssize(calls); ++i) {
+    facts[i] = take_facts(sizes, calls[i]);
+    bytes = max(bytes, scratch_bytes<Task>(context, calls[i], group.plans[i], facts[i]));
+  }
+  Arena arena(context.workspace(sizes.used() + group.workers * bytes));
+  for (Index i = 0; i < std::ssize(calls) && sizes.used() > 0; ++i) {
+    facts[i] = take_facts(arena, calls[i]);
+    find_facts(context, calls[i], facts[i]);
+  }
+  std::byte* const scratch = arena.take<std::byte>(group.workers * bytes);
+
+  run_queued(context, std::ssize(group.tasks), group.workers, [&](Index index, Index worker) {
+    const GroupTask& task = group.tasks[index];
+    Arena own(scratch + worker * bytes);
+    Task(own, context, calls[task.call], group.plans[task.call], facts[task.call]).run(task.task);
+  });
+}
+
 }  // namespace
+
+std::pair<WeightShape, Weight> open_any_packed(const Context& context, const char* op, std::span<const std::byte> bytes,
+                                               Dtype dtype) {
+  if (const std::optional quantized = open_quantized(context, op, bytes)) {
+    return {{dtype, quantized->scheme.columns, quantized->scheme.depth}, {.quantized = quantized}};
+  }
+  const PackedWeight packed = open_packed(context, op, bytes);
+  return {packed.shape, {.panels = packed.panels}};
+}
+
+void linear_group(const Context& context, std::span<const Linear> calls) {
+  if (calls.empty()) return;
+  calls[0].weight.quantized ? run_group<QuantizedTask>(context, calls) : run_group<FloatTask>(context, calls);
+}
 
 void linear(const Context& context, const Linear& call) {
   if (call.rows == 0 || call.out_columns() == 0 || context.checks_only) return;

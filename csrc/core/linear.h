@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "core/packed_weight.h"
 #include "core/quantized_weight.h"
@@ -42,6 +43,13 @@ struct Linear {
   [[nodiscard]] Index out_columns() const { return gated && !up ? shape.columns / 2 : shape.columns; }
 };
 
+// Opens what pack_weight() or pack_quantized() made. A quantised weight serves any `dtype` of x.
+std::pair<WeightShape, Weight> open_any_packed(const Context& context, const char* op, std::span<const std::byte> bytes,
+                                               Dtype dtype);
+
 void linear(const Context& context, const Linear& call);
+
+// Layers of any number of rows, in one parallel region. None is empty, and all are quantised or none is.
+void linear_group(const Context& context, std::span<const Linear> calls);
 
 }  // namespace cpu_ops

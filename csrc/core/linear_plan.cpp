@@ -1,5 +1,7 @@
 #include "core/linear_plan.h"
 
+#include <algorithm>
+
 #include "core/tasks.h"
 
 namespace cpu_ops {
@@ -95,6 +97,28 @@ LinearPlan plan_linear(const Context& context, const Linear& call) {
   plan_tasks(plan, context, call);
   plan_slices(plan, context, call);
   return plan;
+}
+
+GroupPlan plan_group(const Context& context, std::span<const Linear> calls) {
+  // With no task above this share of a worker's load, the last one to finish is not much later than the first.
+  constexpr Index kTasksPerWorker = 4;
+  // Reading a weight from memory takes about as long as the arithmetic of four rows.
+  const auto cost_of = [](Index rows, Index columns) { return (rows + 4) * columns; };
+  Index cost = 0;
+  for (const Linear& call : calls) cost += cost_of(call.rows, call.out_columns());
+
+  GroupPlan group = {workers_for(context, cost / 4 * calls[0].shape.depth, kWeightsPerWorker)};
+  const Index parts = group.workers == 1 ? 1 : group.workers * kTasksPerWorker;
+  for (Index i = 0; i < std::ssize(calls); ++i) {
+    Context share = context;
+    share.threads = ceil_div(parts * cost_of(calls[i].rows, calls[i].out_columns()), cost);
+    const LinearPlan& plan = group.plans.emplace_back(plan_linear(share, calls[i]));
+    for (Index task = 0; task < plan.row_tasks * plan.column_tasks; ++task) {
+      group.tasks.push_back({i, task, cost_of(plan.task_rows, task_columns(plan, calls[i], task).size())});
+    }
+  }
+  std::ranges::stable_sort(group.tasks, std::greater(), &GroupTask::cost);
+  return group;
 }
 
 Interval task_rows(const LinearPlan& plan, const Linear& call, Index task) {

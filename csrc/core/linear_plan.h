@@ -1,6 +1,8 @@
 // How a linear layer is cut up. No choice here changes a bit of the result.
 #pragma once
 
+#include <vector>
+
 #include "core/linear.h"
 
 namespace cpu_ops {
@@ -24,6 +26,21 @@ struct LinearPlan {
 
 // The call has at least one row and one column.
 LinearPlan plan_linear(const Context& context, const Linear& call);
+
+struct GroupTask {
+  Index call = 0;
+  Index task = 0;
+  Index cost = 0;
+};
+
+// Several layers that share the workers.
+struct GroupPlan {
+  Index workers = 0;
+  std::vector<LinearPlan> plans;
+  std::vector<GroupTask> tasks;  // Longest first.
+};
+
+GroupPlan plan_group(const Context& context, std::span<const Linear> calls);
 
 Interval task_rows(const LinearPlan& plan, const Linear& call, Index task);
 Interval task_columns(const LinearPlan& plan, const Linear& call, Index task);

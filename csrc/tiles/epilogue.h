@@ -19,7 +19,10 @@ void finish_with(const Epilogue e) {
         return bias ? sum + load_some<V>(as<T>(bias) + n, count) : sum;
       };
       auto y = activate<V, kActivation>(biased(e.sums.data, e.bias));
-      if (e.up) y *= biased(e.up, e.up_bias);
+      if (e.up) {
+        const auto up = biased(e.up, e.up_bias);
+        y *= kActivation == Activation::kClampedSwiglu ? 1.0F - swiglu_cap<V>(-swiglu_cap<V>(up)) : up;
+      }
       y *= e.scale;
       if (e.residual.data) y += load_some<V>(as<T>(e.residual.data) + r * e.residual.stride + n, count);
       store_some<V>(as<T>(e.out.data) + r * e.out.stride + n, y, count);
@@ -35,6 +38,18 @@ void finish(const Epilogue& epilogue) {
     case Activation::kSilu: return finish_with<V, T, Activation::kSilu>(epilogue);
     case Activation::kGelu: return finish_with<V, T, Activation::kGelu>(epilogue);
     case Activation::kGeluTanh: return finish_with<V, T, Activation::kGeluTanh>(epilogue);
+    case Activation::kClampedSwiglu: return finish_with<V, T, Activation::kClampedSwiglu>(epilogue);
+  }
+}
+
+template <class V, class T>
+void blend(const std::byte* const* rows, const float* weights, Index count, Index columns, std::byte* out) {
+  for (Index n = 0; n < columns; n += V::kLanes) {
+    typename V::Floats sum = {};
+    for (Index i = 0; i < count; ++i) {
+      if (rows[i]) sum = V::fma(V::broadcast(weights[i]), load_some<V>(as<T>(rows[i]) + n, columns - n), sum);
+    }
+    store_some<V>(as<T>(out) + n, sum, columns - n);
   }
 }
 

@@ -63,6 +63,11 @@ CPU_OPS_INLINE typename V::Floats normal_cdf(typename V::Floats x) {
   return x < 0.0F ? tail : 1.0F - tail;
 }
 
+template <class V>
+CPU_OPS_INLINE typename V::Floats swiglu_cap(typename V::Floats x) {
+  return x > 7.0F ? V::broadcast(7) : x;
+}
+
 template <class V, Activation kActivation>
 CPU_OPS_INLINE typename V::Floats activate(typename V::Floats x) {
   // (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
@@ -74,6 +79,7 @@ CPU_OPS_INLINE typename V::Floats activate(typename V::Floats x) {
     case Activation::kSilu: return x * sigmoid<V>(x);
     case Activation::kGelu: return x * normal_cdf<V>(x);
     case Activation::kGeluTanh: return x * sigmoid<V>(x * (kLinear + kCubic * x * x));
+    case Activation::kClampedSwiglu: return swiglu_cap<V>(x) * sigmoid<V>(1.702F * swiglu_cap<V>(x));
   }
   __builtin_unreachable();
 }

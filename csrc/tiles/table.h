@@ -45,7 +45,8 @@ consteval Kernels make_kernels() {
   Kernels kernels = {
       .element_bytes = sizeof(T),
       .linear = {kTileRows<V>, sizeof(typename V::Left), V::kPack, tile_panels<V>, pack<V, T>, unpack<V, T>,
-                 stage<V, T>, sum_squares<V, T>, stage_scaled<V, T>, multiply<V, T>, nullptr, finish<V, T>},
+                 stage<V, T>, sum_squares<V, T>, stage_scaled<V, T>, multiply<V, T>, nullptr, finish<V, T>,
+                 blend<V, T>},
       .decoding = {decoding_kernels<V, Code::kInt8>(), decoding_kernels<V, Code::kInt4>(),
                    decoding_kernels<V, Code::kFloat8>()},
       .integer = {integer_kernels<Integer, T, Code::kInt8>(), integer_kernels<Integer, T, Code::kInt4>()},

@@ -21,13 +21,7 @@ constexpr Index kPlain = -1;  // For `columns`, which otherwise repeats the head
 
 std::pair<WeightShape, Weight> open_weight(const Context& context, Argument& weight, Index columns, const Argument& x) {
   if (columns == kPlain) return {plain_shape(weight), {.plain = plain_matrix(weight)}};
-  std::pair<WeightShape, Weight> opened;
-  if (const std::optional quantized = open_quantized(context, kOp, weight.packed_bytes())) {
-    opened = {{x.float_dtype(), quantized->scheme.columns, quantized->scheme.depth}, {.quantized = quantized}};
-  } else {
-    const PackedWeight packed = open_packed(context, kOp, weight.packed_bytes());
-    opened = {packed.shape, {.panels = packed.panels}};
-  }
+  const auto opened = open_any_packed(context, kOp, weight.packed_bytes(), x.float_dtype());
   if (columns != opened.first.columns) weight.refuse(" has ", opened.first.columns, " rows, but columns is ", columns);
   return opened;
 }

@@ -83,6 +83,24 @@ void prepare_pos_seq_lens(const Tensor& idx_mapping, const Tensor& query_start_l
   });
 }
 
+// Positions on several axes. A prompt's are given; after it, all axes count on from the prompt's offset.
+void prepare_mrope_positions(const Tensor& positions, const Tensor& prefill_positions, const Tensor& prefill_delta,
+                             const Tensor& idx_mapping, const Tensor& query_start_loc, const Tensor& prefill_lens,
+                             const Tensor& num_computed_tokens) {
+  const Int64s out(__func__, "positions", positions);
+  const Int32s given(__func__, "prefill_positions", prefill_positions);
+  const Int32s offset(__func__, "prefill_delta", prefill_delta);
+  const Int32s prompt(__func__, "prefill_lens", prefill_lens);
+  const Int32s done(__func__, "num_computed_tokens", num_computed_tokens);
+  for_each_request(__func__, idx_mapping, query_start_loc, [&](Index, Index state, Interval tokens) {
+    for (Index t = tokens.begin, at = done(state); t < tokens.end; ++t, ++at) {
+      for (Index axis = 0; axis < out.rows(); ++axis) {
+        out(axis, t) = at < prompt(state) ? given(state * out.rows() + axis, at) : at + offset(state);
+      }
+    }
+  });
+}
+
 // Returns the tokens of the step whose logits are needed: the last few of each request.
 Tensor combine_sampled_and_draft_tokens(const Tensor& input_ids, const Tensor& idx_mapping,
                                         const Tensor& last_sampled_tokens, const Tensor& query_start_loc,
@@ -163,21 +181,20 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
       "_gather_block_table(Tensor block_table, Tensor(a!) output, Tensor idx_mapping, Tensor num_blocks, "
       "SymInt num_reqs_padded) -> ()");
   m.def(
-      "_compute_slot_mapping(Tensor block_table, Tensor(a!) slot_mapping, Tensor idx_mapping, Tensor "
-      "query_start_loc, "
+      "_compute_slot_mapping(Tensor block_table, Tensor(a!) slot_mapping, Tensor idx_mapping, Tensor query_start_loc, "
       "Tensor positions, SymInt block_size, bool mapping_enabled, SymInt pad_slot_id) -> ()");
   m.def(
       "_prepare_prefill_inputs(Tensor(a!) input_ids, Tensor(b!) next_prefill_tokens, Tensor idx_mapping, "
       "Tensor query_start_loc, Tensor all_token_ids, Tensor prefill_len, Tensor num_computed_tokens) -> ()");
   m.def(
-      "_prepare_pos_seq_lens(Tensor idx_mapping, Tensor query_start_loc, Tensor num_computed_tokens, "
-      "Tensor(a!) pos, "
+      "_prepare_pos_seq_lens(Tensor idx_mapping, Tensor query_start_loc, Tensor num_computed_tokens, Tensor(a!) pos, "
       "Tensor(b!) seq_lens) -> ()");
   m.def(
-      "_combine_sampled_and_draft_tokens(Tensor(a!) input_ids, Tensor idx_mapping, Tensor "
-      "last_sampled_tokens, "
-      "Tensor query_start_loc, Tensor seq_lens, Tensor prefill_len, Tensor draft_tokens, Tensor "
-      "cu_num_logits, "
+      "_prepare_mrope_positions(Tensor(a!) positions, Tensor prefill_positions, Tensor prefill_delta, "
+      "Tensor idx_mapping, Tensor query_start_loc, Tensor prefill_lens, Tensor num_computed_tokens) -> ()");
+  m.def(
+      "_combine_sampled_and_draft_tokens(Tensor(a!) input_ids, Tensor idx_mapping, Tensor last_sampled_tokens, "
+      "Tensor query_start_loc, Tensor seq_lens, Tensor prefill_len, Tensor draft_tokens, Tensor cu_num_logits, "
       "SymInt num_logits, SymInt num_new_sampled_tokens) -> Tensor");
   m.def(
       "_post_update(Tensor idx_mapping, Tensor(a!) num_computed_tokens, Tensor(b!) last_sampled_tokens, "
@@ -193,6 +210,7 @@ STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CPU, m) {
   m.impl("_compute_slot_mapping", TORCH_BOX(&compute_slot_mapping));
   m.impl("_prepare_prefill_inputs", TORCH_BOX(&prepare_prefill_inputs));
   m.impl("_prepare_pos_seq_lens", TORCH_BOX(&prepare_pos_seq_lens));
+  m.impl("_prepare_mrope_positions", TORCH_BOX(&prepare_mrope_positions));
   m.impl("_combine_sampled_and_draft_tokens", TORCH_BOX(&combine_sampled_and_draft_tokens));
   m.impl("_post_update", TORCH_BOX(&post_update));
   m.impl("_get_prompt_logprobs_token_ids", TORCH_BOX(&get_prompt_logprobs_token_ids));

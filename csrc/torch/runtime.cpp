@@ -8,6 +8,7 @@
 
 #include "core/dispatch.h"
 #include "torch/pages.h"
+#include "torch/threads.h"
 
 namespace cpu_ops {
 namespace {
@@ -19,12 +20,6 @@ std::byte* workspace(Index bytes) {
   thread_local Pages memory;
   if (!memory || bytes > memory.get_deleter().bytes) memory = map_huge_pages(bytes);
   return memory.get();
-}
-
-void parallel_for(Index count, const std::function<void(Index)>& work) {
-  torch::stable::parallel_for(0, count, 1, [&](Index begin, Index end) {
-    for (Index i = begin; i < end; ++i) work(i);
-  });
 }
 
 const std::vector<const Isa*>& host_isas() {

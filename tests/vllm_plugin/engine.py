@@ -1,9 +1,10 @@
 """Runs a model in vLLM's offline engine, in a process of its own."""
 
-import json
 import os
+import pickle
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,26 +20,66 @@ SHAPE = {
     "initializer_range": 0.1,
 }
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
-OPTIONS = {"block_size": 16, "max_num_batched_tokens": 64, "max_num_seqs": 4, "kv_cache_memory_bytes": 1 << 26}
+OPTIONS = {
+    "block_size": 16,
+    "max_num_batched_tokens": 64,
+    "max_num_seqs": 4,
+    "kv_cache_memory_bytes": 1 << 26,
+    "skip_tokenizer_init": True,
+}
 STEPS = 6
 
 
-def run_engine(model, folder, prompts=None, env=None, **options):
+class Result(SimpleNamespace):
+    def __getattr__(self, name):
+        raise AssertionError(f"the engine gave no {name}:\n{self.log[-6000:]}")
+
+
+def in_engine(job, folder, *arguments, env=None, **options):
+    """Calls `job(llm, *arguments)`, which returns a dict. The result has its entries, and the engine's `log`."""
+    direct = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
+    env = os.environ | LOOPBACK_ONLY | direct | (env or {})
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "job")
+        path.write_bytes(pickle.dumps((job, str(folder), arguments, OPTIONS | options)))
+        command = [sys.executable, "-m", __name__, path]
+        process = subprocess.run(command, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[2])
+        facts = pickle.loads(path.read_bytes()) if process.returncode == 0 else {}
+    return Result(log=process.stdout + process.stderr, **facts)
+
+
+def generate(llm, prompts, **request):
+    """Greedy tokens with their logprobs. A prompt is a list of tokens, or anything that vLLM takes."""
+    import vllm
+
+    sampling = vllm.SamplingParams(temperature=0, max_tokens=STEPS, logprobs=0, ignore_eos=True, detokenize=False)
+    outputs = llm.generate(
+        [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts], sampling, **request
+    )
+    firsts = [output.outputs[0] for output in outputs]
+    return {
+        "prompts": [output.prompt_token_ids for output in outputs],
+        "steps": [[(t, step[t].logprob) for t, step in zip(x.token_ids, x.logprobs, strict=True)] for x in firsts],
+    }
+
+
+def generate_and_count(llm, prompts):
+    counts = llm.apply_model(lambda model: sum(p.numel() for p in model.parameters() if p.dim() >= 2))
+    return generate(llm, prompts) | {"plain_weights": sum(counts)}
+
+
+def some_prompts():
+    return [torch.randint(3, 256, (length,)).tolist() for length in (1, 150, 17)]
+
+
+def run_engine(model, folder, prompts=None, **options):
     """`model` is saved to `folder`, unless it is None."""
     if model is not None:
         model.save_pretrained(folder)
-    prompts = prompts or [torch.randint(3, 256, (length,)).tolist() for length in (1, 150, 17)]
-    command = [sys.executable, "-m", __name__, folder, json.dumps(prompts), json.dumps(OPTIONS | options)]
-    env = os.environ | LOOPBACK_ONLY | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (env or {})
-    process = subprocess.run(command, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[2])
-    facts = process.stdout.partition("RESULT")[2].partition("\n")[0]
-    return SimpleNamespace(
-        log=process.stdout + process.stderr, prompts=prompts, **json.loads(facts or '{"steps": null}')
-    )
+    return in_engine(generate_and_count, folder, prompts or some_prompts(), **options)
 
 
 def logprob_errors(model, result):
-    assert result.steps, result.log
     errors = []
     for prompt, steps in zip(result.prompts, result.steps, strict=True):
         tokens, logprobs = zip(*steps, strict=True)
@@ -52,7 +93,7 @@ def assert_logprobs_match(model, result, tolerance):
     assert logprob_errors(model, result).max() <= tolerance
 
 
-def _main(folder, prompts, options):
+def _main(path):
     import vllm
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
@@ -67,14 +108,12 @@ def _main(folder, prompts, options):
         def uuid(self):
             return key  # Which keeps the graph from coming out of the cache.
 
-    passes = {"inductor_compile_config": {"post_grad_custom_pre_pass": Describe()}}
-    llm = vllm.LLM(folder, skip_tokenizer_init=True, compilation_config=passes, **json.loads(options))
-    sampling = vllm.SamplingParams(temperature=0, max_tokens=STEPS, logprobs=0, ignore_eos=True, detokenize=False)
-    outputs = [x.outputs[0] for x in llm.generate([{"prompt_token_ids": p} for p in json.loads(prompts)], sampling)]
-    steps = [[(t, step[t].logprob) for t, step in zip(x.token_ids, x.logprobs, strict=True)] for x in outputs]
-    [plain] = llm.apply_model(lambda model: sum(p.numel() for p in model.parameters() if p.dim() == 2))
-    print("RESULT", json.dumps({"plain_weights": plain, "steps": steps, "graph": "\n".join(graphs)}))
+    job, folder, arguments, options = pickle.loads(path.read_bytes())
+    if options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1) == 1:
+        options["compilation_config"] = {"inductor_compile_config": {"post_grad_custom_pre_pass": Describe()}}
+    facts = job(vllm.LLM(folder, **options), *arguments)
+    path.write_bytes(pickle.dumps(facts | {"graph": "\n".join(graphs)}))
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _main(Path(sys.argv[1]))

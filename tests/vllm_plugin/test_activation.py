@@ -7,7 +7,9 @@ from cpu_ops._vllm_plugin.activation import Host, reason_to_stand_aside
     ("host", "env", "words"),
     [
         (Host("0.35.0"), {}, None),
+        (Host("0.34.0"), {}, None),
         (Host("0.35.1+cpu"), {}, None),
+        (Host("0.350.0"), {}, "made for 0.34 and 0.35"),
         (Host("0.35.0", amx=True), {}, None),
         (Host("0.35.0+cpu", accelerator="/dev/nvidia0"), {}, None),
         (Host("0.35.0", accelerator="/dev/nvidia0"), {"CPU_OPS_VLLM": "on"}, None),

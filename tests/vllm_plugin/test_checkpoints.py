@@ -91,6 +91,84 @@ def test_it_is_served_compiled_and_fused(name, tmp_path):
     assert result.graph.count("linear + residual (packed 256)") == 4
 
 
+def tensors_config(bits, inputs=None, **weights):
+    group = {
+        "targets": ["Linear"],
+        "weights": {"num_bits": bits, "type": "int", **weights},
+        "input_activations": inputs,
+    }
+    layout = "int-quantized" if inputs else "pack-quantized"
+    ignore = ["lm_head", "re:.*gate$"]
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"0": group}, "ignore": ignore}
+
+
+def packed_tensors(bits):
+    def tensors(weight):
+        from compressed_tensors.compressors import pack_to_int32
+
+        values, zeros = weight["values"], weight["zero_points"]
+        packed = {"weight_packed": pack_to_int32(values, bits), "weight_shape": torch.tensor(values.shape)}
+        extra = {} if zeros is None else {"weight_zero_point": pack_to_int32(zeros, bits, packed_dim=0)}
+        return packed | extra | {"weight_scale": weight["scales"]}
+
+    return tensors
+
+
+EXPERTS = {name: CHECKPOINTS[name] for name in ("gptq", "awq")} | {
+    "W4A16": (
+        INT4 | {"zero_points": True},
+        packed_tensors(4),
+        tensors_config(4, strategy="group", group_size=128, symmetric=False),
+    ),
+    "W8A16": ({"bits": 8}, packed_tensors(8), tensors_config(8, strategy="channel")),
+    "W8A8": (
+        {"bits": 8},
+        lambda weight: {"weight": weight["values"], "weight_scale": weight["scales"]},
+        tensors_config(8, {"num_bits": 8, "strategy": "token", "dynamic": True}, strategy="channel"),
+    ),
+}
+
+
+def write_experts(options, tensors_of, quantization, folder):
+    """Returns the dequantised model. Every expert is chosen, so that rounding cannot change the choice."""
+    shape = SHAPE | {"hidden_size": 256, "intermediate_size": 128, "initializer_range": 0.05}
+    config = transformers.MixtralConfig(**shape, **HEADS, num_local_experts=3, num_experts_per_tok=3)
+    transformers.MixtralForCausalLM(config).save_pretrained(folder / "dequantized")
+    plain, state = load_file(folder / "dequantized/model.safetensors"), {}
+    for name, tensor in plain.items():
+        if ".experts." not in name and "_proj" not in name:
+            state[name] = tensor
+            continue
+        weight = quantized_weight(*tensor.shape, scale_dtype=torch.float32, **options)
+        codes = [weight[key] for key in ("values", "scales", "zero_points", "block")]
+        weight["scales"] *= 0.05 / _reference.dequantize(*codes).std()
+        plain[name] = _reference.dequantize(*codes).float()
+        state |= {name.removesuffix("weight") + key: value.contiguous() for key, value in tensors_of(weight).items()}
+    save_file(state, folder / "model.safetensors")
+    save_file(plain, folder / "plain")
+    (folder / "plain").replace(folder / "dequantized/model.safetensors")
+    config.architectures, config.quantization_config = ["MixtralForCausalLM"], quantization
+    config.save_pretrained(folder)
+    return transformers.MixtralForCausalLM.from_pretrained(folder / "dequantized")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXPERTS)
+def test_quantised_experts(name, tmp_path):
+    model = write_experts(*EXPERTS[name], tmp_path)
+    result = run_engine(None, tmp_path, dtype="float16", enforce_eager=name != "W4A16")
+    assert_logprobs_match(model, result, 0.1 if name == "W8A8" else 0.02)
+    assert "2 expert layers" in result.log
+
+
+@pytest.mark.slow
+def test_experts_that_we_lack_are_refused_with_the_way_out(tmp_path):
+    write_experts(*CHECKPOINTS["fp8 by tensor"], tmp_path)
+    log = run_engine(None, tmp_path, dtype="bfloat16").log
+    assert "cpu-ops does not serve the quantised experts of model.layers.0" in log
+    assert "install vLLM's own CPU build" in log
+
+
 @pytest.mark.slow
 def test_a_scheme_that_nothing_serves_is_refused_at_load_by_name(tmp_path):
     write("awq", tmp_path, group_size=16)

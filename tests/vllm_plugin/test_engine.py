@@ -19,18 +19,9 @@ def granite():
     return transformers.GraniteForCausalLM(config)
 
 
-def gemma():
-    """Its two layers have different block tables, which the one compiled graph must keep apart."""
-    options = {"head_dim": 24, "sliding_window": 20, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 2.0}
-    return transformers.Gemma2ForCausalLM(
-        transformers.Gemma2Config(**SHAPE, **HEADS, **options, attn_implementation="eager")
-    )
-
-
-@pytest.mark.parametrize(("make", "eager"), [(granite, True), pytest.param(gemma, False, marks=pytest.mark.slow)])
-def test_logprobs_match_in_float32_and_no_plain_weight_is_kept(make, eager, tmp_path):
-    model = make().eval()
-    result = run_engine(model, tmp_path, dtype="float32", enforce_eager=eager)
+def test_eager_logprobs_match_in_float32_and_no_plain_weight_is_kept(tmp_path):
+    model = granite().eval()
+    result = run_engine(model, tmp_path, dtype="float32", enforce_eager=True)
     assert_logprobs_match(model, result, 1e-4)
     assert "9 linear layers, 2 attention layers" in result.log
     assert result.plain_weights == 0
@@ -116,12 +107,6 @@ stock: add copy_ mean mul pow rsqrt""",
 def test_what_we_cannot_serve_is_refused_at_start_up(tmp_path):
     result = run_engine(granite(), tmp_path, kv_cache_dtype="fp8_inc", enforce_eager=True)
     assert "--kv-cache-dtype is fp8_inc, but cpu-ops takes auto" in result.log
-
-
-@pytest.mark.slow
-def test_a_mixture_of_experts_is_refused_at_start_up(tmp_path):
-    result = run_engine(transformers.MixtralForCausalLM(transformers.MixtralConfig(**SHAPE, **HEADS)), tmp_path)
-    assert "cpu-ops does not serve mixtures of experts" in result.log
 
 
 @pytest.mark.skipif("avx2" not in cpu_ops.available_isas(), reason="zentorch needs AVX2")

@@ -40,6 +40,12 @@ def calls():
         ),
         "prepare_prefill_inputs": (blank(4), blank(2, 3), STATES, STARTS, HISTORY, PROMPTS, DONE),
         "prepare_pos_seq_lens": (STATES, STARTS, DONE, blank(4, dtype=torch.int64), blank(3)),
+        "prepare_mrope_positions": (
+            blank(2, 4, dtype=torch.int64),
+            torch.arange(48, dtype=torch.int32).view(6, 8),
+            i32([-2, 0, 0]),
+            *(STATES, STARTS, PROMPTS, DONE),
+        ),
         "combine_sampled_and_draft_tokens": (
             blank(4),
             STATES,
@@ -107,6 +113,7 @@ def run(name, **changes):
     {
         "gather_block_table": {"output": [[7, 8, 99], [4, 5, 6], [0, 0, 0]]},
         "compute_slot_mapping": {"slot_mapping": [15, 16, 17, 13, -1]},
+        "prepare_mrope_positions": {"positions": [[33, 34, 35, 3], [41, 42, 43, 3]]},
         "prepare_prefill_inputs": {"input_ids": [17, 18, 19, 99], "next_prefill_tokens": [[99, 99, 20], [99, 99, 0]]},
         "prepare_pos_seq_lens": {"pos": [1, 2, 3, 5], "seq_lens": [4, 6, 0]},
         "combine_sampled_and_draft_tokens": {"input_ids": [99, 99, 99, 50], "result": [2, 3]},

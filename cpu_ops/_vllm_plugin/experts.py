@@ -1,0 +1,80 @@
+"""Puts mixtures of experts on our kernels. vLLM's own methods still load the weights, and its router chooses."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+
+from cpu_ops._mixture import mixture, pack_experts
+from cpu_ops._vllm_plugin import allocator, checkpoints, internals, stock_build
+
+_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swigluoai": "clamped_swiglu"}
+
+
+class _Method:
+    """Goes in front of one of vLLM's methods."""
+
+    is_monolithic = False
+    supports_eplb = False
+
+    def maybe_roundup_sizes(self, hidden: int, inner: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        return hidden, inner
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        return FUSED_MOE_UNQUANTIZED_CONFIG
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.moe_quant_config = FUSED_MOE_UNQUANTIZED_CONFIG
+        layer.cpu_ops_activation = _ACTIVATIONS[layer.activation.value]
+        layer.cpu_ops_gate_up, layer.cpu_ops_down = (self._pack(layer, name) for name in ("w13", "w2"))
+
+    def _pack(self, layer: Any, name: str) -> Any:
+        parameters = {
+            key.removeprefix(f"{name}_"): parameter
+            for key, parameter in layer.named_parameters(recurse=False)
+            if key.startswith(f"{name}_")
+        }
+        tensors = {key: parameter.data for key, parameter in parameters.items()}
+        if name == "w13" and layer.activation.value == "swigluoai":  # Its gate and up rows alternate.
+            tensors = {key: torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1) for key, tensor in tensors.items()}
+        codes, scheme = checkpoints.EXPERT_READERS[type(self).__name__](self, tensors)
+        packed = pack_experts(*codes, bias=tensors.get("bias"), **scheme)
+        for parameter in parameters.values():
+            parameter.data = torch.empty(0, dtype=parameter.dtype)
+        del tensors, codes
+        allocator.release_free_memory()
+        return packed
+
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared_experts: Any) -> Tensor:
+        if layer.expert_map is not None:
+            topk_ids = layer.expert_map[topk_ids]
+        if layer.apply_router_weight_on_input:  # vLLM has this only with one expert for each token.
+            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+        return mixture(x, topk_ids, topk_weights, layer.cpu_ops_gate_up, layer.cpu_ops_down, layer.cpu_ops_activation)
+
+
+@functools.cache
+def _in_front_of(stock: type) -> type:
+    """Keeps the name, by which vLLM's loaders tell layouts apart."""
+    return type(stock.__name__, (_Method, stock), {})
+
+
+def choose_method(layer: Any, stock_choice: Callable[[], Any]) -> Any:
+    activation = layer.activation.value
+    feature = f"experts with the activation {activation}"
+    if activation in _ACTIVATIONS and (layer.swiglu_limit is None or activation == "swigluoai"):
+        try:
+            with internals.experts_need_no_stock_kernel():
+                method = stock_choice()
+            name = type(method).__name__
+        except NotImplementedError as error:  # From the search for a kernel, by a method that we do not know.
+            name = str(error)
+        if name in checkpoints.EXPERT_READERS and (activation != "swigluoai" or name == "UnquantizedFusedMoEMethod"):
+            method.__class__ = _in_front_of(type(method))
+            return method
+        feature = f"the quantised experts of {layer.layer_name} ({name})"
+    stock_build.require(feature)
+    return stock_choice()

@@ -1,0 +1,90 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cpu_ops
+from cpu_ops._library import ops
+from cpu_ops._mixture import mixture, pack_experts
+from cpu_ops._packed_weight import pack
+from cpu_ops._samples import FORMATS, quantized_weight
+
+
+def layer(experts, columns, depth, dtype, scheme):
+    """Returns all experts together, and each one by itself."""
+    bias = torch.randn(experts, columns, dtype=dtype)
+    if scheme is None:
+        values = torch.randn(experts, columns, depth, dtype=dtype) / 4
+        return pack_experts(values, bias=bias), [(pack(x), b) for x, b in zip(values, bias, strict=True)]
+    each = [quantized_weight(columns, depth, **FORMATS[scheme]) for _ in range(experts)]
+    names = ("values", "scales", "zero_points")
+    codes = [None if each[0][name] is None else torch.stack([x[name] for x in each]) for name in names]
+    options = {name: value for name, value in each[0].items() if name not in names}
+    singles = [(cpu_ops.pack_quantized(**x), b) for x, b in zip(each, bias, strict=True)]
+    return pack_experts(*codes, bias=bias, **options), singles
+
+
+@given(
+    scheme=st.sampled_from([None, None, "W8A8", "W8A16", "W4A16", "W4A8"]),
+    sizes=st.tuples(st.integers(0, 40), st.integers(1, 5), st.integers(1, 3), st.integers(1, 150), st.integers(1, 150)),
+    activation=st.sampled_from(["silu", "gelu", "gelu_tanh"]),
+)
+def test_it_is_the_weighted_sum_of_linear_layers(isa, dtype, scheme, sizes, activation):
+    tokens, experts, choices, width, inner = sizes
+    gate_up, firsts = layer(experts, 2 * inner, width, dtype, scheme)
+    down, seconds = layer(experts, width, inner, dtype, scheme)
+    x, weights = torch.randn(tokens, width, dtype=dtype) / 4, torch.rand(tokens, choices)
+    ids = torch.randint(-1, experts, (tokens, choices))
+
+    outputs = [
+        cpu_ops.linear(cpu_ops.linear(x, *first, activation=activation, gated=True), *second)
+        for first, second in zip(firsts, seconds, strict=True)
+    ]
+    terms = (
+        torch.stack([*outputs, torch.zeros_like(x)]).double()[ids, torch.arange(tokens)[:, None]] * weights[..., None]
+    )
+    error = (mixture(x, ids, weights, gate_up, down, activation) - terms.sum(1)).abs()
+    assert (error <= terms.sum(1).abs() * torch.finfo(dtype).eps / 2 + terms.abs().sum(1) * 2**-22 + 2**-25).all()
+
+
+def test_the_clamped_activation(isa):
+    gate, up = x = torch.cartesian_prod(torch.linspace(-12, 12, 25), torch.linspace(-9, 9, 19)).T
+    layers = pack_experts(torch.eye(2)[None]), pack_experts(torch.ones(1, 2, 1))
+    out = mixture(x.T, torch.zeros(len(gate), 1).int(), torch.ones(len(gate), 1), *layers, "clamped_swiglu")
+    gate = gate.clamp(max=7)
+    torch.testing.assert_close(out[:, 0], gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1))
+
+
+def test_a_token_is_the_same_in_any_batch_on_any_threads(dtype, set_threads):
+    layers = layer(3, 80, 72, dtype, None)[0], layer(3, 72, 40, dtype, None)[0]
+    batch = torch.randn(900, 72, dtype=dtype), torch.randint(3, (900, 2)), torch.rand(900, 2)  # Three waves.
+    whole = mixture(*batch, *layers, "silu")
+    for threads, part in ((1, slice(899, 900)), (3, slice(5, 22)), (7, slice(0, 900))):
+        set_threads(threads)
+        assert torch.equal(mixture(*(tensor[part] for tensor in batch), *layers, "silu"), whole[part])
+
+
+def arguments():
+    gate_up, down = layer(3, 20, 8, torch.float32, None)[0], layer(3, 8, 10, torch.float32, None)[0]
+    batch = {"x": torch.randn(2, 8), "ids": torch.tensor([[0, 2], [1, 2]]), "weights": torch.rand(2, 2)}
+    layers = {"gate_up": gate_up.weight._data, "down": down.weight._data, "gate_up_bias": None, "down_bias": down.bias}
+    return batch | layers | {"experts": 3, "inner": 10, "activation": 2}
+
+
+def test_opcheck():
+    torch.library.opcheck(ops._mixture.default, tuple(arguments().values()))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"ids": torch.tensor([[0, 2], [3, 2]])}, r"ids\[1, 0\] is 3, but there are 3 experts"),
+        ({"experts": 4}, "gate_up holds .96, 8. of float32, but must hold 4 experts"),
+        ({"x": torch.randn(2, 8).half()}, "in the dtype of x"),
+        ({"weights": torch.rand(2, 3)}, "weights has shape"),
+        ({"down_bias": torch.rand(8)}, "down_bias has shape"),
+    ],
+)
+def test_bad_input_is_refused_by_name(change, words):
+    with pytest.raises((ValueError, RuntimeError), match=words):
+        ops._mixture(**arguments() | change)

@@ -1,0 +1,84 @@
+"""The ops among other threads, after a fork, and in a process that is short of threads."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import cpu_ops
+from cpu_ops._samples import PagedBatch
+
+pytestmark = pytest.mark.native
+
+
+def test_python_threads_may_attend_side_by_side():
+    batches = [PagedBatch([(1, 3000 + i), (40 * i, 200)], 6, 2, 24 + 8 * i, torch.bfloat16, 16) for i in range(4)]
+    expected = [cpu_ops.paged_attention(*batch.arguments()) for batch in batches]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda batch: cpu_ops.paged_attention(*batch.arguments()), batches * 20))
+    assert all(map(torch.equal, results, expected * 20))
+
+
+# NumPy compares, since torch's own parallel ops hang in the child of a fork.
+PRELUDE = """
+import os, signal, torch, cpu_ops
+from cpu_ops._samples import PagedBatch
+x, weight = torch.randn(64, 512), cpu_ops.pack_weight(torch.randn(512, 512))
+batch = PagedBatch([(1, 5000), (100, 100)], 4, 2, 32, torch.float32, 16).arguments()
+def results():
+    return [y.numpy().tobytes() for y in (cpu_ops.linear(x, weight), cpu_ops.paged_attention(*batch))]
+torch.set_num_threads(1)
+expected = results()
+torch.set_num_threads(4)
+"""
+
+FORKS = """
+for generation in range(2):
+    assert results() == expected
+    if os.fork():
+        os._exit(os.wait()[1] != 0 or results() != expected)
+    signal.alarm(20)
+assert results() == expected and len(os.listdir("/proc/self/task")) >= 4
+os._exit(0)
+"""
+
+INSIDE_A_REGION = """
+import ctypes
+openmp = ctypes.CDLL(next(line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line))
+found = []
+body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: found.append(results() == expected))
+openmp.GOMP_parallel(body, None, 2, 0)
+assert found == [True, True]
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("script", "env"),
+    [(FORKS, {}), (INSIDE_A_REGION, {}), ("assert results() == expected", {"OMP_THREAD_LIMIT": "2"})],
+    ids=["after a fork", "inside a parallel region", "with fewer threads than asked for"],
+)
+def test_ops_finish_with_the_same_bits(script, env):
+    subprocess.run([sys.executable, "-c", PRELUDE + script], env=os.environ | env, check=True, timeout=120)
+
+
+MEMORY = """
+import ctypes, re, torch, cpu_ops
+def size(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+cpu_ops.prepack(torch.nn.Linear(512, 512))
+start = size("VmRSS")
+model = torch.nn.Sequential(*(torch.nn.Linear(2048, 4096, bias=False) for _ in range(16)))
+cpu_ops.prepack(model)
+print((size("VmRSS") - start) / 2**25, (size("VmHWM") - start) / 2**25)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_packing_holds_one_layer_twice_at_most():
+    steady, peak = map(float, subprocess.check_output([sys.executable, "-c", MEMORY]).split())
+    assert 16 <= steady <= 16.5
+    assert peak <= 17.5
