@@ -17,4 +17,5 @@ def _python_digest() -> str:
 
 def cache_key() -> str:
     providers = (_providers.for_packing(dtype) for dtype in FLOAT_DTYPES)
-    return "-".join((_python_digest(), ops._release(), active_isa(), *providers, str(_settings.zentorch_prepacks())))
+    settings = (str(_settings.zentorch_prepacks()), _settings.compress())
+    return "-".join((_python_digest(), ops._release(), active_isa(), *providers, *settings))

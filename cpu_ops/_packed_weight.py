@@ -90,15 +90,30 @@ class PackedWeight:
 PackedWeight.__module__ = "cpu_ops"
 
 
-def pack_weight(weight: Tensor) -> PackedWeight:
-    """Copies a weight [N, K] into the layout of the active ISA, or of the active provider."""
+def pack_weight(weight: Tensor, *, compress: bool | None = None) -> PackedWeight:
+    """Copies a weight [N, K] into the layout of the active ISA, or of the active provider.
+
+    `compress` holds bfloat16 in 12 bits, and changes no result. By default `CPU_OPS_COMPRESS` decides.
+    """
     if not isinstance(weight, Tensor):
         raise TypeError(f"cpu_ops.pack_weight: weight is a {type(weight).__name__}, but must be a Tensor")
-    return pack(weight)
+    if not isinstance(compress, bool | None):
+        raise TypeError(f"cpu_ops.pack_weight: compress is {compress!r}, but must be True, False or None")
+    return pack(weight, compress=compress)
 
 
-def pack(weight: Tensor, *, provider: str | None = None, for_linear_only: bool = False) -> PackedWeight:
+@constant_in_graphs
+def _compresses_by_default() -> bool:
+    """Under `auto` it does not, since on no ISA was it measured to be faster at every batch size."""
+    return _settings.compress() == "on"
+
+
+def pack(
+    weight: Tensor, *, provider: str | None = None, compress: bool | None = None, for_linear_only: bool = False
+) -> PackedWeight:
     """With `for_linear_only` the result may keep no plain values, and must never be unpacked."""
+    compress = weight.dtype == torch.bfloat16 and (_compresses_by_default() if compress is None else compress)
+    provider = "native" if compress else provider  # No other compresses.
     weight = weight.detach()
     provider = provider or _providers.for_packing(weight.dtype)
     # Ours takes empty weights, and refuses bad ones. zentorch's layout has no size that a graph could know.
@@ -108,7 +123,7 @@ def pack(weight: Tensor, *, provider: str | None = None, for_linear_only: bool =
     elif provider == "zentorch" and fits and not torch.compiler.is_dynamo_compiling() and weight.numel() > 0:
         data = _providers.module(provider).pack(weight, _settings.zentorch_prepacks(), not for_linear_only)
     else:
-        provider, data = "native", ops._pack_weight.default(weight)
+        provider, data = "native", ops._pack_weight.default(weight, compress)
     return PackedWeight(data, weight.shape[0], weight.shape[1], weight.dtype, provider)
 
 
@@ -130,7 +145,7 @@ def exported(weight: PackedWeight, part: int = 0) -> Any:
 
 
 @fake("_pack_weight", returns_floats=False)
-def _(weight: Tensor) -> Tensor:
+def _(weight: Tensor, compress: bool = False) -> Tensor:
     return weight.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
 
 

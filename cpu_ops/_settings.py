@@ -20,6 +20,11 @@ def provider() -> str:
     return _choice("CPU_OPS_PROVIDER", "auto", "native", "zentorch", "triton")
 
 
+def compress() -> str:
+    """Whether bfloat16 weights are compressed."""
+    return _choice("CPU_OPS_COMPRESS", "auto", "on", "off")
+
+
 def zentorch_prepacks() -> bool:
     return _choice("VLLM_ZENTORCH_WEIGHT_PREPACK", "1", "0") == "1"
 

@@ -1,11 +1,13 @@
 import contextlib
 import importlib
+import os
 
 import hypothesis
 import pytest
 import torch
 
 import cpu_ops
+from cpu_ops import _machine
 from cpu_ops._library import FLOAT_DTYPES, use_isa
 
 hypothesis.settings.register_profile(
@@ -17,6 +19,10 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.register_profile("emulated", hypothesis.settings.get_profile("seeded"), max_examples=5)
+
+# vLLM gives each model a compile cache of its own, in which Inductor would probe the compiler again for 20 seconds.
+if not _machine.has_amx():  # GCC 12 lacks some of AMX.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 # Triton chooses its interpreter when it is first imported, which Inductor does too.
 with pytest.MonkeyPatch.context() as patch, contextlib.suppress(ImportError):

@@ -54,10 +54,13 @@ def linear_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int])
         weight = torch.randn(columns, depth, dtype=dtype)
         transposed = weight.T.contiguous().T
         pools: dict[str, list[Any]] = {
-            "packed": [pack(weight, provider="native") for _ in _copies(weight.nbytes)],
+            "packed": [pack(weight, provider="native", compress=False) for _ in _copies(weight.nbytes)],
             "plain": [weight.clone() for _ in _copies(weight.nbytes)],
             "transposed": [transposed.clone() for _ in _copies(weight.nbytes)],
         }
+        if dtype == torch.bfloat16:
+            compressed = pack(weight, compress=True)
+            pools["compressed"] = [_copy(compressed) for _ in _copies(compressed.nbytes)]
         if _providers.zentorch_can_take(dtype):
             pools["zentorch"] = [
                 pack(weight, provider="zentorch", for_linear_only=True) for _ in _copies(weight.nbytes)
@@ -84,7 +87,7 @@ def quantized_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[in
             codes, plain = quantized_weight(columns, depth, **options), torch.randn(columns, depth, dtype=dtype)
             first = cpu_ops.pack_quantized(**codes)
             pool = [_copy(first) for _ in _copies(first.nbytes)]
-            floats = [pack(plain, provider="native") for _ in _copies(plain.nbytes)]
+            floats = [pack(plain, provider="native", compress=False) for _ in _copies(plain.nbytes)]
             for count in rows:
                 run = partial(cpu_ops.linear, torch.randn(count, depth, dtype=dtype))
                 yield Case(

@@ -15,7 +15,7 @@ _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swigl
 
 
 class _Method:
-    """Goes in front of one of vLLM's methods."""
+    """What we override in each of vLLM's methods."""
 
     is_monolithic = False
     supports_eplb = False
@@ -58,11 +58,14 @@ class _Method:
 
 @functools.cache
 def _in_front_of(stock: type) -> type:
-    """Keeps the name, by which vLLM's loaders tell layouts apart."""
-    return type(stock.__name__, (_Method, stock), {})
+    """Keeps the name, by which vLLM's loaders tell layouts apart. With a second base, no object could change to it."""
+    return type(stock.__name__, (stock,), {name: x for name, x in vars(_Method).items() if not name.startswith("__")})
 
 
 def choose_method(layer: Any, stock_choice: Callable[[], Any]) -> Any:
+    if layer.moe_config.is_lora_enabled:
+        stock_build.require("LoRA on a mixture of experts", triton=True)
+        return stock_choice()
     activation = layer.activation.value
     feature = f"experts with the activation {activation}"
     if activation in _ACTIVATIONS and (layer.swiglu_limit is None or activation == "swigluoai"):

@@ -16,7 +16,7 @@ from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.v1.attention.ops import vit_attn_wrappers
 from vllm.v1.worker import utils as worker_utils
-from vllm.v1.worker.cpu import sampler
+from vllm.v1.worker.cpu import logprob, sampler
 
 from cpu_ops._library import ops
 
@@ -174,3 +174,15 @@ def replace_top_k_top_p() -> None:
         return logits
 
     sampler.apply_top_k_top_p = apply
+
+
+def replace_logprobs() -> None:
+    """vLLM compiles these, once for one row and once for several, and the two kernels add in different orders."""
+
+    def logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+        return logits.log_softmax(-1, dtype=torch.float32).gather(-1, token_ids.long())
+
+    def ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
+        return (logits >= logits.gather(-1, token_ids[:, None])).count_nonzero(-1)
+
+    logprob.compute_token_logprobs, logprob._compute_token_ranks = logprobs, ranks

@@ -50,7 +50,8 @@ _METHODS = {UnquantizedLinearMethod: LinearMethod, UnquantizedEmbeddingMethod: E
 
 def is_ours(layer: Any) -> bool:
     """Whether a layer is an unquantised matrix. Going by its method finds every subclass of vLLM's layers."""
-    method, weight = getattr(layer, "quant_method", None), getattr(layer, "weight", None)
+    # A LoRA wrapper passes on every attribute of its layer, and is not one.
+    method, weight = vars(layer).get("quant_method"), getattr(layer, "weight", None)
     return type(method) in _METHODS and weight is not None and weight.dim() == 2 and weight.dtype in FLOAT_DTYPES
 
 
@@ -73,7 +74,7 @@ def adopt(model: nn.Module, config: ModelConfig) -> int:
             owners.setdefault(id(parameter), []).append(module)
     heads = _heads(model, config)
 
-    adopted = sum(hasattr(module, "cpu_ops_weight") for module in model.modules())  # Those that are quantised.
+    adopted = sum("cpu_ops_weight" in vars(module) for module in model.modules())  # Those that are quantised.
     layer: Any
     for layer in filter(is_ours, model.modules()):
         sharers = owners[id(layer.weight)]

@@ -36,6 +36,7 @@ class Worker(CPUWorker):
         options = self.compilation_config.inductor_compile_config
         options.update(with_our_pass(options))
         internals.replace_top_k_top_p()
+        internals.replace_logprobs()
         internals.replace_encoder_attention(attention.for_encoders)
         internals.keep_float8_scales()
         internals.silence_stock_advice()

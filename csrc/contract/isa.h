@@ -2,6 +2,7 @@
 #pragma once
 
 #include "contract/attention.h"
+#include "contract/compressed.h"
 #include "contract/quantized.h"
 
 namespace cpu_ops {
@@ -58,6 +59,7 @@ struct Isa {
   const char* name;
   Features needs;
   Kernels kernels[kDtypes];
+  CompressedKernels compressed;
 };
 
 }  // namespace cpu_ops

@@ -1,4 +1,4 @@
-// A task of a linear layer on float weights, packed or plain.
+// A task of a linear layer on float weights, packed, compressed or plain.
 #pragma once
 
 #include "core/linear_task.h"
@@ -8,8 +8,8 @@ namespace cpu_ops {
 class FloatTask final : public LinearTask {
  public:
   FloatTask(Arena& arena, const Context& context, const Linear& call, const LinearPlan& plan, const RowFacts& facts)
-      : LinearTask(arena, context, call, plan, facts) {
-    if (call.weight.panels.data) return;
+      : LinearTask(arena, context, call, plan, facts), context_(context) {
+    if (call.weight.panels.data && !call.is_compressed()) return;
     panels_.stride = plan.slice_depth * kPanel + kCacheLine / bytes_;
     panels_.data = arena.take<std::byte>(plan.slice_panels * panels_.stride * bytes_);
   }
@@ -20,6 +20,7 @@ class FloatTask final : public LinearTask {
   }
 
   [[nodiscard]] Prefetch memory_of(const Slice& slice) const override {
+    if (slice.weight->compressed) return slice.weight->compressed->memory_of(slice.panels, slice.depth);
     const Index depth = slice.depth.size();
     if (const auto [data, stride] = slice.weight->panels; data) {
       return {data + (slice.panels.begin * stride + slice.depth.begin * kPanel) * bytes_, depth * kPanel * bytes_,
@@ -45,20 +46,29 @@ class FloatTask final : public LinearTask {
     };
     if (slice.weight->panels.data) return kernels_.multiply(product);
 
-    const Matrix weight = {product.right.data, slice.weight->plain.row_stride, slice.weight->plain.column_stride};
-    if (plan_.in_place && columns_of(slice) % kPanel == 0 && product.depth % kPlainDepth == 0) {
-      return kernels_.multiply_plain(product, weight);
+    if (slice.weight->compressed) {
+      // Expanding takes about as long as multiplying one row, and does its share of the prefetching.
+      next.row_bytes = round_down(next.row_bytes / (1 + product.rows), kCacheLine);
+      product.next.row_bytes -= next.row_bytes;
+      if (next.data) product.next.data += next.row_bytes;
+      slice.weight->compressed->expand(context_, slice.panels, slice.depth, panels_, next);
+    } else {
+      const Matrix weight = {product.right.data, slice.weight->plain.row_stride, slice.weight->plain.column_stride};
+      if (plan_.in_place && columns_of(slice) % kPanel == 0 && product.depth % kPlainDepth == 0) {
+        return kernels_.multiply_plain(product, weight);
+      }
+      // Packing takes about as long as three.
+      next.rows = next.rows * 3 / (3 + product.rows);
+      product.next.rows -= next.rows;
+      if (next.data) product.next.data += next.rows * next.stride_bytes;
+      kernels_.pack(weight, columns_of(slice), product.depth, panels_, next);
     }
-    // Packing takes about as long as multiplying three rows, and does its share of the prefetching.
-    next.rows = next.rows * 3 / (3 + product.rows);
-    product.next.rows -= next.rows;
-    if (next.data) product.next.data += next.rows * next.stride_bytes;
-    kernels_.pack(weight, columns_of(slice), product.depth, panels_, next);
     product.right = {panels_.data, panels_.stride};
     kernels_.multiply(product);
   }
 
-  Rows<std::byte> panels_;  // A slice of a plain weight, packed on the way. That is why the bits are the same.
+  const Context& context_;
+  Rows<std::byte> panels_;  // A slice, packed or expanded on the way. That is why the bits are the same.
 };
 
 }  // namespace cpu_ops

@@ -105,6 +105,9 @@ std::pair<WeightShape, Weight> open_any_packed(const Context& context, const cha
   if (const std::optional quantized = open_quantized(context, op, bytes)) {
     return {{dtype, quantized->scheme.columns, quantized->scheme.depth}, {.quantized = quantized}};
   }
+  if (const std::optional compressed = open_compressed(context, op, bytes)) {
+    return {compressed->shape, {.compressed = compressed}};
+  }
   const PackedWeight packed = open_packed(context, op, bytes);
   return {packed.shape, {.panels = packed.panels}};
 }

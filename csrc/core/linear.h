@@ -4,16 +4,17 @@
 #include <optional>
 #include <utility>
 
-#include "core/packed_weight.h"
+#include "core/compressed_weight.h"
 #include "core/quantized_weight.h"
 
 namespace cpu_ops {
 
-// In one of three forms.
+// In one of four forms.
 struct Weight {
   Rows<const std::byte> panels;
   Matrix plain;
   std::optional<QuantizedWeight> quantized;
+  std::optional<CompressedWeight> compressed;
   const std::byte* bias = nullptr;
 };
 
@@ -40,16 +41,17 @@ struct Linear {
   Rows<const std::byte> residual;
   Rows<std::byte> out;
 
+  [[nodiscard]] bool is_compressed() const { return weight.compressed || (up && up->compressed); }
   [[nodiscard]] Index out_columns() const { return gated && !up ? shape.columns / 2 : shape.columns; }
 };
 
-// Opens what pack_weight() or pack_quantized() made. A quantised weight serves any `dtype` of x.
+// Opens what pack_weight(), pack_quantized() or a Compressor made. A quantised weight serves any `dtype` of x.
 std::pair<WeightShape, Weight> open_any_packed(const Context& context, const char* op, std::span<const std::byte> bytes,
                                                Dtype dtype);
 
 void linear(const Context& context, const Linear& call);
 
-// Layers of any number of rows, in one parallel region. None is empty, and all are quantised or none is.
+// Layers of any number of rows, in one parallel region. None is empty, and all weights have one form.
 void linear_group(const Context& context, std::span<const Linear> calls);
 
 }  // namespace cpu_ops

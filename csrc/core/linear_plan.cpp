@@ -66,6 +66,9 @@ void plan_slices(LinearPlan& plan, const Context& context, const Linear& call) {
   if (call.weight.quantized) {
     limit = max(256, 2 * context.caches.l1 / (plan.slice_panels * kPanel));
     multiple = 4 * kChunk;  // So that no slice cuts a group of the usual sizes.
+  } else if (call.is_compressed()) {
+    // With few rows, a slice should still be in L1 when it is multiplied.
+    limit = max(kChunk, depth_of(plan.task_rows <= 2 ? context.caches.l1 / 3 : 2 * context.caches.l1));
   } else if (call.weight.panels.data) {
     // A tile of four panels reads four streams, and the hardware's prefetcher does best left alone with them.
     // Otherwise slices may overflow L1: reading them from L2 costs less than reloading the sums more often.

@@ -25,6 +25,9 @@ Linear layer_of(const Experts& all, Index expert, Index element_bytes) {
   const Index panel = expert * ceil_div(all.shape.columns, kPanel);
   if (weight.quantized) {
     weight.quantized->panels += panel * weight.quantized->layout.panel_bytes;
+  } else if (weight.compressed) {
+    weight.compressed->panels.data += panel * weight.compressed->panels.stride;
+    weight.compressed->first_miss += panel;
   } else {
     weight.panels.data += panel * weight.panels.stride * element_bytes;
   }

@@ -60,12 +60,16 @@ PackedWeight open_packed(const Context& context, const char* op, std::span<const
   return {shape, {bytes.data() + sizeof header, panel_stride(context, shape)}};
 }
 
-void unpack_rows(const Context& context, const PackedWeight& weight, std::span<const Index> rows, std::byte* out) {
+void check_rows(const WeightShape& shape, std::span<const Index> rows) {
   for (Index i = 0; i < std::ssize(rows); ++i) {
-    if (rows[i] < 0 || rows[i] >= weight.shape.columns) {
-      refuse("unpack", "rows[", i, "] is ", rows[i], ", but weight has ", weight.shape.columns, " rows");
+    if (rows[i] < 0 || rows[i] >= shape.columns) {
+      refuse("unpack", "rows[", i, "] is ", rows[i], ", but weight has ", shape.columns, " rows");
     }
   }
+}
+
+void unpack_rows(const Context& context, const PackedWeight& weight, std::span<const Index> rows, std::byte* out) {
+  check_rows(weight.shape, rows);
   const Kernels& kernels = context.kernels(weight.shape.dtype);
   const Index depth = weight.shape.depth;
   const Index tasks = ceil_div(std::ssize(rows), kPanel);

@@ -29,6 +29,9 @@ void pack_weight(const Context& context, const WeightShape& shape, const Matrix&
 // Refuses, in the name of `op`, bytes that pack_weight() did not make for the context's ISA.
 PackedWeight open_packed(const Context& context, const char* op, std::span<const std::byte> bytes);
 
+// Refuses a row that the weight does not have.
+void check_rows(const WeightShape& shape, std::span<const Index> rows);
+
 // out[i] = weight[rows[i]]
 void unpack_rows(const Context& context, const PackedWeight& weight, std::span<const Index> rows, std::byte* out);
 

@@ -5,6 +5,7 @@
 #include "tiles/attention.h"
 #include "tiles/decoding_product.h"
 #include "tiles/epilogue.h"
+#include "tiles/expand.h"
 #include "tiles/float8.h"
 #include "tiles/integer_product.h"
 #include "tiles/norm.h"
@@ -66,7 +67,8 @@ consteval Isa make_isa(const char* name) {
   return {name,
           ForIntegers::kNeeds,
           {make_kernels<V, float, V, ForIntegers>(), make_kernels<ForBFloat16, BFloat16, V, ForIntegers>(),
-           make_kernels<V, Float16, V, ForIntegers>()}};
+           make_kernels<V, Float16, V, ForIntegers>()},
+          {sizeof(typename V::Bits), expand<V>}};
 }
 
 }  // namespace

@@ -117,6 +117,14 @@ struct Vector {
     return bit_cast<Ints>(byte == 0 ? x << 24 : x << (24 - 8 * byte) & 0xff000000);
   }
 
+  // Each byte of `indices`, which is below 16, picks a byte of `table`, whose lines are all the same.
+  CPU_OPS_INLINE static Bits look_up(Bits table, Bits indices) {
+    using Bytes = Lanes<std::uint8_t, sizeof(Bits)>;
+    Bytes picked = bit_cast<Bytes>(indices);
+    for (unsigned i = 0; i < sizeof picked; ++i) picked[i] = bit_cast<Bytes>(table)[picked[i]];
+    return bit_cast<Bits>(picked);
+  }
+
   // Transposes.
 
   // Takes a line from each of kPanel rows. Unit k of row(n) becomes unit k * kPanel + n of `panel`.

@@ -4,6 +4,7 @@
 
 #include "core/linear.h"
 #include "torch/ops.h"
+#include "torch/pages.h"
 #include "torch/runtime.h"
 
 namespace cpu_ops {
@@ -67,11 +68,23 @@ Tensor public_linear_op(Tensor x, Tensor weight, MaybeTensor bias, Index activat
                    std::move(residual), {}, {}, {}, 0, {}, {}, 0);
 }
 
-Tensor pack_weight_op(Tensor tensor) {
+// A weight that does not shrink stays as it is, and so does one of another dtype.
+Tensor pack_weight_op(Tensor tensor, bool compress) {
   const Context context = current_context();
   Argument weight("pack_weight", "weight", std::move(tensor));
   const WeightShape shape = plain_shape(weight);
-  Tensor packed = allocate_streamed(packed_bytes(context, shape));
+  const Index bytes = packed_bytes(context, shape);
+  if (compress && shape.dtype == Dtype::kBFloat16) {
+    const Pages panels = map_huge_pages(bytes);
+    pack_weight(context, shape, plain_matrix(weight), panels.get());
+    const Compressor compressor(context, open_packed(context, "pack_weight", {panels.get(), panels.get() + bytes}));
+    if (const std::optional fewer = compressor.bytes()) {
+      Tensor compressed = allocate_streamed(*fewer);
+      compressor.write(static_cast<std::byte*>(compressed.data_ptr()));
+      return compressed;
+    }
+  }
+  Tensor packed = allocate_streamed(bytes);
   pack_weight(context, shape, plain_matrix(weight), static_cast<std::byte*>(packed.data_ptr()));
   return packed;
 }
@@ -131,15 +144,18 @@ Tensor unpack_rows_op(MaybeTensor out, Tensor tensor, Tensor indices, Index dept
   constexpr const char* kUnpack = "unpack";
   const Context context = current_context();
   Argument packed(kUnpack, "weight", std::move(tensor));
-  const PackedWeight weight = open_packed(context, kUnpack, packed.packed_bytes());
-  if (depth != weight.shape.depth || type != scalar_type(weight.shape.dtype)) {
-    refuse(kUnpack, "rows of ", depth, " x ", name_of(type), " were asked for, but weight has ", weight.shape.depth,
-           " x ", name_of(scalar_type(weight.shape.dtype)));
+  const auto [shape, weight] = open_any_packed(context, kUnpack, packed.packed_bytes(), Dtype::kFloat32);
+  if (weight.quantized) packed.refuse(" is quantised, but must come from pack_weight");
+  if (depth != shape.depth || type != scalar_type(shape.dtype)) {
+    refuse(kUnpack, "rows of ", depth, " x ", name_of(type), " were asked for, but weight has ", shape.depth, " x ",
+           name_of(scalar_type(shape.dtype)));
   }
   Argument rows(kUnpack, "rows", std::move(indices));
   rows.with_dims(1, "[count]").as_integers(ScalarType::Long);
   Tensor result = output(kUnpack, std::move(out), std::array{rows.size(0), depth}, type);
-  unpack_rows(context, weight, rows.elements<const Index>(), static_cast<std::byte*>(result.data_ptr()));
+  auto* const to = static_cast<std::byte*>(result.data_ptr());
+  weight.compressed ? unpack_rows(context, *weight.compressed, rows.elements<const Index>(), to)
+                    : unpack_rows(context, {shape, weight.panels}, rows.elements<const Index>(), to);
   return result;
 }
 
@@ -148,7 +164,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def(
       "linear(Tensor x, Tensor weight, Tensor? bias=None, int activation=0, bool gated=False, float out_scale=1.0, "
       "Tensor? residual=None) -> Tensor");
-  m.def("_pack_weight(Tensor weight) -> Tensor");
+  m.def("_pack_weight(Tensor weight, bool compress=False) -> Tensor");
   define_with_out<linear_op>(
       m, "_linear",
       "Tensor x, Tensor weight, SymInt columns, Tensor? bias=None, int activation=0, bool gated=False, "

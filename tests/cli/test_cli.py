@@ -64,7 +64,7 @@ def small_bench(monkeypatch):
 def test_bench_reports_and_draws_every_case(small_bench, capsys, tmp_path):
     assert main([*small_bench, "--json", "--plot", str(tmp_path / "bench.png")]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
-    assert [list(result["shares"]) for result in results] == [["packed", "plain", "transposed"]] * 2 + [
+    assert [list(result["shares"]) for result in results] == [["packed", "plain", "transposed", "compressed"]] * 2 + [
         ["paged", "dense"]
     ] * 2
     for result in results:

@@ -1,6 +1,6 @@
 import pytest
 
-from cpu_ops import _machine
+from cpu_ops import _machine, _threads
 
 
 def tree(root, files):
@@ -39,3 +39,11 @@ def test_each_core_gets_one_thread_of_those_allowed(tmp_path):
     }
     assert _machine.cores([1, 2, 4, 5, 6], tree(tmp_path, siblings)) == [1, 2, 4]
     assert _machine.cores([1, 5], tmp_path / "no-sysfs") == [1, 5]
+
+
+def test_threads_follow_the_quota_unless_the_user_has_spoken(monkeypatch):
+    monkeypatch.setattr(_machine, "cpu_quota", lambda: 3)
+    monkeypatch.setenv("OMP_NUM_THREADS", "")
+    assert [_threads.count(list(range(cpus))) for cpus in (2, 64)] == [2, 3]
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    assert _threads.count(list(range(64))) == 5

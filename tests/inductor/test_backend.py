@@ -180,6 +180,28 @@ def test_the_cache_hits_until_isa_provider_or_version_changes(monkeypatch, tmp_p
     assert hits() == 1
 
 
+SHARES_A_CACHE = """
+import sys, torch, cpu_ops
+from torch._dynamo.utils import counters
+torch.manual_seed(int(sys.argv[1]))
+torch.set_num_threads(int(sys.argv[1]))
+layer, x = torch.nn.Linear(512, 512), torch.randn(9, 512)
+with torch.no_grad():
+    expected = layer(x)
+    torch.testing.assert_close(torch.compile(cpu_ops.prepack(layer), backend="cpu_ops")(x), expected)
+print(counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+@pytest.mark.slow
+def test_processes_with_other_weights_threads_and_isas_may_share_a_cache(tmp_path):
+    def hits(threads, isa=""):
+        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "CPU_OPS_ISA": isa}
+        return int(subprocess.check_output([sys.executable, "-c", SHARES_A_CACHE, str(threads)], env=env))
+
+    assert [hits(1), hits(3), hits(2, "portable")] == [0, 1, int(cpu_ops.active_isa() == "portable")]
+
+
 @config.patch(freezing=True)
 def test_an_aotinductor_package_runs_in_a_fresh_process_and_refuses_another_isa(tmp_path):
     layer, x = cpu_ops.prepack(DecoderLayer()), torch.randn(2, 7, 64)

@@ -1,5 +1,6 @@
 #include "core/mixture.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 

@@ -16,10 +16,11 @@ INTEGERS = [-(2**63), -(2**31), -2, -1, 0, 1, 3, 17, 2**31 - 1, 2**32, 2**63 - 1
 def good_call(name):
     batch, x = PagedBatch([(3, 40), (1, 17)], 4, 2, 8, torch.float32, 16), torch.randn(3, 64)
     codes, qkv = quantized_weight(32, 64, bits=4, block=(1, 32)), [torch.randn(2, 4, 5, 8) for _ in range(3)]
+    compressed = cpu_ops.pack_weight(torch.randn(32, 512).bfloat16(), compress=True)
     return {
         "linear": [x, torch.randn(32, 64), torch.randn(32), 2, True, 0.5, torch.randn(3, 16)],
         "_linear": [x, cpu_ops.pack_quantized(**codes)._data, 32, torch.randn(32), 1],
-        "_unpack_rows": [cpu_ops.pack_weight(x)._data, torch.tensor([2, 0]), 64, x.dtype],
+        "_unpack_rows": [compressed._data, torch.tensor([2, 0]), 512, compressed.dtype],
         "_pack_quantized": [codes["values"], codes["scales"], None, 4, 32, 0, None, 0],
         "write_kv_cache": [torch.randn(3, 2, 8), torch.randn(3, 2, 8), batch.cache, torch.tensor([0, -1, 20])],
         "paged_attention": [*batch.arguments(), None, True, 9, None, torch.rand(4), torch.rand(4)],

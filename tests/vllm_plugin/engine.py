@@ -35,14 +35,14 @@ class Result(SimpleNamespace):
         raise AssertionError(f"the engine gave no {name}:\n{self.log[-6000:]}")
 
 
-def in_engine(job, folder, *arguments, env=None, **options):
+def in_engine(job, folder, *arguments, env=None, launcher=(), **options):
     """Calls `job(llm, *arguments)`, which returns a dict. The result has its entries, and the engine's `log`."""
     direct = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
     env = os.environ | LOOPBACK_ONLY | direct | (env or {})
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "job")
         path.write_bytes(pickle.dumps((job, str(folder), arguments, OPTIONS | options)))
-        command = [sys.executable, "-m", __name__, path]
+        command = [*launcher, sys.executable, "-m", __name__, path]
         process = subprocess.run(command, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[2])
         facts = pickle.loads(path.read_bytes()) if process.returncode == 0 else {}
     return Result(log=process.stdout + process.stderr, **facts)
@@ -63,9 +63,12 @@ def generate(llm, prompts, **request):
     }
 
 
+def _plain_weights(model):
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.dim() >= 2)
+
+
 def generate_and_count(llm, prompts):
-    counts = llm.apply_model(lambda model: sum(p.numel() for p in model.parameters() if p.dim() >= 2))
-    return generate(llm, prompts) | {"plain_weights": sum(counts)}
+    return generate(llm, prompts) | {"plain_weights": sum(llm.apply_model(_plain_weights))}
 
 
 def some_prompts():

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from tests.vllm_plugin.engine import HEADS, SHAPE, STEPS, generate, in_engine
 
@@ -67,7 +68,9 @@ def test_cross_attention():
 def small_tokenizer(**special):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    words = [*special.values(), "<eos>", "\n\n", *(f"w{i}" for i in range(256))][:256]
+    words = [*special.values(), "<eos>", *("\n" * count for count in (1, 2, 3, 4)), *(f"w{i}" for i in range(256))][
+        :256
+    ]
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "w0"))
     core.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
     tokens = {"eos_token": "<eos>", "pad_token": "<eos>", "extra_special_tokens": special}
@@ -113,9 +116,14 @@ def test_images(make, tmp_path):
         if "mm_input_projection" in name:  # It starts at zero.
             torch.nn.init.normal_(parameter, std=0.1)
     model.save_pretrained(tmp_path)
+    # vLLM expects the names of published checkpoints.
+    state = {name: x.clone() for name, x in load_file(tmp_path / "model.safetensors").items()}
+    save_file(
+        {name.replace("tower.", "tower.vision_model."): x for name, x in state.items()}, tmp_path / "model.safetensors"
+    )
     processor.save_pretrained(tmp_path)
     image = Image.fromarray(torch.randint(256, (84, 112, 3), dtype=torch.uint8).numpy())
-    texts = [f"{before}{placeholder}w7 w8" for before in ("w1 w2 w3", "w4 " * 30 + "w5")]
+    texts = [f"{before} {placeholder} w7 w8" for before in ("w1 w2 w3", "w4 " * 30 + "w5")]
     prompts = [{"prompt": text, "multi_modal_data": {"image": image}} for text in texts]
     result = in_engine(generate, tmp_path, prompts, **REAL, limit_mm_per_prompt={"image": 1, "video": 0})
 

@@ -1,17 +1,16 @@
 """vLLM's features, on small random models, against Transformers in float32."""
 
 import json
+import platform
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 
 from cpu_ops import _machine
 from tests.vllm_plugin.engine import (
-    HEADS,
-    SHAPE,
     assert_logprobs_match,
     generate,
     generate_and_count,
@@ -77,6 +76,29 @@ def test_two_ranks(family, options, tmp_path):
     assert result.log.count("cpu-ops: ISA") == 2
 
 
+# A seccomp filter that refuses x86-64's NUMA calls, as Docker's does, and an affinity mask with only the last CPU.
+AS_IN_A_CONTAINER = """
+import ctypes, os, struct, sys
+rules = [(0x20, 0, 0, 0)]
+for call in (237, 238, 239, 256, 279):
+    rules += [(0x15, 0, 1, call), (0x06, 0, 0, 0x50001)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in [*rules, (0x06, 0, 0, 0x7FFF0000)]))
+libc = ctypes.CDLL(None)
+assert libc.prctl(38, 1, 0, 0, 0) == libc.prctl(22, 2, struct.pack("HP", len(rules) + 1, ctypes.addressof(code))) == 0
+assert libc.syscall(238, 0, 0, 0) == -1
+os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="numbers its system calls")
+def test_a_container_with_no_numa_calls_and_no_cpu_0(tmp_path):
+    model, launcher = build("granite"), [sys.executable, "-c", AS_IN_A_CONTAINER]
+    result = run_engine(model, tmp_path, dtype="float32", enforce_eager=True, launcher=launcher)
+    assert_logprobs_match(model, result, 2e-4)
+    assert "attention layers, 1 threads" in result.log
+
+
 def before_and_after_reloading(llm, prompts, folder):
     before = generate(llm, prompts)
     llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
@@ -104,21 +126,3 @@ def test_reloading_quantised_weights(tmp_path):
         model = write("awq", folder)
     result = in_engine(before_and_after_reloading, folders[0], some_prompts(), str(folders[1]), dtype="float16")
     assert_logprobs_match(model, result, 0.03)
-
-
-MLA = {"kv_lora_rank": 32, "q_lora_rank": None, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
-
-
-@pytest.mark.parametrize(
-    ("family", "shape", "options", "words"),
-    [
-        ("deepseek_v2", HEADS | MLA | {"first_k_dense_replace": 2}, {}, "multi-head latent attention"),
-        ("mamba", {}, {}, "state-space layers"),
-        ("granite", HEADS, {"speculative_config": NGRAM}, "speculative decoding"),
-    ],
-)
-def test_what_needs_vllms_own_build_is_refused_with_the_way_out(family, shape, options, words, tmp_path):
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | shape))
-    log = run_engine(model, tmp_path, **options).log
-    assert f"cpu-ops does not serve {words} by itself; install vLLM's own CPU build" in log

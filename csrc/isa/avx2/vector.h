@@ -70,6 +70,10 @@ struct Avx2 : Vector<Avx2, 8> {
     return bit_cast<Ints>(_mm256_shuffle_epi8(bit_cast<__m256i>(x), bit_cast<__m256i>(kFirstToTop + (byte << 24))));
   }
 
+  CPU_OPS_INLINE static Bits look_up(Bits table, Bits indices) {
+    return bit_cast<Bits>(_mm256_shuffle_epi8(bit_cast<__m256i>(table), bit_cast<__m256i>(indices)));
+  }
+
   CPU_OPS_INLINE static void narrow(void* to, Bits x) {
     const auto lanes = bit_cast<__m256i>(x);
     write(to, _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1)));

@@ -59,6 +59,10 @@ struct Avx512 : Vector<Avx512, 16> {
     return bit_cast<Ints>(_mm512_shuffle_epi8(bit_cast<__m512i>(x), bit_cast<__m512i>(picks)));
   }
 
+  CPU_OPS_INLINE static Bits look_up(Bits table, Bits indices) {
+    return bit_cast<Bits>(_mm512_shuffle_epi8(bit_cast<__m512i>(table), bit_cast<__m512i>(indices)));
+  }
+
   CPU_OPS_INLINE static Floats from_float16(Bits half) {
     return _mm512_maskz_cvtph_ps(kAll, _mm512_maskz_cvtepi32_epi16(kAll, bit_cast<__m512i>(half)));
   }

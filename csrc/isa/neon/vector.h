@@ -53,6 +53,10 @@ struct Neon : Vector<Neon, 4> {
     return bit_cast<Ints>(vqtbl1q_u8(bit_cast<uint8x16_t>(x), bit_cast<uint8x16_t>(picks)));
   }
 
+  CPU_OPS_INLINE static Bits look_up(Bits table, Bits indices) {
+    return bit_cast<Bits>(vqtbl1q_u8(bit_cast<uint8x16_t>(table), bit_cast<uint8x16_t>(indices)));
+  }
+
   // ARM multiplies signed by signed.
   static constexpr int kInt8Offset = 0;
 

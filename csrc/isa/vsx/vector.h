@@ -58,6 +58,12 @@ struct Vsx : Vector<Vsx, 4> {
     narrow(to, half);
   }
 
+  CPU_OPS_INLINE static Bits look_up(Bits table, Bits indices) {
+    Bits picked;
+    asm("vpermr %0, %1, %1, %2" : "=v"(picked) : "v"(table), "v"(indices));
+    return picked;
+  }
+
   // GCC would sometimes load a scalar, which Power widens to float64, and convert it back.
   CPU_OPS_INLINE static Floats load_left(const float* from) {
     Floats x;
