@@ -15,6 +15,7 @@ from benchmarks.server import LOOPBACK_ONLY, OUR_VLLM, Server, serve
 from benchmarks.turns import report
 
 SHARED = ["--no-enable-prefix-caching", "--kv-cache-memory-bytes", str(1 << 30), "--max-model-len", "2048"]
+SHARED += ["--max-num-seqs", "256"]
 
 # Without this, stock vLLM's warm-up in bfloat16 takes minutes.
 STOCK_BFLOAT16 = ["--dtype", "bfloat16", "--max-num-batched-tokens", "512"]
@@ -35,13 +36,19 @@ def bench(server: Server, model: str, prompts: int, seed: int) -> dict[str, floa
     return figures
 
 
+def peak_with_a_full_cache(server: Server) -> int:
+    """Each request takes a block, and cpu-ops takes pages only as they are used."""
+    server.post("/v1/completions", prompt=["Hello"] * 256, max_tokens=3, ignore_eos=True)
+    return server.engine_peak_bytes()
+
+
 def measure(vllm: str, model: str, arguments: list[str], rounds: int, log: Path) -> dict[str, list[float]]:
     with serve(model, [*SHARED, *arguments], log, vllm) as server:
         server.post("/v1/completions", prompt="Hello", max_tokens=4)
         return {
             "total_16x128_32": [bench(server, model, 16, seed)["total_token_throughput"] for seed in range(rounds)],
             "decode_1": [1000 / bench(server, model, 1, seed)["mean_tpot_ms"] for seed in range(rounds)],
-            "engine_peak_gb": [server.engine_peak_bytes() / 1e9],
+            "engine_peak_gb": [peak_with_a_full_cache(server) / 1e9],
             "start_seconds": [server.start_seconds],
         }
 

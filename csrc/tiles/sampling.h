@@ -11,7 +11,7 @@ template <class V, class T>
 CPU_OPS_INLINE typename V::Floats load_logits(const std::byte* logits, Index at, Index count) {
   const auto x = load_some<V>(as<T>(logits) + at, count - at);
   const auto inside = lane_numbers<V>() < static_cast<std::int32_t>(min(count - at, V::kLanes));
-  return inside & (x == x) ? x : V::broadcast(-kInfinity);
+  return (inside & (x == x)) ? x : V::broadcast(-kInfinity);
 }
 
 template <class V, class T>

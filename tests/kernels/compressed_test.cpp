@@ -47,8 +47,10 @@ class Forms {
 };
 
 TEST(compressed_weights_give_the_bits_of_packed_ones) {
-  for (const auto [columns, depth] : {std::pair<Index, Index>{32, 600}, {144, 607}, {16, quick() ? 800 : 9000}}) {
-    const WeightShape shape = {kDtype, columns, depth};
+  for (const WeightShape& shape :
+       {WeightShape{kDtype, 32, 600}, {kDtype, 144, 607}, {kDtype, 16, quick() ? 800 : 9000}}) {
+    const Index columns = shape.columns;
+    const Index depth = shape.depth;
     const Forms forms(context, shape, some_weights(columns * depth, 701, 0xbfff));
     CHECK(forms.compressed.compressed.has_value(), columns, depth);
     for (const Index rows : {1, 2, quick() ? 7 : 101}) {

@@ -115,6 +115,7 @@ def test_images(make, tmp_path):
     for name, parameter in model.named_parameters():
         if "mm_input_projection" in name:  # It starts at zero.
             torch.nn.init.normal_(parameter, std=0.1)
+    model.get_output_embeddings().weight.data[0] = 0  # So that no step gives the token for an image.
     model.save_pretrained(tmp_path)
     # vLLM expects the names of published checkpoints.
     state = {name: x.clone() for name, x in load_file(tmp_path / "model.safetensors").items()}

@@ -11,7 +11,10 @@ from tests.vllm_plugin.engine import SHAPE, assert_logprobs_match, run_engine
 LATENT = {"kv_lora_rank": 512, "q_lora_rank": None, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
 MODELS = {
     "multi-head latent attention": ("deepseek_v2", LATENT | {"num_attention_heads": 4, "first_k_dense_replace": 2}),
-    "state-space layers": ("mamba2", {"num_heads": 6, "head_dim": 32, "n_groups": 1, "state_size": 16, "chunk_size": 16}),
+    "state-space layers": (
+        "mamba2",
+        {"num_heads": 6, "head_dim": 32, "n_groups": 1, "state_size": 16, "chunk_size": 16},
+    ),
 }
 
 
