@@ -26,8 +26,8 @@ struct PlainTile {
       copy(left[r], as<float>(product.left.data) + (row + r) * product.left.stride, kPlainDepth);
 
     const Index step = ceil_div(kPanel * kBytes<T>, passes);
-    auto ahead =
-        bit_cast<std::uintptr_t>(strip.data) + kPlainDepth * strip.stride * kBytes<T> + pass * product.panels * step;
+    auto ahead = reinterpret_cast<std::uintptr_t>(strip.data) + kPlainDepth * strip.stride * kBytes<T> +
+                 pass * product.panels * step;
     for (Index n = 0; n < columns; n += kPanel, ahead += step) {
       Sums tile;
       tile.load(out.data + n, out.stride, accumulate);

@@ -21,11 +21,11 @@ class Prefetcher {
 
   // With nothing to fetch it stays at `idle`, a line that is in the cache: an unmapped one costs a page walk.
   CPU_OPS_INLINE Prefetcher(const Prefetch& area, Index steps, const void* idle)
-      : at_(bit_cast<std::uintptr_t>(idle)), row_end_(at_ + 1) {
+      : at_(reinterpret_cast<std::uintptr_t>(idle)), row_end_(at_ + 1) {
     if (!area.data || area.rows == 0) return;
     const Index row_bytes = area.rows == 1 ? area.row_bytes / 2 : area.row_bytes;
     const Index rows = ceil_div(area.rows, 2);
-    at_ = bit_cast<std::uintptr_t>(area.data);
+    at_ = reinterpret_cast<std::uintptr_t>(area.data);
     row_end_ = at_ + row_bytes;
     other_half_ = area.rows == 1 ? row_bytes : area.rows / 2 * area.stride_bytes;
     step_ = min(kCacheLine, ceil_div(row_bytes * rows, max(steps, 1)));
