@@ -12,6 +12,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass as GraphPass
 from torch._inductor.freezing_utils import maybe_set_is_frozen_param
 from torch._inductor.fx_passes import freezing_patterns
+from torch._inductor.pattern_matcher import PatternMatcherPass
 from torch._inductor.virtualized import V
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -69,12 +70,16 @@ def after_freezing(run: Callable[[fx.Graph], None], when: Callable[[], bool]) ->
     the cache to a model with other weights.
     """
 
-    class Pass:
-        def apply(self, graph: fx.Graph) -> None:
+    class Pass(PatternMatcherPass):
+        """Inductor may yet register patterns of its own at this place in the list."""
+
+        def apply(self, graph: Any) -> int:
+            count = super().apply(graph)
             if when():
                 run(graph)
+            return count
 
-    freezing_patterns.pass_patterns.append(Pass())  # type: ignore[arg-type]
+    freezing_patterns.pass_patterns.append(Pass())
 
 
 def constant_of(node: Any) -> Tensor:
