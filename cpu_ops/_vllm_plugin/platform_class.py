@@ -64,6 +64,12 @@ class CpuOpsPlatform(CpuPlatform):
             os.environ.pop("LD_PRELOAD", None)
             os.environ.update({} if preload is None else {"LD_PRELOAD": preload})
 
+        # If we are to size the cache, a context that is longer than it holds is cut, as by `--max-model-len auto`.
+        model, cache = vllm_config.model_config, vllm_config.cache_config
+        sized = cache.kv_cache_memory_bytes is not None or cache.gpu_memory_utilization is not None
+        if model and model.original_max_model_len is None and not sized:
+            model.original_max_model_len = -1
+
         # vLLM's custom ops are kernels of its own builds. Their plain forms are what Inductor fuses.
         compilation = vllm_config.compilation_config
         if not cls.loan.attention:

@@ -76,6 +76,21 @@ def test_two_ranks(family, options, tmp_path):
     assert result.log.count("cpu-ops: ISA") == 2
 
 
+def generate_and_give_the_context(llm, prompts):
+    return generate(llm, prompts) | {"context": llm.model_config.max_model_len}
+
+
+def test_a_context_that_no_memory_holds_is_cut_to_the_default_cache(tmp_path):
+    """BLOOM has no table of positions, and its cache would take 400 GB."""
+    model = build("bloom", hidden_size=768, n_layer=4, initializer_range=0.02)
+    model.config.seq_length = 1 << 24
+    model.save_pretrained(tmp_path)
+    options = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": None}
+    result = in_engine(generate_and_give_the_context, tmp_path, some_prompts(), **options)
+    assert_logprobs_match(model, result, 2e-4)
+    assert 512 < result.context < 1 << 24
+
+
 # A seccomp filter that refuses x86-64's NUMA calls, as Docker's does, and an affinity mask with only the last CPU.
 AS_IN_A_CONTAINER = """
 import ctypes, os, struct, sys
