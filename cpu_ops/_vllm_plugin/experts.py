@@ -1,6 +1,5 @@
 """Puts mixtures of experts on our kernels. vLLM's own methods still load the weights, and its router chooses."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -56,7 +55,6 @@ class _Method:
         return mixture(x, topk_ids, topk_weights, layer.cpu_ops_gate_up, layer.cpu_ops_down, layer.cpu_ops_activation)
 
 
-@functools.cache
 def _in_front_of(stock: type) -> type:
     """Keeps the name, by which vLLM's loaders tell layouts apart. With a second base, no object could change to it."""
     return type(stock.__name__, (stock,), {name: x for name, x in vars(_Method).items() if not name.startswith("__")})
