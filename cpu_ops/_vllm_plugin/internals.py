@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from vllm import envs, platforms
 from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers import vocab_parallel_embedding
 from vllm.v1.attention.ops import vit_attn_wrappers
 from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.cpu import logprob, sampler
@@ -36,7 +37,10 @@ def stock_packing_skips(is_ours: Callable[[nn.Module], bool]) -> Iterator[None]:
         if not is_ours(layer):
             stock(layer, remove_weight)
 
-    with mock.patch.object(layer_utils, "dispatch_cpu_unquantized_gemm", dispatch):
+    with (
+        mock.patch.object(layer_utils, stock.__name__, dispatch),
+        mock.patch.object(vocab_parallel_embedding, stock.__name__, dispatch, create=True),
+    ):
         yield
 
 

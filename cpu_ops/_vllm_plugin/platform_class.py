@@ -72,7 +72,6 @@ class CpuOpsPlatform(CpuPlatform):
 
         # vLLM's custom ops are kernels of its own builds. Their plain forms are what Inductor fuses.
         compilation = vllm_config.compilation_config
-        if not cls.loan.attention:
-            compilation.custom_ops = ["none", *(op for op in compilation.custom_ops if op not in ("all", "none"))]
+        compilation.custom_ops = ["none", *(op for op in compilation.custom_ops if op not in ("all", "none"))]
         if isinstance(vllm_config.additional_config, dict):
             vllm_config.additional_config["cpu_ops"] = cache_key()

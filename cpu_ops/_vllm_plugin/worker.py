@@ -72,6 +72,10 @@ class Worker(CPUWorker):
             torch.get_num_threads(),
         )
 
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        with internals.stock_packing_skips(lambda layer: "cpu_ops_weight" in vars(layer)):
+            super().reload_weights(*args, **kwargs)
+
     def determine_available_memory(self) -> int:
         cache = self.cache_config
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:

@@ -13,7 +13,7 @@ MODELS = {
     "multi-head latent attention": ("deepseek_v2", LATENT | {"num_attention_heads": 4, "first_k_dense_replace": 2}),
     "state-space layers": (
         "mamba2",
-        {"num_heads": 6, "head_dim": 32, "n_groups": 1, "state_size": 16, "chunk_size": 16},
+        {"intermediate_size": 192, "num_heads": 6, "head_dim": 32, "n_groups": 1, "state_size": 16, "chunk_size": 16},
     ),
 }
 
