@@ -35,7 +35,7 @@ struct Sizes {
       : panels(ceil_div(shape.columns, kPanel)),
         panel_bytes(ceil_div(shape.depth, kUnitDepth) * kUnitBytes),
         lists_at(kHeaderBytes + panels * panel_bytes),
-        total(lists_at + (panels + 1 + room) * 4) {}
+        total(round_up(lists_at + (panels + 1 + room) * 4, kCacheLine)) {}
 
   Index panels;
   Index panel_bytes;
