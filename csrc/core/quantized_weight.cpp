@@ -164,6 +164,8 @@ std::optional<QuantizedWeight> open_quantized(const Context& context, const char
   if (std::ssize(bytes) < kHeaderBytes) return std::nullopt;
   std::memcpy(&header, bytes.data(), sizeof header);
   if (!header.id.is(kMagic)) return std::nullopt;
+  const std::byte flag = bytes[offsetof(Header, scheme) + offsetof(Scheme, has_zero_points)];
+  if (flag > std::byte{1}) refuse(op, "weight has a scheme that is out of range");  // It would be no bool.
   check(op, header.scheme);
   header.id.check(context, op, std::ssize(bytes), quantized_bytes(context, header.scheme));
   return QuantizedWeight{header.scheme, layout_of(context, header.scheme), bytes.data() + kHeaderBytes};
