@@ -133,10 +133,9 @@ void Compressor::write(std::byte* out) const {
 
 std::optional<CompressedWeight> open_compressed(const Context& context, const char* op,
                                                 std::span<const std::byte> bytes) {
-  Header header = {};
-  if (std::ssize(bytes) < kHeaderBytes) return std::nullopt;
-  std::memcpy(&header, bytes.data(), sizeof header);
-  if (!header.id.is(kMagic)) return std::nullopt;
+  const std::optional found = read_header<Header>(bytes, kMagic);
+  if (!found) return std::nullopt;
+  const Header& header = *found;
   const auto fits = [](Index size, Index limit) { return size >= 0 && size < limit; };
   if (!fits(header.columns, 1 << 30) || !fits(header.depth, kDeepest) || !fits(header.room, Index{1} << 32)) {
     refuse(op, "weight has a size that is out of range");

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstring>
+#include <optional>
+#include <span>
 #include <string_view>
 
 #include "core/context.h"
@@ -36,5 +38,14 @@ class LayoutId {
   char magic_[8] = {};
   char isa_[32] = {};
 };
+
+// Nothing if the bytes are not a weight of this kind. A Header starts with its `id`, and fills whole cache lines.
+template <class Header>
+std::optional<Header> read_header(std::span<const std::byte> bytes, std::string_view magic) {
+  Header header = {};
+  if (std::ssize(bytes) < round_up(sizeof header, kCacheLine)) return std::nullopt;
+  std::memcpy(&header, bytes.data(), sizeof header);
+  return header.id.is(magic) ? std::optional(header) : std::nullopt;
+}
 
 }  // namespace cpu_ops

@@ -160,10 +160,9 @@ void pack_quantized(const Context& context, const Scheme& scheme, QuantizedArray
 
 std::optional<QuantizedWeight> open_quantized(const Context& context, const char* op,
                                               std::span<const std::byte> bytes) {
-  Header header = {};
-  if (std::ssize(bytes) < kHeaderBytes) return std::nullopt;
-  std::memcpy(&header, bytes.data(), sizeof header);
-  if (!header.id.is(kMagic)) return std::nullopt;
+  const std::optional found = read_header<Header>(bytes, kMagic);
+  if (!found) return std::nullopt;
+  const Header& header = *found;
   const std::byte flag = bytes[offsetof(Header, scheme) + offsetof(Scheme, has_zero_points)];
   if (flag > std::byte{1}) refuse(op, "weight has a scheme that is out of range");  // It would be no bool.
   check(op, header.scheme);
