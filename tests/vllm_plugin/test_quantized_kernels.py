@@ -45,7 +45,7 @@ with mock.patch.object(_providers, "for_packing", return_value="native"):
         print("asked", load())
 with mock.patch.object(_providers, "for_packing", return_value="zentorch"):
     print("offered", int8(is_static_input_scheme=False), int8(is_static_input_scheme=True))
-    print("checked", load() == ("zentorch" if torch.ops.zentorch.zentorch_is_bf16_supported() else ["float"]))
+    print("checked", load() == ("zentorch" if "avx512_bf16" in cpu_ops.available_isas() else ["float"]))
     zen._failed.clear()
     exact = types.SimpleNamespace(default=lambda x, *_: cpu_ops.linear(x, cpu_ops.pack_quantized(**weight)))
     with mock.patch.object(torch.ops.zentorch, "zentorch_woq_linear", exact):
@@ -55,7 +55,7 @@ with mock.patch.object(_providers, "for_packing", return_value="zentorch"):
 
 @pytest.mark.skipif("avx2" not in cpu_ops.available_isas(), reason="zentorch needs AVX2")
 def test_zentorch_gets_only_what_it_takes_and_gets_right_and_int8_inputs_only_if_asked():
-    """Without AVX-512, the real W4A16 op gives NaN, and a working one has to be faked."""
+    """Without AVX-512 BF16, the real W4A16 op gives wrong numbers, and a working one has to be faked."""
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert [line for line in result.stdout.splitlines() if line[:1].islower()] == [
         "elsewhere ['float'] NoneType",
