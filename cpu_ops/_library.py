@@ -26,7 +26,10 @@ def _find() -> Path:
 
 PATH = _find()
 torch.ops.load_library(str(PATH))
-ctypes.CDLL(str(PATH), ctypes.RTLD_GLOBAL)  # Compiled code finds the cpu_ops_* functions by name. No others show.
+if sys.platform == "darwin":
+    # There, compiled code finds our C functions in the global scope. On Linux this would put torch's libraries into
+    # that scope too, and zentorch would bind to a copy of cpuinfo that is never filled in.
+    ctypes.CDLL(str(PATH), ctypes.RTLD_GLOBAL)
 ops = torch.ops.cpu_ops
 if _requested := _settings.isa():
     ops._select_isa(_requested)

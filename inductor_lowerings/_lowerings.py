@@ -18,6 +18,16 @@ from inductor_lowerings._graph import aten, is_call, only_user
 _LOWERED = (ops._linear, ops._unpack_rows, ops.attention, ops.paged_attention, ops.write_kv_cache)
 _C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "bool": "bool", "ScalarType": "int32_t"}
 
+# Compiled code is not linked with our library, whose path differs from one machine to the next.
+_FIND_FUNCTION = """#include <dlfcn.h>
+template <class... Arguments>
+static auto* cpu_ops_find(const char* name) {
+    const char* (*missing)(Arguments...) = [](Arguments...) { return "import cpu_ops before this code is loaded"; };
+    void* library = dlopen("libcpu_ops.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* found = dlsym(library ? library : RTLD_DEFAULT, name);
+    return found ? reinterpret_cast<decltype(missing)>(found) : missing;
+}"""
+
 
 def _c_type(formal: Any) -> str:
     optional = isinstance(formal.real_type, torch.OptionalType)
@@ -75,10 +85,11 @@ class _Call(ir.ExternKernel):
         root = wrapper
         while getattr(root, "parent_wrapper", None):
             root = root.parent_wrapper
-        declaration = f'extern "C" const char* {function}({", ".join(types)});'
-        if declaration not in vars(root).setdefault("cpu_ops_declarations", set()):
-            root.cpu_ops_declarations.add(declaration)
-            root.header.writeline(declaration)
+        pointer = f'static auto* const {function} = cpu_ops_find<{", ".join(types)}>("{function}");'
+        for declaration in (_FIND_FUNCTION, pointer):
+            if declaration not in vars(root).setdefault("cpu_ops_declarations", set()):
+                root.cpu_ops_declarations.add(declaration)
+                root.header.writeline(declaration)
         wrapper.writeline(
             f"if (const char* error = {function}({', '.join(operands)})) throw std::runtime_error(error);"
         )

@@ -15,6 +15,7 @@ from cpu_ops._bench.cases import dtype_name
 from cpu_ops._cli.output import print_json, print_table, progress
 from cpu_ops._library import FLOAT_DTYPES, use_isa
 from cpu_ops._linear import ACTIVATIONS
+from cpu_ops._packed_weight import pack
 from cpu_ops._samples import FORMATS, PagedBatch, quantized_weight
 
 
@@ -29,7 +30,8 @@ def _linear(dtype: torch.dtype) -> Iterator[float]:
             "residual": residual,
         }
         expected = _reference.linear(x, weight, bias, **options)
-        for form in (cpu_ops.pack_weight(weight), weight, weight.T.contiguous().T):
+        packed = (pack(weight, provider="native", compress=compress) for compress in (False, True))
+        for form in (*packed, weight, weight.T.contiguous().T):
             out = cpu_ops.linear(x, form, bias, **options)
             last_row: dict[str, Any] = options | {"residual": residual[-1:]}
             alone = cpu_ops.linear(x[-1:], form, bias, **last_row)

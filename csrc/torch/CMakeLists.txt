@@ -13,9 +13,10 @@ target_include_directories(cpu_ops SYSTEM PRIVATE ${CPU_OPS_TORCH_DIR}/include)
 target_compile_definitions(cpu_ops PRIVATE TORCH_TARGET_VERSION=0x020d000000000000)  # 2.13
 target_link_libraries(cpu_ops PRIVATE cpu_ops_core ${torch_cpu})
 
-# Compiled graphs need the library's C functions in the global scope, where nothing else of it may show.
+# Compiled graphs find the loaded library by this name, and call its C functions. Nothing else of it shows.
 if(NOT APPLE)
-  target_link_options(cpu_ops PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  target_link_options(cpu_ops PRIVATE LINKER:-soname,libcpu_ops.so
+                      LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 endif()
 
 # Compiled graphs are tied to a release, which a digest of the C++ names.

@@ -65,6 +65,13 @@ def test_ops_finish_with_the_same_bits(script, env):
     subprocess.run([sys.executable, "-c", PRELUDE + script], env=os.environ | env, check=True, timeout=120)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS binds each symbol to a library")
+def test_importing_puts_no_library_into_the_global_scope():
+    """With torch's libraries there, zentorch finds no bfloat16 on a Zen 4."""
+    script = "import ctypes, cpu_ops; print(hasattr(ctypes.CDLL(None), 'aoti_torch_new_tensor_handle'))"
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"False\n"
+
+
 MEMORY = """
 import ctypes, re, torch, cpu_ops
 def size(name):
