@@ -15,7 +15,7 @@ from cpu_ops._quantized import pack_quantized
 # The last is gpt-oss's: g * sigmoid(1.702 g) * (u + 1), with g and |u| at most 7.
 ACTIVATIONS = (*_LINEAR_ACTIVATIONS, "clamped_swiglu")
 
-_PANEL = 16
+_PANEL, _BAND = 16, 64
 
 
 class Experts(NamedTuple):
@@ -36,7 +36,9 @@ def pack_experts(values: Tensor, *codes: Tensor | None, bias: Tensor | None = No
     """Takes the arguments of `pack_weight` or of `pack_quantized`, each tensor with the experts as a first axis."""
     packer: Callable[..., PackedWeight] = pack_quantized if codes else pack
     stacked = (None if tensor is None else _stack(tensor) for tensor in (values, *codes))
-    return Experts(packer(*stacked, **(scheme if codes else {"provider": "native"})), len(values), bias)
+    if not codes:  # Compressed experts have to start on a band.
+        scheme = {"provider": "native", "compress": None if values.shape[1] % _BAND == 0 else False}
+    return Experts(packer(*stacked, **scheme), len(values), bias)
 
 
 def mixture(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Experts, down: Experts, activation: str) -> Tensor:

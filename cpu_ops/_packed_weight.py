@@ -8,12 +8,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from cpu_ops import _codes, _providers, _settings
 from cpu_ops._codes import Codes, Scheme
-from cpu_ops._library import FLOAT_DTYPES, constant_in_graphs, fake, ops
+from cpu_ops._library import FLOAT_DTYPES, active_isa, constant_in_graphs, fake, ops
 
 _FLOAT_FORMAT, _QUANTIZED_FORMAT = 1, 2
 
 # What an op takes for `columns` if its weight is not packed.
 PLAIN = -1
+
+# Where compression was measured to speed up decoding.
+_COMPRESSING_ISAS = ("avx2", "avx512", "avx512_bf16")
 
 
 class PackedWeight:
@@ -103,19 +106,19 @@ def pack_weight(weight: Tensor, *, compress: bool | None = None) -> PackedWeight
 
 
 @constant_in_graphs
-def _compresses_by_default() -> bool:
-    """Under `auto` it does not, since on no ISA was it measured to be faster at every batch size."""
-    return _settings.compress() == "on"
+def _compresses_by_default(provider: str) -> bool:
+    setting = _settings.compress()
+    return setting == "on" or (setting == "auto" and provider == "native" and active_isa() in _COMPRESSING_ISAS)
 
 
 def pack(
     weight: Tensor, *, provider: str | None = None, compress: bool | None = None, for_linear_only: bool = False
 ) -> PackedWeight:
     """With `for_linear_only` the result may keep no plain values, and must never be unpacked."""
-    compress = weight.dtype == torch.bfloat16 and (_compresses_by_default() if compress is None else compress)
+    provider = provider or _providers.for_packing(weight.dtype)
+    compress = weight.dtype == torch.bfloat16 and (_compresses_by_default(provider) if compress is None else compress)
     provider = "native" if compress else provider  # No other compresses.
     weight = weight.detach()
-    provider = provider or _providers.for_packing(weight.dtype)
     # Ours takes empty weights, and refuses bad ones. zentorch's layout has no size that a graph could know.
     fits = weight.dim() == 2 and weight.is_cpu and weight.dtype in FLOAT_DTYPES
     if provider == "triton" and fits:

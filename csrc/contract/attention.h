@@ -40,6 +40,12 @@ struct Run {
   Index count = 0;
 };
 
+// Those of one tile, in order.
+struct Runs {
+  Run at[kTileTokens / kPanel];
+  Index count = 0;
+};
+
 // A row is one head of one query token.
 struct QueryRow {
   Index begin = 0;  // The row sees tokens [begin, end). Neither bound falls from one row to the next.
@@ -70,10 +76,8 @@ struct AttentionTile {
   Rows<float> states;
   Index rows = 0;
   Index start = 0;
-  const Run* runs = nullptr;  // In order, and covering all that the rows see of the tile.
-  Index run_count = 0;
-  const std::byte* next_block = nullptr;  // Where the caller goes on, or null: a hint for prefetching.
-  Index next_offset = 0;
+  const Runs* runs = nullptr;  // They cover all that the rows see of the tile.
+  const Runs* next = nullptr;  // Where the caller goes on: a hint for prefetching.
   BlockShape shape;
   Scoring scoring;
 };

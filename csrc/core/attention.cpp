@@ -15,6 +15,7 @@ constexpr Index kSpansPerWorker = 32;
 struct SpanTask {
   Index block = 0;  // In AttentionPlan::split.
   Index span = 0;
+  RowBlock part;
 };
 
 class Schedule {
@@ -40,7 +41,7 @@ class Schedule {
     for (Index b = 0; b < std::ssize(plan_.split); ++b) {
       const Interval spans = plan_.split[b].spans();
       for (Index span = spans.begin; span < spans.end; ++span) {
-        wave.push_back({b, span});
+        wave.push_back({b, span, plan_.split[b].part(span)});
         if (std::ssize(wave) < wave_size()) continue;
         run_wave(std::exchange(whole, {}), wave);
         wave.clear();
@@ -52,20 +53,28 @@ class Schedule {
  private:
   [[nodiscard]] Index wave_size() const { return plan_.workers * kSpansPerWorker; }
 
-  [[nodiscard]] AttentionWorker worker(Index index) const {
+  [[nodiscard]] AttentionWorker worker(Index index, AttentionWorker::Following following = {}) const {
     Arena arena(workers_ + index * worker_bytes_);
-    return {arena, kernels_, call_, plan_.max_rows};
+    return {arena, kernels_, call_, plan_.max_rows, std::move(following)};
   }
 
   // Whole blocks go first, and the spans, which are short, fill the gaps at the end.
   void run_wave(std::span<const RowBlock> whole, std::span<const SpanTask> wave) const {
-    run_queued(context_, std::ssize(whole) + std::ssize(wave), plan_.workers, [&](Index task, Index index) {
-      AttentionWorker self = worker(index);
-      if (task < std::ssize(whole)) return self.run_whole(whole[task]);
-      const Index slot = task - std::ssize(whole);
-      const RowBlock& block = plan_.split[wave[slot].block];
-      self.load(block);
-      self.attend_span(block, wave[slot].span, partials_ + slot * state_floats_);
+    const Index tasks = std::ssize(whole) + std::ssize(wave);
+    const auto block_of = [&](Index task) -> const RowBlock* {
+      if (task >= tasks) return nullptr;
+      return task < std::ssize(whole) ? &whole[task] : &wave[task - std::ssize(whole)].part;
+    };
+    run_takers(context_, tasks, plan_.workers, [&](Taker& taker, Index index) {
+      AttentionWorker self = worker(index, [&] { return block_of(taker.peek()); });
+      for (Index task = 0; (task = taker.take()) < tasks;) {
+        if (const Index slot = task - std::ssize(whole); slot < 0) {
+          self.run_whole(whole[task]);
+        } else {
+          self.load(wave[slot].part);
+          self.attend_span(wave[slot].part, wave[slot].span, partials_ + slot * state_floats_);
+        }
+      }
     });
     if (wave.empty()) return;
     const Index first = wave.front().block;

@@ -10,9 +10,6 @@ namespace {
 // About ten microseconds of multiply-adds.
 constexpr Index kWorkPerWorker = 1 << 16;
 
-// With no task above this share of a worker's load, the last one to finish is not much later than the first.
-constexpr Index kTasksPerWorker = 4;
-
 // As many rows as keep their queries and both their states in a third of L2, in whole tiles.
 Index block_rows(const Context& context, const Attention& call) {
   const Index tile_rows = context.kernels(call.dtype).linear.tile_rows;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/attention.h"
+#include "core/tasks.h"
 
 namespace cpu_ops {
 
@@ -23,8 +24,12 @@ struct RowBlock {
 
   [[nodiscard]] Interval spans() const { return {tokens.begin / kSpanTokens, ceil_div(tokens.end, kSpanTokens)}; }
 
-  // Reading a token from memory takes about as long as the arithmetic of four rows.
-  [[nodiscard]] Index cost() const { return (rows.size() + 4) * max(1, tokens.size()); }
+  // The same rows, over one span.
+  [[nodiscard]] RowBlock part(Index span) const {
+    return {request, kv_head, rows, {max(tokens.begin, span * kSpanTokens), min(tokens.end, (span + 1) * kSpanTokens)}};
+  }
+
+  [[nodiscard]] Index cost() const { return (rows.size() + kRowsPerRead) * max(1, tokens.size()); }
 };
 
 struct AttentionPlan {

@@ -13,9 +13,15 @@ Index mask_bytes(MaskKind kind, Index query_bytes) {
   return kind == MaskKind::kFloat32 ? 4 : 1;
 }
 
+// What a block sees of the tile at `start`, from a panel's first token on.
+Interval tokens_of(const RowBlock& block, Index start) {
+  return {max(start, round_down(block.tokens.begin, kPanel)), min(block.tokens.end, start + kTileTokens)};
+}
+
 }  // namespace
 
-AttentionWorker::AttentionWorker(Arena& arena, const Kernels& kernels, const Attention& call, Index max_rows)
+AttentionWorker::AttentionWorker(Arena& arena, const Kernels& kernels, const Attention& call, Index max_rows,
+                                 Following following)
     : kernels_(kernels.attention[call.cache ? static_cast<int>(call.cache->format) : 0]),
       bytes_(kernels.element_bytes),
       call_(call),
@@ -24,7 +30,8 @@ AttentionWorker::AttentionWorker(Arena& arena, const Kernels& kernels, const Att
       row_info_(arena.take<QueryRow>(max_rows)),
       total_(arena.take<float>(max_rows * stride_)),
       partial_(arena.take<float>(max_rows * stride_)),
-      staged_(arena.take<std::byte>(call.cache ? 0 : 2 * kTileTokens * call.head_size * kernels.element_bytes)) {}
+      staged_(arena.take<std::byte>(call.cache ? 0 : 2 * kTileTokens * call.head_size * kernels.element_bytes)),
+      following_(std::move(following)) {}
 
 void AttentionWorker::run_whole(const RowBlock& block) {
   load(block);
@@ -57,52 +64,60 @@ void AttentionWorker::load(const RowBlock& block) {
 
 void AttentionWorker::attend_span(const RowBlock& block, Index span, float* states) {
   clear(block, states);
-  const Index begin = max(block.tokens.begin, span * kSpanTokens);
-  const Index end = min(block.tokens.end, (span + 1) * kSpanTokens);
-  for (Index start = round_down(begin, kTileTokens); start < end; start += kTileTokens) {
-    AttentionTile tile = {
-        .queries = {queries_, stride_},
-        .row_info = row_info_,
-        .states = {states, stride_},
-        .rows = block.rows.size(),
-        .start = start,
-        .runs = runs_,
-        .scoring = call_.scoring,
-    };
-    if (call_.cache) tile.scoring.scale *= call_.cache->key_scale / kernels_.gain;
-    const Interval tokens = {max(start, round_down(begin, kPanel)), min(end, start + kTileTokens)};
-    call_.cache ? find_paged(block, tokens, tile) : stage_dense(block, tokens, tile);
+  Runs runs;
+  Runs next;
+  AttentionTile tile = {
+      .queries = {queries_, stride_},
+      .row_info = row_info_,
+      .states = {states, stride_},
+      .rows = block.rows.size(),
+      .runs = &runs,
+      .next = &next,
+      .shape = call_.cache ? call_.cache->shape : BlockShape{kTileTokens, call_.head_size},
+      .scoring = call_.scoring,
+  };
+  if (call_.cache) tile.scoring.scale *= call_.cache->key_scale / kernels_.gain;
+  const Interval tokens = block.part(span).tokens;
+  for (tile.start = round_down(tokens.begin, kTileTokens); tile.start < tokens.end; tile.start += kTileTokens) {
+    if (call_.cache) {
+      find_paged(block, tile.start, runs);
+      find_next(block, tile.start + kTileTokens, next);
+    } else {
+      stage_dense(block, tile.start, runs);
+    }
     kernels_.attend(tile);
   }
 }
 
-void AttentionWorker::find_paged(const RowBlock& block, Interval tokens, AttentionTile& tile) {
+void AttentionWorker::find_paged(const RowBlock& block, Index start, Runs& runs) const {
   const KvCache& cache = *call_.cache;
   const Index size = cache.shape.size;
-  const auto block_at = [&](Index token) {
-    return cache.memory.at(block.request->blocks[token / size], block.kv_head, kernels_.cache_bytes);
-  };
-  tile.shape = cache.shape;
-  for (Index token = tokens.begin; token < tokens.end;) {
-    const Index count = min(size - token % size, tokens.end - token);
-    runs_[tile.run_count++] = {block_at(token), token % size, token, count};
+  runs.count = 0;
+  for (auto [token, end] = tokens_of(block, start); token < end;) {
+    const Index count = min(size - token % size, end - token);
+    const Index id = block.request->blocks[token / size];
+    runs.at[runs.count++] = {cache.memory.at(id, block.kv_head, kernels_.cache_bytes), token % size, token, count};
     token += count;
-  }
-  if (tokens.end < block.tokens.end) {
-    tile.next_block = block_at(tokens.end);
-    tile.next_offset = tokens.end % size;
   }
 }
 
-void AttentionWorker::stage_dense(const RowBlock& block, Interval tokens, AttentionTile& tile) {
+// A short last tile has too little arithmetic to hide the following block's first, so that one is fetched in its stead.
+void AttentionWorker::find_next(const RowBlock& block, Index start, Runs& runs) const {
+  const RowBlock* const following = block.tokens.end - start < kTileTokens / 2 ? following_() : nullptr;
+  following ? find_paged(*following, round_down(following->tokens.begin, kTileTokens), runs)
+            : find_paged(block, start, runs);
+}
+
+void AttentionWorker::stage_dense(const RowBlock& block, Index start, Runs& runs) const {
   const Request& request = *block.request;
-  tile.shape = {kTileTokens, call_.head_size};
-  runs_[tile.run_count++] = {staged_, 0, tokens.begin, tokens.size()};
+  const Interval tokens = tokens_of(block, start);
+  runs.count = 1;
+  runs.at[0] = {staged_, 0, tokens.begin, tokens.size()};
   kernels_.write({
       .keys = {request.keys.at(tokens.begin, block.kv_head, bytes_), request.keys.token_stride},
       .values = {request.values.at(tokens.begin, block.kv_head, bytes_), request.values.token_stride},
       .block = staged_,
-      .shape = tile.shape,
+      .shape = {kTileTokens, call_.head_size},
       .count = tokens.size(),
   });
 }

@@ -7,7 +7,11 @@ namespace cpu_ops {
 
 class AttentionWorker {
  public:
-  AttentionWorker(Arena& arena, const Kernels& kernels, const Attention& call, Index max_rows);
+  // Gives the block that this worker has after its present one, if any. It is asked as late as prefetching allows.
+  using Following = std::function<const RowBlock*()>;
+
+  AttentionWorker(Arena& arena, const Kernels& kernels, const Attention& call, Index max_rows,
+                  Following following = {});
 
   // Floats from one row's softmax state to the next.
   static Index state_stride(const Attention& call) { return kStateValues + round_up(call.head_size, kPanel); }
@@ -23,9 +27,10 @@ class AttentionWorker {
   void store(const RowBlock& block, const float* states) const;
 
  private:
-  // These fill in where the tile's tokens are.
-  void find_paged(const RowBlock& block, Interval tokens, AttentionTile& tile);
-  void stage_dense(const RowBlock& block, Interval tokens, AttentionTile& tile);
+  // These say where the tokens of one tile are.
+  void find_paged(const RowBlock& block, Index start, Runs& runs) const;
+  void find_next(const RowBlock& block, Index start, Runs& runs) const;
+  void stage_dense(const RowBlock& block, Index start, Runs& runs) const;
 
   const AttentionKernels& kernels_;
   Index bytes_;  // Of an element of the queries.
@@ -36,7 +41,7 @@ class AttentionWorker {
   float* total_;
   float* partial_;
   std::byte* staged_;  // A tile of dense keys and values, as a cache block.
-  Run runs_[kTileTokens / kPanel];
+  Following following_;
 };
 
 }  // namespace cpu_ops

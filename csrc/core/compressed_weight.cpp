@@ -14,13 +14,13 @@ namespace {
 
 constexpr std::string_view kMagic = "cpu-opsC";
 constexpr Index kElementsPerWorker = 1 << 15;
-constexpr Index kDeepest = (Index{1} << 24) / kPanel;  // A miss has 24 bits for its place.
+constexpr Index kDeepest = (Index{1} << 24) / (kBandPanels * kPanel);  // A miss has 24 bits for its place.
 
 // Room for misses comes in steps of one for so many elements. A trained weight stays inside the first step, so layers
 // of one shape have one size, and share compiled code.
 constexpr Index kElementsPerMiss = 512;
 
-// It is followed by the panels, first_miss, and the misses.
+// It is followed by the bands, first_miss, and the misses.
 struct Header {
   LayoutId id;
   Index columns;
@@ -32,40 +32,45 @@ constexpr Index kHeaderBytes = round_up(sizeof(Header), kCacheLine);
 
 struct Sizes {
   Sizes(const WeightShape& shape, Index room)
-      : panels(ceil_div(shape.columns, kPanel)),
-        panel_bytes(ceil_div(shape.depth, kUnitDepth) * kUnitBytes),
-        lists_at(kHeaderBytes + panels * panel_bytes),
-        total(round_up(lists_at + (panels + 1 + room) * 4, kCacheLine)) {}
+      : bands(ceil_div(shape.columns, kBandPanels * kPanel)),
+        band_bytes(ceil_div(shape.depth, kUnitDepth) * kBandPanels * kUnitBytes),
+        lists_at(kHeaderBytes + bands * band_bytes),
+        total(round_up(lists_at + (bands + 1 + room) * 4, kCacheLine)) {}
 
-  Index panels;
-  Index panel_bytes;
+  Index bands;
+  Index band_bytes;
   Index lists_at;
   Index total;
 };
 
 }  // namespace
 
-void CompressedWeight::expand(const Context& context, Interval some_panels, Interval depth, Rows<std::byte> to,
-                              const Prefetch& next) const {
-  const Rows<const std::byte> from = {memory_of(some_panels, depth).data, panels.stride};
-  const Index units = ceil_div(depth.size(), kUnitDepth);
-  context.isa->compressed.expand({table, from, {to.data, to.stride * 2}, some_panels.size(), units, next});
+Prefetch CompressedWeight::memory_of(Index panel, Interval depth) const {
+  constexpr Index kBytes = kBandPanels * kUnitBytes;
+  return {bands.data + panel / kBandPanels * bands.stride + depth.begin / kUnitDepth * kBytes,
+          ceil_div(depth.size(), kUnitDepth) * kBytes};
+}
 
-  // The lists are not checked when a weight is opened, so nothing here relies on them for its bounds.
-  const Index begin = depth.begin * kPanel;
-  for (Index p = some_panels.begin; p < some_panels.end; ++p, to.data += to.stride * 2) {
-    const std::uint32_t* const end = misses.data() + min(first_miss[p + 1], std::ssize(misses));
-    const std::uint32_t* miss = misses.data() + min(first_miss[p], end - misses.data());
-    for (miss = std::lower_bound(miss, end, begin << 8); miss < end; ++miss) {
-      const Index at = (*miss >> 8) - begin;
-      if (at < 0 || at >= units * kUnitElements) break;
-      to.data[2 * at + 1] = static_cast<std::byte>(*miss);
-    }
-  }
+// The lists are not checked when a weight is opened, so nothing here relies on them for its bounds.
+CompressedSlice CompressedWeight::slice(Index panel, Index depth) const {
+  const Index band = panel / kBandPanels;
+  const Miss* const end = misses.data() + min(first_miss[band + 1], std::ssize(misses));
+  const Miss* const first = misses.data() + min(first_miss[band], end - misses.data());
+  __builtin_prefetch(end + kCacheLine / sizeof(Miss));  // The next band's, which would stall its first unit.
+  return {table,
+          bands.data + band * bands.stride,
+          panel % kBandPanels,
+          depth / kUnitDepth,
+          std::lower_bound(first, end, depth * kBandPanels * kPanel << 8),
+          end};
 }
 
 Compressor::Compressor(const Context& context, const PackedWeight& weight)
-    : context_(context), weight_(weight), panels_(ceil_div(weight.shape.columns, kPanel)), first_miss_(panels_ + 1) {
+    : context_(context),
+      weight_(weight),
+      panels_(ceil_div(weight.shape.columns, kPanel)),
+      bands_(ceil_div(panels_, kBandPanels)),
+      first_miss_(bands_ + 1) {
   // An odd step visits every column of the panels. The sample finds values as rare as the table's last.
   const Index elements = panels_ * weight.panels.stride;
   const auto* const all = reinterpret_cast<const std::uint16_t*>(weight.panels.data);
@@ -78,16 +83,17 @@ Compressor::Compressor(const Context& context, const PackedWeight& weight)
     index_of_[table_[i]] = i;
   }
 
-  run_ranged(context, panels_, workers_for(context, elements, kElementsPerWorker), [&](Index p, Index) {
-    first_miss_[p + 1] = std::ranges::count(panel(p), kTableSize, [&](std::uint16_t x) { return index_of_[x >> 8]; });
+  run_ranged(context, bands_, workers_for(context, elements, kElementsPerWorker), [&](Index band, Index) {
+    first_miss_[band + 1] = std::ranges::count(panels(band * kBandPanels, kBandPanels), kTableSize,
+                                               [&](std::uint16_t x) { return index_of_[x >> 8]; });
   });
   std::partial_sum(first_miss_.begin(), first_miss_.end(), first_miss_.begin());
   room_ = round_up(first_miss_.back() + 1, elements / kElementsPerMiss + 1);
 }
 
-std::span<const std::uint16_t> Compressor::panel(Index p) const {
-  const auto* const first = reinterpret_cast<const std::uint16_t*>(weight_.panels.data) + p * weight_.panels.stride;
-  return {first, first + weight_.panels.stride};
+std::span<const std::uint16_t> Compressor::panels(Index first, Index count) const {
+  const auto* const all = reinterpret_cast<const std::uint16_t*>(weight_.panels.data);
+  return {all + first * weight_.panels.stride, all + min(first + count, panels_) * weight_.panels.stride};
 }
 
 std::optional<Index> Compressor::bytes() const {
@@ -96,12 +102,14 @@ std::optional<Index> Compressor::bytes() const {
   return fits && total * 100 <= packed_bytes(context_, weight_.shape) * 78 ? std::optional(total) : std::nullopt;
 }
 
-void Compressor::write_panel(Index p, std::byte* units, std::uint32_t* misses) const {
+// Returns the end of its misses.
+Miss* Compressor::write_panel(Index p, std::byte* band, Miss* misses) const {
   constexpr Index kRun = 8;  // Half of a line, which is what an interleave takes.
   const Index width = context_.isa->compressed.vector_bytes;
-  const std::span elements = panel(p);
+  const std::span elements = panels(p, 1);
   const auto index_of = index_of_;
   for (Index at = 0; at < std::ssize(elements); at += kRun) {
+    const Index unit = at / kUnitElements * kBandPanels + p % kBandPanels;
     const Index vector = at % kUnitElements >> std::countr_zero(static_cast<unsigned>(width));
     const Index lane = (2 * at & (width - 1)) + (at & width / 2 ? kRun : 0);
     std::uint64_t low = 0;
@@ -109,14 +117,16 @@ void Compressor::write_panel(Index p, std::byte* units, std::uint32_t* misses) c
     for (Index i = 0; i < kRun; ++i) {
       const std::uint64_t x = elements[at + i];
       const std::uint64_t index = index_of[x >> 8];
-      if (index == kTableSize) *misses++ = static_cast<std::uint32_t>((at + i) << 8 | x >> 8);
+      if (index == kTableSize) [[unlikely]]
+        *misses++ = static_cast<Miss>((unit * kUnitElements + at % kUnitElements + i) << 8 | x >> 8);
       low |= (x & 0xff) << 8 * i;
       indices |= index % kTableSize << 8 * i;
     }
-    auto* const unit = reinterpret_cast<std::uint64_t*>(units + at / kUnitElements * kUnitBytes);
-    unit[(vector * width + lane) / kRun] = low;
-    unit[(kUnitElements + vector / 2 * width + lane) / kRun] |= indices << vector % 2 * 4;
+    auto* const words = reinterpret_cast<std::uint64_t*>(band + unit * kUnitBytes);
+    words[(vector * width + lane) / kRun] = low;
+    words[(kUnitElements + vector / 2 * width + lane) / kRun] |= indices << vector % 2 * 4;
   }
+  return misses;
 }
 
 void Compressor::write(std::byte* out) const {
@@ -125,10 +135,15 @@ void Compressor::write(std::byte* out) const {
   const Sizes sizes(weight_.shape, room_);
   auto* const lists = reinterpret_cast<std::uint32_t*>(out + sizes.lists_at);
   std::ranges::copy(first_miss_, lists);
-  run_ranged(context_, panels_, workers_for(context_, panels_ * weight_.panels.stride, kElementsPerWorker),
-             [&](Index p, Index) {
-               write_panel(p, out + kHeaderBytes + p * sizes.panel_bytes, lists + panels_ + 1 + first_miss_[p]);
-             });
+  const Index workers = workers_for(context_, panels_ * weight_.panels.stride, kElementsPerWorker);
+  run_ranged(context_, bands_, workers, [&](Index band, Index) {
+    Miss* const first = lists + bands_ + 1 + first_miss_[band];
+    Miss* end = first;
+    for (Index p = band * kBandPanels; p < min((band + 1) * kBandPanels, panels_); ++p) {
+      end = write_panel(p, out + kHeaderBytes + band * sizes.band_bytes, end);
+    }
+    std::sort(first, end);
+  });
 }
 
 std::optional<CompressedWeight> open_compressed(const Context& context, const char* op,
@@ -146,22 +161,23 @@ std::optional<CompressedWeight> open_compressed(const Context& context, const ch
   const auto* const lists = reinterpret_cast<const std::uint32_t*>(bytes.data() + sizes.lists_at);
   return CompressedWeight{shape,
                           reinterpret_cast<const std::uint8_t*>(bytes.data() + offsetof(Header, table)),
-                          {bytes.data() + kHeaderBytes, sizes.panel_bytes},
+                          {bytes.data() + kHeaderBytes, sizes.band_bytes},
                           lists,
-                          {lists + sizes.panels + 1, static_cast<std::size_t>(header.room)}};
+                          {lists + sizes.bands + 1, static_cast<std::size_t>(header.room)}};
 }
 
 void unpack_rows(const Context& context, const CompressedWeight& weight, std::span<const Index> rows, std::byte* out) {
   check_rows(weight.shape, rows);
   const Index depth = weight.shape.depth;
-  const Index panel_bytes = ceil_div(depth, kUnitDepth) * kUnitElements * 2;
+  const Index units = ceil_div(depth, kUnitDepth);
+  const Index panel_bytes = units * kUnitElements * 2;
   const Index workers = workers_for(context, std::ssize(rows) * depth, kElementsPerWorker);
   std::byte* const scratch = context.workspace(workers * panel_bytes);
   run_ranged(context, ceil_div(std::ssize(rows), kPanel), workers, [&](Index task, Index worker) {
     std::byte* const panel = scratch + worker * panel_bytes;
     for (Index i = task * kPanel, held = -1; i < min((task + 1) * kPanel, std::ssize(rows)); ++i) {
       const Index p = rows[i] / kPanel;
-      if (std::exchange(held, p) != p) weight.expand(context, {p, p + 1}, {0, depth}, {panel, 0}, {});
+      if (std::exchange(held, p) != p) context.isa->compressed.expand(weight.slice(p, 0), units, panel);
       context.kernels(Dtype::kBFloat16).linear.unpack(panel, rows[i] % kPanel, depth, out + i * depth * 2);
     }
   });

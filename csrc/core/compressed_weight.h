@@ -15,18 +15,13 @@ using HighBytes = std::array<std::uint8_t, kTableSize>;
 struct CompressedWeight {
   WeightShape shape;
   const std::uint8_t* table = nullptr;
-  Rows<const std::byte> panels;
-  const std::uint32_t* first_miss = nullptr;  // Of each panel, and then the end of the last one's.
-  std::span<const std::uint32_t> misses;      // An element's place in its panel, above its high byte. In rising order.
+  Rows<const std::byte> bands;
+  const std::uint32_t* first_miss = nullptr;  // Of each band, and then the end of the last one's.
+  std::span<const Miss> misses;
 
-  [[nodiscard]] Prefetch memory_of(Interval some_panels, Interval depth) const {
-    return {panels.data + some_panels.begin * panels.stride + depth.begin / kUnitDepth * kUnitBytes,
-            ceil_div(depth.size(), kUnitDepth) * kUnitBytes, some_panels.size(), panels.stride};
-  }
-
-  // Fills whole units of plain panels. The depths start at a unit.
-  void expand(const Context& context, Interval some_panels, Interval depth, Rows<std::byte> to,
-              const Prefetch& next) const;
+  // In both, depths start at a unit.
+  [[nodiscard]] Prefetch memory_of(Index panel, Interval depth) const;
+  [[nodiscard]] CompressedSlice slice(Index panel, Index depth) const;
 };
 
 class Compressor {
@@ -41,12 +36,13 @@ class Compressor {
   void write(std::byte* out) const;
 
  private:
-  [[nodiscard]] std::span<const std::uint16_t> panel(Index p) const;
-  void write_panel(Index p, std::byte* units, std::uint32_t* misses) const;
+  [[nodiscard]] std::span<const std::uint16_t> panels(Index first, Index count) const;
+  Miss* write_panel(Index p, std::byte* band, Miss* misses) const;
 
   const Context& context_;
   PackedWeight weight_;
   Index panels_;
+  Index bands_;
   HighBytes table_ = {};
   std::array<std::uint8_t, 256> index_of_ = {};  // kTableSize for a miss.
   std::vector<Index> first_miss_;

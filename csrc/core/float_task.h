@@ -20,7 +20,7 @@ class FloatTask final : public LinearTask {
   }
 
   [[nodiscard]] Prefetch memory_of(const Slice& slice) const override {
-    if (slice.weight->compressed) return slice.weight->compressed->memory_of(slice.panels, slice.depth);
+    if (slice.weight->compressed) return slice.weight->compressed->memory_of(slice.panels.begin, slice.depth);
     const Index depth = slice.depth.size();
     if (const auto [data, stride] = slice.weight->panels; data) {
       return {data + (slice.panels.begin * stride + slice.depth.begin * kPanel) * bytes_, depth * kPanel * bytes_,
@@ -46,24 +46,20 @@ class FloatTask final : public LinearTask {
     };
     if (slice.weight->panels.data) return kernels_.multiply(product);
 
-    if (slice.weight->compressed) {
-      // Expanding takes about as long as multiplying one row, and does its share of the prefetching.
-      next.row_bytes = round_down(next.row_bytes / (1 + product.rows), kCacheLine);
-      product.next.row_bytes -= next.row_bytes;
-      if (next.data) product.next.data += next.row_bytes;
-      slice.weight->compressed->expand(context_, slice.panels, slice.depth, panels_, next);
-    } else {
-      const Matrix weight = {product.right.data, slice.weight->plain.row_stride, slice.weight->plain.column_stride};
-      if (plan_.in_place && columns_of(slice) % kPanel == 0 && product.depth % kPlainDepth == 0) {
-        return kernels_.multiply_plain(product, weight);
-      }
-      // Packing takes about as long as three.
-      next.rows = next.rows * 3 / (3 + product.rows);
-      product.next.rows -= next.rows;
-      if (next.data) product.next.data += next.rows * next.stride_bytes;
-      kernels_.pack(weight, columns_of(slice), product.depth, panels_, next);
-    }
+    const Matrix plain = {product.right.data, slice.weight->plain.row_stride, slice.weight->plain.column_stride};
     product.right = {panels_.data, panels_.stride};
+    if (const std::optional<CompressedWeight>& weight = slice.weight->compressed) {
+      return context_.isa->compressed.multiply(product, weight->slice(slice.panels.begin, slice.depth.begin),
+                                               panels_.data);
+    }
+    if (plan_.in_place && columns_of(slice) % kPanel == 0 && product.depth % kPlainDepth == 0) {
+      return kernels_.multiply_plain(product, plain);
+    }
+    // Packing takes about as long as multiplying three rows, and does its share of the prefetching.
+    next.rows = next.rows * 3 / (3 + product.rows);
+    product.next.rows -= next.rows;
+    if (next.data) product.next.data += next.rows * next.stride_bytes;
+    kernels_.pack(plain, columns_of(slice), product.depth, panels_, next);
     kernels_.multiply(product);
   }
 

@@ -68,9 +68,11 @@ void run_tasks(const Context& context, const Linear& call) {
   std::byte* const scratch = arena.take<std::byte>(plan.workers * bytes);
 
   if (sizes.used() > 0) find_facts(context, call, facts);
-  run_ranged(context, plan.row_tasks * plan.column_tasks, plan.workers, [&](Index task, Index worker) {
+  Ranges ranges(plan.tasks(), plan.workers);
+  run_workers(context, plan.workers, [&](Index worker) {
     Arena own(scratch + worker * bytes);
-    Task(own, context, call, plan, facts).run(task);
+    Task runner(own, context, call, plan, facts);
+    ranges.drain(worker, [&](Index task) { runner.run(task); });
   });
 }
 

@@ -15,13 +15,16 @@ struct LinearPlan {
   Index column_tasks = 0;
   Index task_rows = 0;  // These two are upper bounds: tasks share rows and panels as evenly as they can.
   Index task_panels = 0;
-  Index granule = 0;     // Tasks start at multiples of this many panels.
-  Index left_bytes = 0;  // Of an element of staged x.
+  Index stripe_tasks = 1;  // So many column tasks follow each other on the same rows.
+  Index granule = 0;       // Tasks start at multiples of this many panels.
+  Index left_bytes = 0;    // Of an element of staged x.
   Index block_depth = 0;
   Index slice_depth = 0;
   Index slice_panels = 0;
   bool in_place = false;  // A plain weight is read where it lies, and not packed on the way.
   bool prefetch = true;
+
+  [[nodiscard]] Index tasks() const { return row_tasks * column_tasks; }
 };
 
 // The call has at least one row and one column.

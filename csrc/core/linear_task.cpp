@@ -24,7 +24,10 @@ LinearTask::LinearTask(Arena& arena, const Context& context, const Linear& call,
 }
 
 void LinearTask::run(Index task) {
-  rows_ = task_rows(plan_, call_, task);
+  const Interval rows = task_rows(plan_, call_, task);
+  if (rows.begin != rows_.begin) staged_ = -1;
+  rows_ = rows;
+  pending_.reset();
   const Interval columns = task_columns(plan_, call_, task);
   const Weight& up_weight = call_.up ? *call_.up : call_.weight;
   const Index up_begin = (call_.up ? 0 : call_.out_columns()) + columns.begin;
@@ -59,12 +62,11 @@ void LinearTask::run(Index task) {
 }
 
 void LinearTask::sweep(const Weight& weight, Interval panels, Interval block, Index sums_column) {
-  for (Index p = panels.begin; p < panels.end; p += plan_.slice_panels) {
+  for (Index p = panels.begin, end = 0; p < panels.end; p = end) {
+    end = min(panels.end, call_.is_compressed() ? round_up(p + 1, kBandPanels) : p + plan_.slice_panels);
     for (Index k = block.begin; k < block.end; k += plan_.slice_depth) {
-      enqueue({&weight,
-               {p, min(panels.end, p + plan_.slice_panels)},
-               {k, min(block.end, k + plan_.slice_depth)},
-               sums_column + (p - panels.begin) * kPanel});
+      enqueue(
+          {&weight, {p, end}, {k, min(block.end, k + plan_.slice_depth)}, sums_column + (p - panels.begin) * kPanel});
     }
   }
 }

@@ -1,4 +1,4 @@
-// One task of a linear layer: its walk over the weight, and its epilogue. A subclass does the arithmetic.
+// Runs tasks of a linear layer: their walk over the weight, and their epilogue. A subclass does the arithmetic.
 #pragma once
 
 #include <optional>
@@ -23,6 +23,7 @@ class LinearTask {
   LinearTask& operator=(const LinearTask&) = delete;
   virtual ~LinearTask() = default;
 
+  // Rows of x that are still staged from the task before are used again.
   void run(Index task);
 
  protected:

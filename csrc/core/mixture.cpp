@@ -26,8 +26,8 @@ Linear layer_of(const Experts& all, Index expert, Index element_bytes) {
   if (weight.quantized) {
     weight.quantized->panels += panel * weight.quantized->layout.panel_bytes;
   } else if (weight.compressed) {
-    weight.compressed->panels.data += panel * weight.compressed->panels.stride;
-    weight.compressed->first_miss += panel;
+    weight.compressed->bands.data += panel / kBandPanels * weight.compressed->bands.stride;
+    weight.compressed->first_miss += panel / kBandPanels;
   } else {
     weight.panels.data += panel * weight.panels.stride * element_bytes;
   }

@@ -23,23 +23,19 @@ float max_of(const Logits& logits, Index begin, Index count) {
   return logits.kernels.sampling.max(token_at(logits, begin), min(count, logits.count - begin));
 }
 
-// An integer that rises as a float falls.
-std::uint32_t rank_of(float x) {
-  if (std::isnan(x)) x = kMasked;
-  const auto bits = std::bit_cast<std::uint32_t>(x + 0.0F);
-  return bits >> 31 != 0 ? bits : ~bits & 0x7fffffff;
-}
+// An integer that rises as a float falls. This is its own inverse.
+std::uint32_t flip(std::uint32_t bits) { return bits >> 31 != 0 ? bits : ~bits & 0x7fffffff; }
 
-// Masks all that lies below the logit at which weight(token), added up from the largest down, reaches `goal`.
-// That logit is found by radix selection, 11 bits to a pass.
+// The value at which weight(i), added up from the largest value down, reaches `goal`. It is found by radix selection,
+// 11 bits to a pass.
 template <class Weight>
-void keep_until(float* logits, Index count, double goal, const Weight& weight) {
+float value_at(std::span<const float> values, double goal, const Weight& weight) {
   constexpr int kBits = 11;
   std::uint64_t prefix = 0;
   for (int shift = 2 * kBits; shift >= 0; shift -= kBits) {
     std::array<double, 1 << kBits> bins = {};
-    for (Index i = 0; i < count; ++i) {
-      const std::uint64_t digits = rank_of(logits[i]) >> shift;
+    for (Index i = 0; i < std::ssize(values); ++i) {
+      const std::uint64_t digits = flip(std::bit_cast<std::uint32_t>(values[i] + 0.0F)) >> shift;
       if (digits >> kBits == prefix) bins[digits % bins.size()] += weight(i);
     }
     std::size_t last = bins.size() - 1;  // Rounding may leave the goal just out of reach.
@@ -48,7 +44,49 @@ void keep_until(float* logits, Index count, double goal, const Weight& weight) {
     for (; bin < last && (bins[bin] == 0 || bins[bin] < goal); ++bin) goal -= bins[bin];
     prefix = prefix << kBits | bin;
   }
-  for (Index i = 0; i < count; ++i) logits[i] = rank_of(logits[i]) <= prefix ? logits[i] : kMasked;
+  return std::bit_cast<float>(flip(static_cast<std::uint32_t>(prefix)));
+}
+
+float kth_largest(std::span<const float> values, Index k) {
+  return value_at(values, static_cast<double>(k), [](Index) { return 1.0; });
+}
+
+// Copies the values that reach `floor` to `out`, which may be where they are.
+std::span<const float> at_least(std::span<const float> values, float floor, float* out) {
+  float* end = out;
+  for (const float value : values) {
+    *end = value;
+    end += value >= floor ? 1 : 0;
+  }
+  return {out, end};
+}
+
+// Each of these two first finds a floor that leaves few logits to select from, and holds those in `room`.
+
+float top_k_cut(const Kernels& kernels, std::span<const float> logits, Index k, float* room) {
+  const Logits row = {kernels, std::as_bytes(logits).data(), std::ssize(logits)};
+  const Index stretches = ceil_div(row.count, kStretch);
+  for (Index s = 0; s < stretches; ++s) room[s] = max_of(row, s * kStretch, kStretch);
+  const float floor = k <= stretches ? kth_largest({room, room + stretches}, k) : kMasked;
+  return kth_largest(at_least(logits, floor, room), k);
+}
+
+float top_p_cut(const Kernels& kernels, std::span<const float> logits, float p, float* room, float* weights) {
+  const float largest = kernels.sampling.max(std::as_bytes(logits).data(), std::ssize(logits));
+  if (!std::isfinite(largest)) return kMasked;
+  const auto weigh = [&](std::span<const float> values) {
+    return kernels.sampling.weigh(std::as_bytes(values).data(), std::ssize(values), largest, 1, weights);
+  };
+  const float total = weigh(logits);
+  // All the tokens that are lighter than this weigh less, together, than half of what may be left out.
+  const float light = (1 - p) * total / static_cast<float>(2 * logits.size());
+  const std::span<const float> heavy = at_least(logits, std::min(largest, largest + std::log(light)), room);
+  weigh(heavy);
+  return value_at(heavy, static_cast<double>(p) * total, [&](Index i) { return weights[i]; });
+}
+
+void mask_below(std::span<float> logits, float cut) {
+  for (float& logit : logits) logit = logit >= cut ? logit : kMasked;
 }
 
 }  // namespace
@@ -79,7 +117,7 @@ double uniform_draw(std::int64_t seed, std::int64_t position, std::uint64_t stre
 
 // Inverting the distribution function takes one random number, where the Gumbel trick takes two logarithms a
 // token.
-Index sample_token(const Logits& logits, float scale, double draw, float* weights) {
+Index sample_token(const Logits& logits, float scale, double draw, float* scratch) {
   const float largest = max_of(logits, 0, logits.count);
   if (!std::isfinite(largest) || !std::isfinite(scale)) return greedy_token(logits);
   const auto weigh = [&](Index begin, float* out) {
@@ -96,6 +134,7 @@ Index sample_token(const Logits& logits, float scale, double draw, float* weight
   };
 
   float chunk[kStretch];
+  float* const weights = scratch;  // Of each chunk.
   const Index chunks = ceil_div(logits.count, kStretch);
   double total = 0;
   for (Index c = 0; c < chunks; ++c) {
@@ -108,14 +147,10 @@ Index sample_token(const Logits& logits, float scale, double draw, float* weight
   return begin + find(chunk, min(kStretch, logits.count - begin), rest);
 }
 
-void keep_top(const Kernels& float_kernels, float* logits, Index count, Index top_k, float top_p, float* weights) {
-  if (top_k > 0 && top_k < count) keep_until(logits, count, static_cast<double>(top_k), [](Index) { return 1.0; });
-  if (top_p >= 1) return;
-  const auto* const bytes = reinterpret_cast<const std::byte*>(logits);
-  const float largest = float_kernels.sampling.max(bytes, count);
-  if (!std::isfinite(largest)) return;
-  const double total = float_kernels.sampling.weigh(bytes, count, largest, 1, weights);
-  keep_until(logits, count, top_p * total, [&](Index i) { return weights[i]; });
+void keep_top(const Kernels& float_kernels, std::span<float> logits, Index top_k, float top_p, float* scratch) {
+  const Index count = std::ssize(logits);
+  if (top_k > 0 && top_k < count) mask_below(logits, top_k_cut(float_kernels, logits, top_k, scratch));
+  if (top_p < 1) mask_below(logits, top_p_cut(float_kernels, logits, top_p, scratch, scratch + count));
 }
 
 }  // namespace cpu_ops

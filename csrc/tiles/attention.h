@@ -19,7 +19,9 @@ class RowGroup {
 
   void attend() {
     score(info_[0].begin, info_[rows_ - 1].end);
-    for (Index r = 0; r < rows_; ++r) weigh_row<V, T>(weights_[r], tile_, info_[r], state(r));
+    ScoreRow<V, T> scores[kTileRows<V>];
+    for (Index r = 0; r < rows_; ++r) scores[r].open(weights_[r], tile_, info_[r], state(r));
+    for (Index r = 0; r < rows_; ++r) scores[r].weigh();
 
     // A weight of zero would not hide a NaN, so no row multiplies a value that it does not see. The tokens that all
     // rows see go through the full tile, and the few on either side through rows that have the same bounds.
@@ -38,19 +40,24 @@ class RowGroup {
 
   [[nodiscard]] float* state(Index row) const { return tile_.states.data + (first_ + row) * tile_.states.stride; }
 
-  [[nodiscard]] Prefetch part_of(const std::byte* block, Index offset, Index tokens) const {
-    if (!block) return {};
-    const Index bytes = tokens * tile_.shape.head_size * kBytes<T> / shares_;
-    return {block + offset * kBytes<T> + share_ * bytes, bytes};
+  // The two products each prefetch a half of run `i` of the next tile: its keys as one stream, and its values as
+  // another.
+  [[nodiscard]] Prefetch next_half(Index i, Index half) const {
+    if (i >= tile_.next->count) return {};
+    const Run& run = tile_.next->at[i];
+    const Index bytes = key_offset(tile_.shape, round_up(run.count, kPanel)) * kBytes<T> / (2 * shares_);
+    return {run.block + key_offset(tile_.shape, run.offset) * kBytes<T> + (2 * share_ + half) * bytes, bytes, 2,
+            value_offset(tile_.shape, 0, 0) * kBytes<T>};
   }
 
   void score(Index begin, Index end) {
     const BlockShape shape = tile_.shape;
-    for (const Run* run = tile_.runs; run != tile_.runs + tile_.run_count; ++run) {
-      const Index from = round_down(max(begin, run->start), kPanel);
-      const Index to = min(end, run->start + run->count);
+    for (Index i = 0; i < tile_.runs->count; ++i) {
+      const Run& run = tile_.runs->at[i];
+      const Index from = round_down(max(begin, run.start), kPanel);
+      const Index to = min(end, run.start + run.count);
       if (from >= to) continue;
-      const T* const keys = as<T>(run->block) + key_offset(shape, run->offset + from - run->start);
+      const T* const keys = as<T>(run.block) + key_offset(shape, run.offset + from - run.start);
       const Product product = {
           .left = {tile_.queries.data + first_ * tile_.queries.stride * kBytes<Left>, tile_.queries.stride},
           .right = {as_bytes(keys), key_offset(shape, kPanel)},
@@ -58,7 +65,7 @@ class RowGroup {
           .rows = rows_,
           .panels = ceil_div(to - from, kPanel),
           .depth = round_down(shape.head_size, V::kPack),
-          .next = part_of(run->block, value_offset(shape, 0, 0) + key_offset(shape, run->offset), run->count),
+          .next = next_half(i, 0),
       };
       multiply<V, T>(product);
       if (product.depth < shape.head_size) score_last_depths(product);
@@ -92,25 +99,24 @@ class RowGroup {
   }
 
   void add_values(Index row, Index rows, Index begin, Index end) {
-    const Run* const last = tile_.runs + tile_.run_count - 1;
-    for (const Run* run = tile_.runs; run <= last; ++run) {
-      const Index from = max(begin, run->start);
-      const Index to = min(end, run->start + run->count);
+    for (Index i = 0; i < tile_.runs->count; ++i) {
+      const Run& run = tile_.runs->at[i];
+      const Index from = max(begin, run.start);
+      const Index to = min(end, run.start + run.count);
       if (from >= to) continue;
 
       // Whole groups of V::kPack tokens are read where they lie. One that the rows see only part of is masked first.
       const Index inner_begin = min(to, round_up(from, V::kPack));
       const Index inner_end = max(inner_begin, round_down(to, V::kPack));
-      if (from < inner_begin) add_part_of_group(weighing(*run, row, rows, from), from, inner_begin);
+      if (from < inner_begin) add_part_of_group(weighing(run, row, rows, from), from, inner_begin);
       if (inner_begin < inner_end) {
-        Product product = weighing(*run, row, rows, inner_begin);
+        Product product = weighing(run, row, rows, inner_begin);
         product.depth = inner_end - inner_begin;
-        if (run == last)
-          product.next = part_of(tile_.next_block, key_offset(tile_.shape, tile_.next_offset), run->count);
+        product.next = next_half(i, 1);
         multiply<V, T>(product);
       }
-      if (inner_end < to) add_part_of_group(weighing(*run, row, rows, inner_end), inner_end, to);
-      if (tile_.shape.head_size % kPanel != 0) add_last_columns(weighing(*run, row, rows, from), *run, from, to);
+      if (inner_end < to) add_part_of_group(weighing(run, row, rows, inner_end), inner_end, to);
+      if (tile_.shape.head_size % kPanel != 0) add_last_columns(weighing(run, row, rows, from), run, from, to);
     }
   }
 

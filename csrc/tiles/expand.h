@@ -1,42 +1,145 @@
-// From compressed bfloat16 back to panels. contract/compressed.h has the format.
+// Products on compressed bfloat16. contract/compressed.h has the format.
+//
+// A tile expands one unit of each of its panels into L1, and multiplies that as it would plain panels: so the bits are
+// the same. At so fine a grain, shuffles and stores run beside the multiplies, and the stream from memory never pauses.
 #pragma once
 
 #include "contract/compressed.h"
-#include "tiles/prefetch.h"
-#include "tiles/vector.h"
+#include "tiles/product.h"
 
 namespace cpu_ops {
 namespace {
 
-// Panels advance side by side, since memory serves several streams faster than one.
-template <class V>
-void expand(const Expansion& e) {
+template <class V, int kPanels>
+class Expander {
+ public:
+  CPU_OPS_INLINE Expander(const CompressedSlice& slice, Index panel)
+      : table_(V::load_lines(slice.table, 0)),
+        first_panel_(slice.first_panel + panel),
+        from_(slice.band + (slice.first_unit * kBandPanels + first_panel_) * kUnitBytes),
+        unit_(slice.first_unit),
+        miss_(slice.misses),
+        misses_end_(slice.misses_end) {}
+
+  // Expands the next unit of each panel.
+  CPU_OPS_INLINE void step(Rows<BFloat16> to) {
+    CPU_OPS_UNROLL
+    for (int p = 0; p < kPanels; ++p) expand_unit(from_ + p * kUnitBytes, to.data + p * to.stride);
+    if (unit_ >= unit_with_a_miss_) [[unlikely]]
+      mend(to);
+    from_ += kBandPanels * kUnitBytes;
+    ++unit_;
+  }
+
+ private:
   using Bits = typename V::Bits;
-  constexpr int kWidth = sizeof(Bits);
-  const Bits table = V::load_lines(e.table, 0);
-  const Rows<const std::byte> from = e.from;
-  const Rows<std::byte> to = e.to;
-  const Index panels = e.panels;
-  Prefetcher ahead(e.next, e.units * panels, to.data);
-  for (Index unit = 0, units = e.units; unit < units; ++unit) {
-    const std::byte* in = from.data + unit * kUnitBytes;
-    std::byte* out = to.data + unit * kUnitElements * 2;
-    for (Index p = 0; p < panels; ++p, in += from.stride, out += to.stride) {
-      ahead.step();
+  static constexpr int kWidth = sizeof(Bits);
+
+  CPU_OPS_INLINE void expand_unit(const std::byte* in, BFloat16* out) const {
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kUnitElements / 2; i += kWidth) {
+      const auto indices = read<Bits>(in + kUnitElements + i);
       CPU_OPS_UNROLL
-      for (int i = 0; i < kUnitElements / 2; i += kWidth) {
-        const auto indices = read<Bits>(in + kUnitElements + i);
-        CPU_OPS_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const int at = 2 * i + half * kWidth;
-          const auto low = read<Bits>(in + at);
-          const Bits high = V::look_up(table, indices >> 4 * half & 0x0f0f0f0f);
-          write(out + 2 * at, zip<1, false>(low, high));
-          write(out + 2 * at + kWidth, zip<1, true>(low, high));
-        }
+      for (int half = 0; half < 2; ++half) {
+        const int at = 2 * i + half * kWidth;
+        const Bits high = V::look_up(table_, indices >> 4 * half & 0x0f0f0f0f);
+        const auto low = read<Bits>(in + at);
+        write(out + at, zip<1, false>(low, high));
+        write(out + at + kWidth / 2, zip<1, true>(low, high));
       }
     }
   }
+
+  // Nobody has checked the list, so whatever it holds, this stays inside the units.
+  CPU_OPS_INLINE void mend(Rows<BFloat16> to) {
+    for (; miss_ < misses_end_; ++miss_) {
+      const Index place = *miss_ >> 8;
+      unit_with_a_miss_ = place / (kBandPanels * kUnitElements);
+      if (unit_with_a_miss_ > unit_) return;
+      if (const Index p = place / kUnitElements % kBandPanels - first_panel_; p >= 0 && p < kPanels) {
+        as_writable_bytes(to.data + p * to.stride + place % kUnitElements)[1] = static_cast<std::byte>(*miss_);
+      }
+    }
+    unit_with_a_miss_ = INT64_MAX;
+  }
+
+  Bits table_;
+  Index first_panel_;
+  const std::byte* from_;
+  Index unit_;
+  Index unit_with_a_miss_ = 0;
+  const Miss* miss_;
+  const Miss* misses_end_;
+};
+
+template <class V>
+void expand(const CompressedSlice& slice, Index units, std::byte* panel) {
+  Expander<V, 1> expander(slice, 0);
+  for (Index unit = 0; unit < units; ++unit) expander.step({as<BFloat16>(panel) + unit * kUnitElements, 0});
+}
+
+// A pass over the product's last rows. If there are others it leaves the panels in `right`, for their passes.
+template <class V, int kRows, int kPanels>
+[[gnu::noinline]] void run_expanding_tile(const Product& product, const CompressedSlice& slice, Index panel,
+                                          BFloat16* right, Prefetcher& prefetcher) {
+  using Sums = SumsOf<V, BFloat16, kRows, kPanels>;
+  const Index row = product.rows - kRows;
+  const Index left_stride = product.left.stride;
+  const Index right_stride = product.right.stride;
+  const Index right_step = row > 0 ? kUnitElements : 0;
+  const auto* left = as<typename V::Left>(product.left.data) + row * left_stride;
+  float* const out = product.sums.data + row * product.sums.stride;
+
+  Prefetcher ahead = prefetcher;
+  Expander<V, kPanels> expander(slice, panel);
+  Sums sums;
+  sums.load(out, product.sums.stride, product.accumulate);
+  for (Index units = product.depth / kUnitDepth; units > 0; --units, left += kUnitDepth, right += right_step) {
+    expander.step({right, right_stride});
+    CPU_OPS_UNROLL
+    for (int step = 0; step < kPanels * kUnitDepth / kPrefetchDepth<BFloat16>; ++step) ahead.step();
+    CPU_OPS_UNROLL
+    for (int k = 0; k < kUnitDepth; k += Sums::kRound) {
+      sums.template add<Sums::kRound>(left + k, left_stride, right + k * kPanel, right_stride);
+    }
+  }
+  if (product.depth % kUnitDepth > 0) expander.step({right, right_stride});
+  CPU_OPS_ROLLED
+  for (Index k = 0; k < product.depth % kUnitDepth; k += V::kPack) {
+    sums.template add<V::kPack>(left + k, left_stride, right + k * kPanel, right_stride);
+  }
+  sums.store(out, product.sums.stride);
+  prefetcher = ahead;
+}
+
+// Where a slice is narrower than the tile, its panels go one at a time.
+template <class V, int kRows = kTileRows<V>>
+CPU_OPS_INLINE void multiply_compressed(const Product& product, const CompressedSlice& slice, BFloat16* room,
+                                        const TilePasses<V>& passes, Prefetcher& ahead) {
+  const Index last = passes.count() - 1;
+  if constexpr (kRows > 1) {
+    if (passes.height(last) < kRows) return multiply_compressed<V, kRows - 1>(product, slice, room, passes, ahead);
+  }
+  constexpr int kPanels = V::kTilePanels[kRows - 1];
+  const bool is_wide = kPanels <= V::kTilePanels[passes.height(0) - 1];
+  Product part = product;
+  for (Index panel = 0; panel < product.panels; panel += part.panels) {
+    part.sums.data = product.sums.data + panel * kPanel;
+    part.panels = is_wide && panel + kPanels <= product.panels ? kPanels : 1;
+    (part.panels == 1 ? run_expanding_tile<V, kRows, 1> : run_expanding_tile<V, kRows, kPanels>)(part, slice, panel,
+                                                                                                 room, ahead);
+    for (Index pass = 0; pass < last; ++pass) {
+      kTiles<V, BFloat16>.tiles[passes.height(pass) - 1][part.panels - 1](part, passes.first_row(pass), 0, 1, ahead);
+    }
+  }
+}
+
+template <class V>
+void multiply_compressed(const Product& product, const CompressedSlice& slice, std::byte* room) {
+  const TilePasses<V> passes(product.rows);
+  Prefetcher ahead(product.next, product.depth / kPrefetchDepth<BFloat16> * product.panels * passes.count(),
+                   product.left.data, V::kPrefetchStreams);
+  multiply_compressed<V>(product, slice, as<BFloat16>(room), passes, ahead);
 }
 
 }  // namespace

@@ -11,8 +11,6 @@ namespace {
 
 template <class V, class T, int kRows>
 struct PlainTile {
-  using Sums = OuterSums<V, T, kRows, 1>;
-
   // For a weight stored as [depth, columns]: a strip of its rows, each a long stream, against sums that stay in L1.
   // Neighbouring panels are independent, and overlap in the pipeline. Each of `passes` prefetches its share of the
   // strip below.
@@ -29,7 +27,7 @@ struct PlainTile {
     auto ahead = reinterpret_cast<std::uintptr_t>(strip.data) + kPlainDepth * strip.stride * kBytes<T> +
                  pass * product.panels * step;
     for (Index n = 0; n < columns; n += kPanel, ahead += step) {
-      Sums tile;
+      OuterSums<V, T, kRows, 1> tile;
       tile.load(out.data + n, out.stride, accumulate);
       CPU_OPS_UNROLL
       for (int k = 0; k < kPlainDepth; ++k) {
@@ -45,6 +43,7 @@ struct PlainTile {
   // Rows that are whole pages apart all fall into one set of L1, which holds 8 of them. So each vector of columns
   // runs kLag behind the one before, which puts it into another set.
   [[gnu::noinline]] static void run_rows(const Product& product, Rows<const T> weight) {
+    using Sums = VectorSums<V, kRows, 1>;
     constexpr int kSide = kLineBytes / sizeof(T);
     constexpr Index kLag = 2 * kCacheLine / sizeof(T);
     const Rows<const float> left = {as<float>(product.left.data), product.left.stride};

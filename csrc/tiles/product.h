@@ -62,6 +62,9 @@ struct TileTable {
   }
 };
 
+template <class V, class T>
+constexpr TileTable<V, T> kTiles;
+
 // Rows split evenly over the fewest passes of at most kMost. So 8 rows run as 4 + 4 and never as 6 + 2: a short
 // tile has too few sums in flight to hide the latency of an FMA.
 template <int kMost, int kStep = 1>
@@ -99,18 +102,17 @@ Index tile_panels(Index rows) {
 // All passes over a panel follow each other, so only the first finds it outside L1.
 template <class V, class T>
 void multiply(const Product& product) {
-  static constexpr TileTable<V, T> kTable;
   if (product.rows == 0 || product.panels == 0) return;
   const TilePasses<V> passes(product.rows);
   const Index width = V::kTilePanels[passes.height(0) - 1];
-  Prefetcher ahead(product.next, product.depth / kPrefetchDepth<T> * product.panels * passes.count(),
-                   product.left.data);
+  Prefetcher ahead(product.next, product.depth / kPrefetchDepth<T> * product.panels * passes.count(), product.left.data,
+                   V::kPrefetchStreams);
 
   for (Index panel = 0; panel < product.panels;) {
     const Index panels = min(width, product.panels - panel);
     const Index count = passes.count() == 1 ? (product.panels - panel) / panels : 1;
     for (Index pass = 0; pass < passes.count(); ++pass) {
-      kTable.tiles[passes.height(pass) - 1][panels - 1](product, passes.first_row(pass), panel, count, ahead);
+      kTiles<V, T>.tiles[passes.height(pass) - 1][panels - 1](product, passes.first_row(pass), panel, count, ahead);
     }
     panel += count * panels;
   }

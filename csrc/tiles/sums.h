@@ -78,20 +78,37 @@ struct OuterSums : VectorSums<V, kRows, kPanels> {
   // The depth of one round of the inner loop: a multiple of kPrefetchDepth.
   static constexpr int kRound = kPrefetchDepth<T>;
 
+  CPU_OPS_INLINE void load(const float* from, Index stride, bool accumulate) {
+    OuterSums::VectorSums::load(from, stride, accumulate);
+    if (accumulate) reorder();
+  }
+
+  CPU_OPS_INLINE void store(float* to, Index stride) {
+    reorder();
+    OuterSums::VectorSums::store(to, stride);
+  }
+
   // kDepth is kRound or V::kPack.
   template <int kDepth>
   CPU_OPS_INLINE void add(const typename V::Left* left, Index left_stride, const T* right, Index right_stride) {
-    constexpr int kPerPanel = kPanel / V::kLanes;
     CPU_OPS_UNROLL
     for (int k = 0; k < kDepth; k += V::kPack, left += V::kPack, right += V::kPack * kPanel) {
       add_outer_product(
           this->sums, [=](int r) CPU_OPS_INLINE_LAMBDA { return V::load_left(left + r * left_stride); },
           [=](int v) CPU_OPS_INLINE_LAMBDA {
-            const T* const panel = right + v / kPerPanel * right_stride;
-            return V::template load_right<kRows * kPanels * kPerPanel>(panel + v % kPerPanel * V::kLanes * V::kPack);
+            return V::template load_right<kRows * kPanels * kPerPanel>(right + v / kPerPanel * right_stride,
+                                                                       v % kPerPanel);
           },
           [](auto sum, auto x, auto weights) CPU_OPS_INLINE_LAMBDA { return V::accumulate(sum, x, weights); });
     }
+  }
+
+ private:
+  using OuterSums::VectorSums::kPerPanel;
+
+  CPU_OPS_INLINE void reorder() {
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kRows * kPanels; ++i) V::template reorder<T>(&this->sums[i / kPanels][i % kPanels * kPerPanel]);
   }
 };
 

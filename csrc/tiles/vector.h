@@ -181,16 +181,23 @@ struct Vector {
   // The rows that one instruction covers.
   static constexpr int kRowStep = 1;
 
+  // Zen 3's memory serves two streams faster than one.
+  static constexpr int kPrefetchStreams = 2;
+
   // Rounds softmax weights. It may flush denormals.
   CPU_OPS_INLINE static void store_left(float* to, Floats x) { write(to, x); }
 
   CPU_OPS_INLINE static Floats load_left(const float* from) { return broadcast(*from); }
 
-  // kLanes columns at kPack depths, for a tile that has kSums vectors of sums.
+  // Vector v of a panel's columns at kPack depths, for a tile that has kSums vectors of sums.
   template <int kSums, class T>
-  CPU_OPS_INLINE static Floats load_right(const T* from) {
-    return Self::load(from);
+  CPU_OPS_INLINE static Floats load_right(const T* from, int v) {
+    return Self::load(from + v * kLanes);
   }
+
+  // load_right may leave a panel's columns in any order that is its own inverse. This puts a row of its sums in it.
+  template <class T>
+  CPU_OPS_INLINE static void reorder(Floats* /*panel*/) {}
 
   CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats left, Floats right) { return Self::fma(left, right, sum); }
 

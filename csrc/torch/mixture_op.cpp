@@ -19,6 +19,9 @@ Experts open_experts(const Context& context, Argument& packed, const char* bias_
                   ", but must hold ", experts, " experts of [", shape.columns, ", ", shape.depth,
                   "] in the dtype of x");
   }
+  if (weight.compressed && ceil_div(shape.columns, kPanel) % kBandPanels != 0) {
+    packed.refuse(" is compressed, so its experts must have a multiple of ", kBandPanels * kPanel, " rows");
+  }
   if (bias) {
     Argument argument(kOp, bias_name, *bias);
     argument.with_dtype(scalar_type(shape.dtype), "x").with_shape(std::array{experts, shape.columns}, "[experts, N]");

@@ -27,14 +27,14 @@ Argument open_logits(const char* op, const Tensor& tensor) {
   return logits;
 }
 
-// Calls run(row, weights), with a float of scratch memory for each token of the vocabulary.
+// Calls run(row, scratch).
 template <class Run>
 void for_each_row(const Context& context, const Argument& logits, const Run& run) {
   const Index workers = min(context.threads, logits.size(0));
-  const Index stride = round_up(logits.size(1), kCacheLine);
-  auto* const weights =
+  const Index stride = round_up(kScratchPerToken * logits.size(1), kCacheLine);
+  auto* const scratch =
       reinterpret_cast<float*>(context.workspace(workers * stride * static_cast<Index>(sizeof(float))));
-  run_queued(context, logits.size(0), workers, [&](Index row, Index worker) { run(row, weights + worker * stride); });
+  run_queued(context, logits.size(0), workers, [&](Index row, Index worker) { run(row, scratch + worker * stride); });
 }
 
 // Draws from the distribution that vLLM's Gumbel sampler has. The draw is a double whatever `use_fp64` says.
@@ -64,10 +64,10 @@ Tensor gumbel_sample(const Tensor& logits_tensor, const Tensor& expanded_idx_map
   const std::byte* const data = logits.bytes();
   Tensor result = allocate(std::array{logits.size(0)}, ScalarType::Long);
   auto* const tokens = static_cast<Index*>(result.data_ptr());
-  for_each_row(context, logits, [&](Index row, float* weights) {
+  for_each_row(context, logits, [&](Index row, float* scratch) {
     const Logits one = {kernels, data + row * logits.stride(0) * kernels.element_bytes, logits.size(1)};
     const std::optional<Draw>& draw = draws[row];
-    tokens[row] = draw ? sample_token(one, draw->scale, draw->uniform, weights) : greedy_token(one);
+    tokens[row] = draw ? sample_token(one, draw->scale, draw->uniform, scratch) : greedy_token(one);
   });
   return result;
 }
@@ -89,9 +89,10 @@ void top_k_top_p(const Tensor& logits_tensor, const std::optional<Tensor>& k, co
   if (p) shares = top_p.emplace(__func__, "p", *p).with_shape(shape, "[rows]").as_floats().elements<float>().data();
 
   const Context context = current_context();
-  for_each_row(context, logits, [&](Index row, float* weights) {
-    keep_top(context.kernels(Dtype::kFloat32), data + row * logits.stride(0), logits.size(1), counts ? counts[row] : 0,
-             shares ? shares[row] : 1, weights);
+  for_each_row(context, logits, [&](Index row, float* scratch) {
+    float* const first = data + row * logits.stride(0);
+    keep_top(context.kernels(Dtype::kFloat32), {first, first + logits.size(1)}, counts ? counts[row] : 0,
+             shares ? shares[row] : 1, scratch);
   });
 }
 

@@ -17,7 +17,9 @@ Buffer some_weights(Index count, Index rarity, std::uint32_t most_bits) {
   for (Index i = 0; i < count; ++i) {
     const auto bits = static_cast<std::uint32_t>((random_value() + 1) * 0x8000);
     const bool is_rare = i % rarity == 0 || i == count - 1;
-    weights.set_bits(i, is_rare ? bits & most_bits : (bits & 0x87ff) | 0x3800);
+    const std::uint32_t common =
+        (bits & 0x8000) | std::max(0x3900U, (bits & 0x07ff) | 0x3800);  // Padding needs an entry.
+    weights.set_bits(i, is_rare ? bits & most_bits : common);
   }
   return weights;
 }
@@ -48,12 +50,12 @@ class Forms {
 
 TEST(compressed_weights_give_the_bits_of_packed_ones) {
   for (const WeightShape& shape :
-       {WeightShape{kDtype, 32, 600}, {kDtype, 144, 607}, {kDtype, 16, quick() ? 800 : 9000}}) {
+       {WeightShape{kDtype, 64, 600}, {kDtype, 122, 607}, {kDtype, 64, quick() ? 400 : 9000}}) {
     const Index columns = shape.columns;
     const Index depth = shape.depth;
     const Forms forms(context, shape, some_weights(columns * depth, 701, 0xbfff));
     CHECK(forms.compressed.compressed.has_value(), columns, depth);
-    for (const Index rows : {1, 2, quick() ? 7 : 101}) {
+    for (const Index rows : {1, 2, 5, quick() ? 7 : 101}) {
       const Buffer x = Buffer::random(kDtype, rows * depth);
       const auto run = [&](const Weight& weight, const std::optional<Weight>& up) {
         const Buffer out(kDtype, rows * columns);
@@ -67,14 +69,34 @@ TEST(compressed_weights_give_the_bits_of_packed_ones) {
         return out;
       };
       CHECK(run(forms.compressed, {}).same_as(run(forms.packed, {})), rows, columns, depth);
-      if (rows > 1) continue;
+      if (rows > 2) continue;
       CHECK(run(forms.packed, forms.compressed).same_as(run(forms.compressed, forms.packed)), columns, depth);
     }
   }
 }
 
+TEST(the_up_half_of_a_compressed_weight_may_start_inside_a_band) {
+  const WeightShape shape = {kDtype, 186, 400};
+  const Forms forms(context, shape, some_weights(shape.columns * shape.depth, 701, 0xbfff));
+  CHECK(forms.compressed.compressed.has_value());
+  for (const Index rows : {1, 7}) {
+    const Buffer x = Buffer::random(kDtype, rows * shape.depth);
+    const auto run = [&](const Weight& weight) {
+      const Buffer out(kDtype, rows * shape.columns / 2);
+      linear(with_threads(context, 2), {.shape = shape,
+                                        .rows = rows,
+                                        .x = {x.at(), shape.depth},
+                                        .weight = weight,
+                                        .gated = true,
+                                        .out = {out.at(), shape.columns / 2}});
+      return out;
+    };
+    CHECK(run(forms.compressed).same_as(run(forms.packed)), rows);
+  }
+}
+
 TEST(compression_keeps_every_bit_or_is_declined) {
-  const WeightShape shape = {kDtype, 48, 1200};
+  const WeightShape shape = {kDtype, 128, 500};
   const Buffer weights = some_weights(shape.columns * shape.depth, 211, 0xffff);
   weights.set_bits(1, 0x7fc1);
   weights.set_bits(2, 0xff80);

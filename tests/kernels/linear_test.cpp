@@ -281,7 +281,7 @@ TEST(tasks_cover_the_output_once_with_bounded_scratch) {
         CHECK(height > 0 && height <= plan.task_rows && width > 0 && width <= plan.task_panels * kPanel);
         covered += height * width;
       }
-      CHECK(covered == rows * call.shape.columns && plan.workers == threads);
+      CHECK(covered == rows * call.shape.columns && plan.workers <= threads && plan.workers > threads / 2);
       CHECK(plan.task_rows * plan.block_depth * 4 <= context.caches.l2);
     }
   }

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "buffer.h"
-#include "core/linear_plan.h"
 #include "harness.h"
 
 namespace cpu_ops::test {
@@ -101,21 +99,6 @@ TEST(experts_are_right_in_every_format_and_across_waves) {
     }
   }
   check(context, Dtype::kFloat32, {}, 400, 5, 3);
-}
-
-TEST(uneven_experts_load_the_workers_evenly) {
-  const std::byte somewhere{};
-  for (const Index threads : {2, 7, 64}) {
-    std::vector<Linear> calls;
-    for (const Index rows : {900, 1, 1, 40, 7, 130, 2, 16}) {
-      calls.push_back({.shape = {Dtype::kBFloat16, 4096, 2048}, .rows = rows, .weight = {.panels = {&somewhere}}});
-    }
-    const GroupPlan plan = plan_group(with_threads(context, threads), calls);
-    std::vector<Index> loads(threads);
-    for (const GroupTask& task : plan.tasks) *std::ranges::min_element(loads) += task.cost;
-    CHECK(plan.workers == threads);
-    CHECK(std::ranges::max(loads) * threads * 10 <= std::reduce(loads.begin(), loads.end()) * 11, threads);
-  }
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ TEST(a_draw_lands_on_the_token_whose_share_holds_it) {
   for (const Dtype dtype : kAllDtypes) {
     const Buffer logits = Buffer::random(dtype, kCount, 3);
     for (const Index masked : {0, 1, 255, 256, 530}) logits.set(masked, -INFINITY);
-    const Buffer scratch(Dtype::kFloat32, kCount);
+    const Buffer scratch(Dtype::kFloat32, kScratchPerToken * kCount);
     const auto sample = [&](double draw) {
       return sample_token({context.kernels(dtype), logits.at(), kCount}, 0.5F, draw, scratch.floats());
     };
@@ -46,7 +46,7 @@ TEST(a_draw_lands_on_the_token_whose_share_holds_it) {
 
 TEST(top_k_and_top_p_keep_what_a_sort_would) {
   constexpr Index kCount = 1001;
-  for (const Index top_k : {0, 1, 50, 1001}) {
+  for (const Index top_k : {0, 1, 3, 50, 1001}) {
     for (const float top_p : {0.0F, 0.3F, 0.95F, 1.0F}) {
       const Buffer logits = Buffer::random(Dtype::kFloat32, kCount, 5);
       const std::vector<double> before = logits.values();
@@ -58,8 +58,8 @@ TEST(top_k_and_top_p_keep_what_a_sort_would) {
       std::size_t last = 0;
       while (last + 1 < sorted.size() && (top_p == 1 || (goal -= std::exp(sorted[last])) > 0)) ++last;
 
-      const Buffer scratch(Dtype::kFloat32, kCount);
-      keep_top(context.kernels(Dtype::kFloat32), logits.floats(), kCount, top_k, top_p, scratch.floats());
+      const Buffer scratch(Dtype::kFloat32, kScratchPerToken * kCount);
+      keep_top(context.kernels(Dtype::kFloat32), {logits.floats(), kCount}, top_k, top_p, scratch.floats());
       for (Index i = 0; i < kCount; ++i)
         CHECK(logits[i] == (before[i] >= sorted[last] ? before[i] : -INFINITY), top_k, top_p);
     }

@@ -19,7 +19,7 @@ def bits(tensor):
 
 @given(
     rows=st.integers(0, 9),
-    half=st.sampled_from([0, 3, 24, 64]),
+    half=st.sampled_from([0, 3, 32, 93]),
     depth=st.sampled_from([0, 1, 320, 799]),
     wild=st.sampled_from([0, 0.002, 1]),
     gated=st.booleans(),

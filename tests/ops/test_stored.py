@@ -23,7 +23,7 @@ class Layer(torch.nn.Module):
 
 def test_a_packed_weight_describes_and_returns_what_it_was_given(isa, dtype):
     weight = torch.randn(1000, 301, dtype=dtype)
-    packed = cpu_ops.pack_weight(torch.nn.Parameter(weight))
+    packed = cpu_ops.pack_weight(torch.nn.Parameter(weight), compress=False)
     assert (packed.shape, packed.dtype) == (weight.shape, dtype)
     assert weight.nbytes <= packed.nbytes <= weight.nbytes * 1.03
     assert torch.equal(packed.unpack(), weight)

@@ -120,15 +120,32 @@ struct Avx2 : Vector<Avx2, 8> {
     }
   }
 
-  // A tile of 12 sums has no register to spare for the shuffle's pattern, and GCC would rather spill a sum.
+  // Interleaving zeros with bfloat16 is one instruction, load and all. GCC would load the row once for both of its
+  // vectors, and tall tiles have no register for that. The tallest has none for the zeros either, and makes them anew.
   template <int kSums, class T>
-  CPU_OPS_INLINE static Floats load_right(const T* from) {
-    if constexpr (kSums >= 12 && std::is_same_v<T, BFloat16>) {
-      Floats x;
-      asm("vpshufb %2, %1, %0" : "=x"(x) : "x"(load_twice(from)), "m"(kToHighHalves));
-      return x;
+  CPU_OPS_INLINE static Floats load_right(const T* from, int v) {
+    if constexpr (!std::is_same_v<T, BFloat16>) {
+      return load(from + v * kLanes);
+    } else if constexpr (kSums < 10) {
+      return bit_cast<Floats>(v == 0 ? zip<2, false>(Bits{}, read<Bits>(from))
+                                     : zip<2, true>(Bits{}, read<Bits>(from)));
     } else {
-      return load(from);
+      const auto& row = *reinterpret_cast<const T(*)[kPanel]>(from);
+      Floats x = {};
+      if constexpr (kSums >= 12) asm("vpxor %0, %0, %0" : "=x"(x) : "m"(row));
+      if (v == 0) asm("vpunpcklwd %2, %1, %0" : "=x"(x) : "x"(x), "m"(row));
+      if (v != 0) asm("vpunpckhwd %2, %1, %0" : "=x"(x) : "x"(x), "m"(row));
+      return x;
+    }
+  }
+
+  // Interleaving stays inside lines, so columns 4 to 7 have changed places with 8 to 11.
+  template <class T>
+  CPU_OPS_INLINE static void reorder(Floats* panel) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const Floats first = shuffle<0, 1, 2, 3, 8, 9, 10, 11>(panel[0], panel[1]);
+      panel[1] = shuffle<4, 5, 6, 7, 12, 13, 14, 15>(panel[0], panel[1]);
+      panel[0] = first;
     }
   }
 

@@ -123,8 +123,8 @@ struct NeonBf16 : NeonDotprod {
   CPU_OPS_INLINE static Halves load_left(const BFloat16* from) { return read<Halves>(from); }
 
   template <int kSums>
-  CPU_OPS_INLINE static uint32x4x2_t load_right(const BFloat16* from) {
-    return vld2q_u32(reinterpret_cast<const std::uint32_t*>(from));
+  CPU_OPS_INLINE static uint32x4x2_t load_right(const BFloat16* from, int v) {
+    return vld2q_u32(reinterpret_cast<const std::uint32_t*>(from + v * kLanes * kPack));
   }
 
   CPU_OPS_INLINE static Floats accumulate(Floats sum, Halves left, uint32x4x2_t right) {
