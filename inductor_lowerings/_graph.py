@@ -79,12 +79,12 @@ def why_not_ours(*nodes: Any) -> str | None:
     return None
 
 
-def insert(before: Node, target: Any, *args: Any) -> Node:
+def insert(before: Node, target: Any, *args: Any, **constants: Any) -> Node:
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args)
+        node = before.graph.call_function(target, args, constants)
     node.meta = {key: before.meta[key] for key in _internals.PROVENANCE if key in before.meta}
     with _internals.fake_mode():
-        node.meta["val"] = target(*map_arg(args, value))
+        node.meta["val"] = target(*map_arg(args, value), **constants)
     return node
 
 

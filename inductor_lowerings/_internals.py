@@ -49,6 +49,10 @@ def is_freezing() -> bool:
     return config.freezing
 
 
+def keep_in_memory(node: fx.Node) -> None:
+    node.meta["inductor_realize_to_strides"] = True
+
+
 def needs_gradients(graph: fx.Graph) -> bool:
     return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
 

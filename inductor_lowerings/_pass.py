@@ -5,7 +5,7 @@ import collections
 from torch import fx
 
 from cpu_ops._cache_key import cache_key
-from inductor_lowerings import _attention, _constants, _epilogue, _internals, _lowerings, _matmul, _norm
+from inductor_lowerings import _attention, _constants, _epilogue, _internals, _lowerings, _matmul, _norm, _rotary
 from inductor_lowerings._graph import log
 from inductor_lowerings._linear import Linear, linears
 
@@ -28,6 +28,7 @@ class CpuOpsPass(_internals.GraphPass):
         if _internals.patterns_are_wanted():
             _epilogue.fuse_epilogues(graph)
             _norm.fold_norms(graph)
+            _rotary.rewrite_rotations(graph)
         counts = collections.Counter(part for node in linears(graph) for part in Linear.of(node).parts())
         counts["attention"] = sum("attention" in getattr(node.target, "_opname", "") for node in _ours(graph))
         log.info(

@@ -259,3 +259,40 @@ def test_the_log_says_what_was_fused_and_why_not(operands, caplog):
     assert "graph has 1 linear, 1 bias, 1 relu" in caplog.text
     assert "no residual, since slice_1 has another shape or dtype" in caplog.text
     assert "left to Inductor, since it is in torch.float64" in caplog.text
+
+
+def rotate_half(x):
+    return torch.cat((-x[..., 8:], x[..., :8]), -1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_rotation_needs_no_concatenation(dtype, dynamic):
+    x = torch.randn(2, 3, 5, 16, dtype=dtype)
+    torch._dynamo.mark_static(x, 3)
+    assert fused(rotate_half, x, dynamic=dynamic) == "stock: iota mul rev"
+
+
+@pytest.mark.parametrize(
+    "near_miss",
+    [
+        lambda x, y: torch.cat((-x[..., :8], x[..., 8:]), -1),
+        lambda x, y: torch.cat((-x[..., 8:], y[..., :8]), -1),
+        lambda x, y: torch.cat((-x[..., 6:], x[..., :6]), -1),
+        lambda x, y: torch.cat((-x[..., 8:], x[..., :8]), 0),
+        lambda x, y: torch.cat((-x[..., 1::2], x[..., ::2]), -1),
+    ],
+)
+def test_what_only_looks_like_a_rotation_stays(near_miss):
+    assert fused(near_miss, *torch.randn(2, 3, 16)) == "stock: cat neg"
+
+
+def test_sines_are_computed_once_for_all_layers():
+    def layers(x, angles, weight):
+        cos, sin = angles.cos()[None], angles.sin()[None]
+        for _ in range(2):
+            x = F.linear(x * cos + rotate_half(x) * sin, weight)
+        return x
+
+    code = generated(layers, torch.randn(3, 5, 16), torch.randn(5, 16), torch.randn(16, 16))
+    kernels = code.split("cpp_pybinding")[1:]
+    assert [(".sin()" in kernel, ".cos()" in kernel) for kernel in kernels] == [(True, True), (False, False)]

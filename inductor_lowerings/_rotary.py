@@ -1,0 +1,73 @@
+"""Rewrites Transformers' rotary embedding, so that Inductor makes one loop of it, and takes each cosine once."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_lowerings import _internals
+from inductor_lowerings._graph import (
+    CONVERT,
+    arguments,
+    aten,
+    calls,
+    equal,
+    insert,
+    is_call,
+    replace,
+    value,
+    why_not_ours,
+)
+
+prims = torch.ops.prims
+
+
+def _half(node: Any, second: bool) -> Node | None:
+    """The tensor of whose last axis this is a half."""
+    if not is_call(node, aten.slice.Tensor):
+        return None
+    whole, axis, start, _, step = arguments(node).values()
+    size, half = value(whole).shape[-1], value(node).shape[-1]
+    fits = isinstance(size, int) and axis in (-1, value(whole).dim() - 1) and step == 1 and equal(size, 2 * half)
+    return whole if fits and (start or 0) == (half if second else 0) else None
+
+
+def _rotated(node: Node) -> Node | None:
+    """Matches cat([-x[..., half:], x[..., :half]], -1). Returns x."""
+    parts, axis = arguments(node).values()
+    if len(parts) != 2 or axis not in (-1, value(node).dim() - 1) or not is_call(parts[0], aten.neg.default):
+        return None
+    x = _half(parts[1], second=False)
+    return x if x is _half(parts[0].args[0], second=True) else None
+
+
+def _by_indexing(before: Node, x: Node) -> Node:
+    """A concatenation costs a buffer, two views and two loops of its own. This has its values for an index."""
+    tensor = value(x)
+    *leading, size = (
+        size if isinstance(size, int) else insert(before, aten.sym_size.int, x, axis)
+        for axis, size in enumerate(tensor.shape)
+    )
+    halves = insert(before, aten.reshape.default, x, [*leading, 2, size // 2])
+    swapped = insert(before, prims.rev.default, halves, [len(leading)])
+    signs = insert(
+        before, prims.iota.default, 2, start=-1, step=2, dtype=torch.int64, device=tensor.device, requires_grad=False
+    )
+    signs = insert(before, CONVERT, insert(before, aten.unsqueeze.default, signs, 1), tensor.dtype)
+    return insert(before, aten.reshape.default, insert(before, aten.mul.Tensor, swapped, signs), [*leading, size])
+
+
+def _compute_once(factor: Any) -> None:
+    """Inductor takes sines for cheap, and would compute them again for every head of every layer."""
+    while isinstance(factor, Node) and factor.args and not is_call(factor, aten.sin.default, aten.cos.default):
+        factor = factor.args[0]
+    if is_call(factor, aten.sin.default, aten.cos.default):
+        _internals.keep_in_memory(factor)
+
+
+def rewrite_rotations(graph: Graph) -> None:
+    for node in calls(graph, aten.cat.default):
+        if (x := _rotated(node)) and not why_not_ours(x):
+            for product in (user for user in (*node.users, *x.users) if is_call(user, aten.mul.Tensor)):
+                _compute_once(product.args[1])
+            replace(node, _by_indexing(node, x))
