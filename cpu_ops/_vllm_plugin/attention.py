@@ -10,6 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
@@ -76,6 +78,7 @@ class Impl(AttentionImpl):
         self.writes_cache = kv_sharing_target_layer_name is None
         self.cache = steps.dynamic(cpu_ops.allocate_kv_cache(2, BLOCK_MULTIPLE, num_kv_heads, head_size, dtype), 0, 2)
         self.step = steps.stand_in(config.scheduler_config.max_num_batched_tokens + 1)
+        self.sharers = 1  # Of that step, in the graph.
         # Gemma 4 keeps the order in its layers that have no window.
         in_windows_only = getattr(config.model_config.hf_text_config, "use_bidirectional_attention", None) == "vision"
         unordered = config.model_config.is_mm_prefix_lm and (sliding_window or not in_windows_only)
@@ -123,6 +126,21 @@ class Impl(AttentionImpl):
         return output
 
 
+def share_one_step(config: VllmConfig) -> None:
+    """If all layers are sure to have one block table, the graph fetches one step's tensors, and not each layer's."""
+    if config.parallel_config.pipeline_parallel_size > 1 or config.speculative_config:
+        return  # Layers that are out of sight may split ours into groups.
+    known = config.compilation_config.static_forward_context.values()
+    layers = [layer for layer in known if isinstance(layer, AttentionLayerBase)]
+    if not all(type(layer) is Attention and isinstance(layer.impl, Impl) for layer in layers):
+        return
+    impls = [layer.impl for layer in layers]
+    kinds = {(x.attn_type, x.num_heads, x.sliding_window, x.writes_cache, x.cache.shape, x.cache.dtype) for x in impls}
+    if len(kinds) == 1 and impls[0].attn_type == "decoder":
+        for impl in impls:
+            impl.step, impl.sharers = impls[0].step, len(impls)
+
+
 class Builder(AttentionMetadataBuilder):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
@@ -130,6 +148,9 @@ class Builder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
         self._scratch = self._layers[0].impl.cache
+        self._has_images = any(layer.impl.images for layer in self._layers)
+        if self._layers[0].impl.sharers > len(self._layers):
+            raise RuntimeError("vLLM gave equal attention layers different block tables, which cpu-ops did not expect")
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -140,9 +161,7 @@ class Builder(AttentionMetadataBuilder):
         if first.attn_type == "decoder" and batch.causal is not True:
             raise ValueError("cpu-ops serves decoder layers with causal attention only")
         step = steps.Step(batch.slot_mapping, batch.block_table_tensor, batch.query_start_loc, batch.seq_lens)
-        images = None
-        if any(layer.impl.images for layer in self._layers):
-            images = steps.of_images(step, batch.mm_req_doc_ranges or {})
+        images = steps.of_images(step, batch.mm_req_doc_ranges or {}) if self._has_images else None
         for layer in self._layers:
             impl, cache = layer.impl, layer.kv_cache
             # vLLM holds float8 as bytes.

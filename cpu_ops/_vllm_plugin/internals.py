@@ -168,6 +168,20 @@ def short_warm_up(runner: Any, tokens: int, requests: int) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def saved_graphs_load() -> Iterator[None]:
+    """vLLM saves the compiled graph, but on loading it calls a method that only its back end for GPUs has."""
+    stock = torch.compiler.load_compiled_function
+
+    def load(*args: Any, **kwargs: Any) -> Any:
+        loaded: Any = stock(*args, **kwargs)
+        vars(loaded._artifacts.compiled_fn).setdefault("finalize_loading", lambda config: None)
+        return loaded
+
+    with mock.patch.object(torch.compiler, stock.__name__, load):
+        yield
+
+
 def replace_top_k_top_p() -> None:
     """Without Triton, vLLM sorts the whole vocabulary for top-p."""
 

@@ -1,6 +1,8 @@
 """vLLM's CPU worker, which here also packs the model, adds our passes, places threads and sizes the cache."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +12,17 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 import cpu_ops
 from cpu_ops import _machine, _providers, _settings, _threads
-from cpu_ops._vllm_plugin import allocator, attention, experts, internals, layers, logger, quantized, stock_build
+from cpu_ops._vllm_plugin import (
+    allocator,
+    attention,
+    experts,
+    fingerprint,
+    internals,
+    layers,
+    logger,
+    quantized,
+    stock_build,
+)
 from cpu_ops._vllm_plugin.platform_class import CpuOpsPlatform
 from inductor_lowerings._backend import with_our_pass
 
@@ -55,6 +67,9 @@ class Worker(CPUWorker):
         model = self.model_runner.get_model()
         quantized.refuse_others(model)
         linear = layers.adopt(model, self.model_config)
+        if isinstance(self.vllm_config.additional_config, dict):
+            self.vllm_config.additional_config["cpu_ops_model"] = fingerprint.of(model)
+        attention.share_one_step(self.vllm_config)
         attending = sum(
             isinstance(getattr(module, "impl", None), attention.Impl)
             for module in self.compilation_config.static_forward_context.values()
@@ -76,6 +91,15 @@ class Worker(CPUWorker):
         with internals.stock_packing_skips(lambda layer: "cpu_ops_weight" in vars(layer)):
             super().reload_weights(*args, **kwargs)
 
+    @contextlib.contextmanager
+    def _warming_up(self) -> Iterator[None]:
+        has_fingerprint = isinstance(self.vllm_config.additional_config, dict)
+        with (
+            internals.short_warm_up(self.model_runner, _WARM_UP_TOKENS, _WARM_UP_REQUESTS),
+            internals.saved_graphs_load() if has_fingerprint else contextlib.nullcontext(),
+        ):
+            yield
+
     def determine_available_memory(self) -> int:
         cache = self.cache_config
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
@@ -83,7 +107,7 @@ class Worker(CPUWorker):
             nodes = get_visible_memory_node()
             free = min(get_memory_node_info(node).available_memory for node in nodes)
             cache.kv_cache_memory_bytes = free // 2 // math.ceil(self.parallel_config.local_world_size / len(nodes))
-        with internals.short_warm_up(self.model_runner, _WARM_UP_TOKENS, _WARM_UP_REQUESTS):
+        with self._warming_up():
             return super().determine_available_memory()
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
@@ -91,7 +115,7 @@ class Worker(CPUWorker):
             super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> Any:
-        with internals.short_warm_up(self.model_runner, _WARM_UP_TOKENS, _WARM_UP_REQUESTS):
+        with self._warming_up():
             times = super().compile_or_warm_up_model()
         allocator.release_free_memory()
         allocator.keep_activations_mapped()
