@@ -12,6 +12,8 @@ PYTEST := OMP_WAIT_POLICY=passive .venv/bin/pytest --numprocesses 2 --dist loadf
 
 install: .venv/.installed
 
+# .venv holds zentorch for the tests, and on a Zen 4 `auto` would take that.
+serve: export CPU_OPS_PROVIDER ?= native
 serve: install
 	VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=$(if $(filter Darwin,$(shell uname)),lo0,lo) \
 		.venv/bin/vllm serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(ARGS)

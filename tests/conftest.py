@@ -20,6 +20,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.register_profile("emulated", hypothesis.settings.get_profile("seeded"), max_examples=5)
 
+os.environ["CPU_OPS_PROVIDER"] = "native"  # Also on a Zen 4, where `auto` would take zentorch.
+
 # vLLM gives each model a compile cache of its own, in which Inductor would probe the compiler again for 20 seconds.
 if not _machine.has_amx():  # GCC 12 lacks some of AMX.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
@@ -37,12 +39,6 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def _on_our_kernels(monkeypatch):
-    """Also on a Zen 4, where `auto` would take zentorch."""
-    monkeypatch.setenv("CPU_OPS_PROVIDER", "native")
 
 
 @pytest.fixture(params=cpu_ops.available_isas())

@@ -29,15 +29,20 @@ LAYERS = {
     "SmolLM2-360M out": (960, 960),
     "SmolLM2-360M gate+up": (5120, 960),
     "SmolLM2-360M down": (960, 2560),
+    "Qwen3-0.6B qkv": (4096, 1024),
+    "Gemma-3-1B gate+up": (13824, 1152),
+    "Llama-3.1-8B qkv": (6144, 4096),
+    "GPT-2 head": (50257, 768),
 }
 
 # Of granite-3.1-1b-a400m: experts, how many a token chooses, and their outer and inner widths.
 MIXTURE = (32, 8, 1024, 512)
 
-HEADS, KV_HEADS, BLOCK_SIZE = 32, 8, 128
+KV_HEADS, BLOCK_SIZE = 8, 128
 
-# (head size, requests, queries of each, context of each)
-ATTENTION = [(size, *batch) for batch in ((16, 1, 2048), (1, 1, 16384), (1, 2048, 2048)) for size in (64, 128)]
+# (head size, heads for each KV head, requests, queries of each, context of each)
+_BATCHES = [(group, 16, 1, 2048) for group in (1, 2, 4, 8)] + [(4, 1, 1, 16384), (4, 1, 2048, 2048)]
+ATTENTION = [(size, *batch) for batch in _BATCHES for size in (64, 128)]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -134,8 +139,9 @@ def _copy(weight: cpu_ops.PackedWeight) -> cpu_ops.PackedWeight:
     return cpu_ops.PackedWeight(data, weight.shape[0], weight.shape[1], weight.dtype, "native")
 
 
-def attention_case(dtype: torch.dtype, head_size: int, requests: int, queries: int, context: int) -> Case:
-    batch = PagedBatch([(queries, context)] * requests, HEADS, KV_HEADS, head_size, dtype, BLOCK_SIZE)
+def attention_case(dtype: torch.dtype, head_size: int, group: int, requests: int, queries: int, context: int) -> Case:
+    heads = group * KV_HEADS
+    batch = PagedBatch([(queries, context)] * requests, heads, KV_HEADS, head_size, dtype, BLOCK_SIZE)
     query, key, value = (torch.stack(x).transpose(1, 2).contiguous() for x in (batch.queries, batch.keys, batch.values))
     copies = _copies(batch.cache.nbytes)
     dense = [(query, key.clone(), value.clone()) for _ in copies]
@@ -143,12 +149,13 @@ def attention_case(dtype: torch.dtype, head_size: int, requests: int, queries: i
     peers = {"PyTorch": cycling(lambda qkv: F.scaled_dot_product_attention(*qkv, **options), dense)}
     if this_host().has_stock_cpu_build:
         peers["stock vLLM"] = stock_vllm.attention(batch, copies)
+    kind = "prefill" if queries > 1 else "decode"
     pairs = queries * context - queries * (queries - 1) // 2
     return Case(
-        table=f"Attention, {dtype_name(dtype)}, heads {HEADS}/{KV_HEADS}",
-        label=f"{'prefill' if queries > 1 else 'decode'} {requests} x {context}, size {head_size}",
+        table=f"Attention, {dtype_name(dtype)}",
+        label=f"{kind} {requests} x {context}, heads {heads}/{KV_HEADS}, size {head_size}",
         dtype=dtype,
-        flops=4 * requests * pairs * HEADS * head_size,
+        flops=4 * requests * pairs * heads * head_size,
         bytes=2 * (key.nbytes + query.nbytes),
         ours={
             "paged": cycling(

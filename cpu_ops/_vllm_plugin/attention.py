@@ -147,25 +147,27 @@ class Builder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
-        self._scratch = self._layers[0].impl.cache
-        self._has_images = any(layer.impl.images for layer in self._layers)
-        if self._layers[0].impl.sharers > len(self._layers):
+        self._impls: list[Impl] = [layer.impl for layer in self._layers]
+        self._scratch = self._first_cache = self._impls[0].cache
+        self._has_images = any(impl.images for impl in self._impls)
+        if self._impls[0].sharers > len(self._impls):
             raise RuntimeError("vLLM gave equal attention layers different block tables, which cpu-ops did not expect")
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> steps.Step:
-        batch, first = common_attn_metadata, self._layers[0].impl
+        batch, first = common_attn_metadata, self._impls[0]
         if first.attn_type in _ENCODERS:
             return self._build_for_encoder(batch)
         if first.attn_type == "decoder" and batch.causal is not True:
             raise ValueError("cpu-ops serves decoder layers with causal attention only")
         step = steps.Step(batch.slot_mapping, batch.block_table_tensor, batch.query_start_loc, batch.seq_lens)
         images = steps.of_images(step, batch.mm_req_doc_ranges or {}) if self._has_images else None
-        for layer in self._layers:
-            impl, cache = layer.impl, layer.kv_cache
-            # vLLM holds float8 as bytes.
-            impl.cache = cache if cache.dtype == impl.cache.dtype else cache.view(impl.cache.dtype)
+        if self._first_cache is not self._layers[0].kv_cache:
+            self._first_cache = self._layers[0].kv_cache
+            for layer in self._layers:
+                layer.impl.cache = layer.kv_cache.view(layer.impl.cache.dtype)  # vLLM holds float8 as bytes.
+        for impl in self._impls:
             impl.step, impl.images = step, impl.images and images
         return step
 
@@ -177,8 +179,8 @@ class Builder(AttentionMetadataBuilder):
             self._scratch = cpu_ops.allocate_kv_cache(
                 2 * blocks, _SCRATCH_BLOCK, heads, width // 2, self._scratch.dtype
             )
-        for layer in self._layers:
-            layer.impl.cache, layer.impl.step = self._scratch, step
+        for impl in self._impls:
+            impl.cache, impl.step = self._scratch, step
         return step
 
 

@@ -55,7 +55,7 @@ def test_check_notices_a_wrong_kernel(capsys, monkeypatch):
 @pytest.fixture
 def small_bench(monkeypatch):
     monkeypatch.setattr(cases, "LAYERS", {"small": (512, 256)})
-    monkeypatch.setattr(cases, "ATTENTION", [(16, 2, 1, 200), (16, 1, 50, 50)])
+    monkeypatch.setattr(cases, "ATTENTION", [(16, 4, 2, 1, 200), (16, 1, 1, 50, 50)])
     monkeypatch.setattr(cases, "pool_bytes", lambda: 1 << 20)
     monkeypatch.setattr(cpu_ops._threads, "bind", lambda cpus: None)
     return ["bench", "--rounds", "1", "--rows", "1", "8"]

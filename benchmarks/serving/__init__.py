@@ -1,0 +1,1 @@
+"""End-to-end speed, beside the peers and the machine's limits."""

@@ -1,0 +1,42 @@
+"""llama.cpp as a contestant, through its own converter and its own benchmark. There is no HTTP, and no sampling."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.serving import works
+from benchmarks.serving.works import OUTPUT, PROMPT, REQUESTS, Figures
+
+PROGRAM = "build/bin/llama-batched-bench"
+
+
+class Contestant:
+    def __init__(self, checkout: Path, model: Path, kind: str, threads: int, scratch: Path) -> None:
+        gguf = scratch / "model.gguf"
+        _output(sys.executable, checkout / "convert_hf_to_gguf.py", model, "--outtype", kind, "--outfile", gguf)
+        self._command = (checkout / PROGRAM, "--model", gguf, "--threads", threads, "--output-format", "jsonl")
+
+    def _run(self, requests: int, prompt: int, steps: int) -> Figures:
+        sizes = ("-npl", requests, "-npp", prompt, "-ntg", steps, "--ctx-size", requests * (prompt + steps))
+        return next(json.loads(line) for line in _output(*self._command, *sizes).splitlines() if line.startswith("{"))
+
+    def prefill(self) -> Figures:
+        return {works.PREFILL: self._run(1, works.LONG_PROMPT, 1)["speed_pp"]}
+
+    def decode(self) -> Figures:
+        return {works.DECODE_ONE: self._run(1, PROMPT, OUTPUT - 1)["speed_tg"]}
+
+    def batch(self) -> Figures:
+        run = self._run(REQUESTS, PROMPT, OUTPUT - 1)  # The prompt gives the first token.
+        return {works.DECODE_MANY: run["speed_tg"], works.SERVE: REQUESTS * (PROMPT + OUTPUT) / run["t"]}
+
+    def costs(self) -> Figures:
+        return {}
+
+
+def _output(*words: object) -> str:
+    done = subprocess.run([str(word) for word in words], capture_output=True, text=True)
+    if done.returncode != 0:
+        raise RuntimeError(f"{words[0]} {words[1]} failed:\n{done.stderr[-4000:]}")
+    return done.stdout
