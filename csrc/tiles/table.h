@@ -68,7 +68,7 @@ consteval Isa make_isa(const char* name) {
           ForIntegers::kNeeds,
           {make_kernels<V, float, V, ForIntegers>(), make_kernels<ForBFloat16, BFloat16, V, ForIntegers>(),
            make_kernels<V, Float16, V, ForIntegers>()},
-          {sizeof(typename V::Bits), expand<V>, multiply_compressed<V>}};
+          {sizeof(typename V::Bits), expand<V>, multiply_compressed<ForBFloat16>}};
 }
 
 }  // namespace
