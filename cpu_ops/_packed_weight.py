@@ -16,7 +16,7 @@ _FLOAT_FORMAT, _QUANTIZED_FORMAT = 1, 2
 PLAIN = -1
 
 # Where compression was measured to speed up decoding.
-_COMPRESSING_ISAS = ("avx2", "avx512", "avx512_bf16")
+_COMPRESSING_ISAS = ("avx2", "avx512", "avx512_vnni", "avx512_bf16")
 
 
 class PackedWeight:

@@ -17,7 +17,11 @@ struct Features {
   std::uint64_t xcr0 = 0;
   std::uint64_t hwcap = 0;  // Linux's AT_HWCAP and AT_HWCAP2. What macOS reports is put in the same terms.
   std::uint64_t hwcap2 = 0;
+  bool is_intel = false;  // No ISA needs this. It bears on which is best.
 };
+
+// A bit of cpuid_7_1_eax.
+inline constexpr std::uint64_t kX86Bf16 = 1U << 5;
 
 // Bits of hwcap.
 inline constexpr std::uint64_t kArmAsimd = 1U << 1;

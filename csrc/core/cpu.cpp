@@ -36,6 +36,7 @@ Features host_features() {
   unsigned ebx = 0;
   unsigned ecx = 0;
   unsigned edx = 0;
+  features.is_intel = __get_cpuid(0, &eax, &ebx, &ecx, &edx) != 0 && ebx == signature_INTEL_ebx;
   if (__get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0) features.cpuid_1_ecx = ecx;
   if (__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0) {
     features.cpuid_7_ebx = ebx;

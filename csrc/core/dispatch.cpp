@@ -1,5 +1,7 @@
 #include "core/dispatch.h"
 
+#include <utility>
+
 #include "core/cpu.h"
 
 namespace cpu_ops {
@@ -25,6 +27,9 @@ std::vector<const Isa*> usable_isas(const Features& features) {
   for (const Isa* isa : built_isas()) {
     if (supports(features, isa->needs)) usable.push_back(isa);
   }
+  // Intel's bfloat16 dots do fewer multiplies a cycle than its FMAs, so an ISA of them yields to its parent.
+  if (features.is_intel && usable.size() > 2 && (usable[0]->needs.cpuid_7_1_eax & kX86Bf16) != 0)
+    std::swap(usable[0], usable[1]);
   return usable;
 }
 

@@ -11,7 +11,7 @@ namespace cpu_ops {
 // Every ISA of this architecture, best first.
 std::span<const Isa* const> built_isas();
 
-// Those of them that a CPU can run. The last is always `portable`.
+// Those of them that a CPU can run, best for it first. The last is always `portable`.
 std::vector<const Isa*> usable_isas(const Features& features);
 
 }  // namespace cpu_ops

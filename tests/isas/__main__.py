@@ -17,7 +17,7 @@ def run_isa(target, folder, isa, native):
     faults = list(machine_code.linkage_faults(target, isa, path))
     if isa != "portable":
         faults += machine_code.hot_loop_faults(target, isa, path)
-    emulator = next((cpu for cpu in target.cpus if cpu.best_isa == isa), target.cpus[0]).command()
+    emulator = next((cpu for cpu in target.cpus if isa in (cpu.best_isa, cpu.also_runs)), target.cpus[0]).command()
     if isa not in native and not emulator:
         return "skipped", 0, faults
     command = [program] if isa in native else [*emulator, program, "--quick", "--no-threads"]

@@ -14,6 +14,7 @@ from tests.isas.targets import TARGETS, output
 _FLOAT32 = {
     "avx2": (r"vfmadd231ps .*ymm", 8),
     "avx512": (r"vfmadd231ps .*zmm", 16),
+    "avx512_vnni": (r"vfmadd231ps .*zmm", 16),
     "avx512_bf16": (r"vfmadd231ps .*zmm", 16),
     "neon": (r"fmla v", 4),
     "neon_dotprod": (r"fmla v", 4),
@@ -26,6 +27,7 @@ _BFLOAT16 = {"avx512_bf16": (r"vdpbf16ps .*zmm", 32), "neon_bf16": (r"bfmmla ", 
 _INTEGER = {
     "avx2": ("vpmaddwd .*ymm", "vpmaddubsw .*ymm"),
     "avx512": ("vpmaddwd .*zmm", "vpmaddubsw .*zmm"),
+    "avx512_vnni": ("vpdpbusd .*zmm",) * 2,
     "avx512_bf16": ("vpdpbusd .*zmm",) * 2,
     "neon": ("smull2 ",) * 2,
     "neon_dotprod": ("sdot ",) * 2,
@@ -48,6 +50,7 @@ _SPILL = {
 _MCA_CPUS = {
     "avx2": "znver3",
     "avx512": "znver4",
+    "avx512_vnni": "icelake-server",
     "avx512_bf16": "znver4",
     "neon": "cortex-a72",
     "neon_dotprod": "neoverse-n1",

@@ -35,6 +35,7 @@ class Cpu:
     emulator: str
     model: str
     best_isa: str
+    also_runs: str = ""
 
     def command(self):
         """What runs a static program on this CPU, or None if that is not installed."""
@@ -44,7 +45,7 @@ class Cpu:
         if not command or not shutil.which(command[0]):
             return None
         if Path(command[0]).name.startswith("sde"):
-            return [*command, {"skylake_x": "-skx", "sapphire_rapids": "-spr"}[self.model], "--"]
+            return [*command, {"skylake_x": "-skx", "icelake": "-icx", "sapphire_rapids": "-spr"}[self.model], "--"]
         return [*command, "--cpu", self.model]
 
 
@@ -86,7 +87,8 @@ TARGETS = {
                 Cpu("Nehalem", "qemu-x86_64", "Nehalem", "portable"),
                 Cpu("Haswell", "qemu-x86_64", "Haswell", "avx2"),
                 Cpu("Skylake-X", "avx512", "skylake_x", "avx512"),
-                Cpu("Sapphire Rapids", "avx512", "sapphire_rapids", "avx512_bf16"),
+                Cpu("Ice Lake", "avx512", "icelake", "avx512_vnni"),
+                Cpu("Sapphire Rapids", "avx512", "sapphire_rapids", "avx512_vnni", also_runs="avx512_bf16"),
             ),
         ),
         Target(

@@ -23,7 +23,8 @@ constexpr Machine kMachines[] = {
     {"Zen 3 with FMA hidden", {0xfeda2203, 0x219c07a9, 0x0040061c, 0, 0x207}, "portable"},
     {"Knights Landing, with no BW or VL", {0x7ff8f3bf, 0x1c0d23ab, 0x1, 0, 0xe7}, "avx2"},
     {"Skylake-X", {0x7ffefbff, 0xd39ffffb, 0x18, 0, 0x2ff}, "avx512"},
-    {"Ice Lake, with VNNI and no BF16", {0x7ffefbff, 0xf3bfbffb, 0x40417f5e, 0, 0x2e7}, "avx512"},
+    {"Ice Lake, with VNNI and no BF16", {0x7ffefbff, 0xf3bfbffb, 0x40417f5e, 0, 0x2e7}, "avx512_vnni"},
+    {"Sapphire Rapids", {0x7ffefbff, 0xf3bfbffb, 0x40417f5e, 0x1c30, 0x602e7, 0, 0, true}, "avx512_vnni"},
     {"Zen 4", {0x7efa320b, 0xf1bf97a9, 0x00415fde, 0x20, 0x2e7}, "avx512_bf16"},
     {"Zen 4 with AVX-512 off in XCR0", {0x7efa320b, 0xf1bf97a9, 0x00415fde, 0x20, 0x207}, "avx2"},
 };

@@ -1,20 +1,20 @@
-// AVX-512 with BF16 and VNNI: Zen 4 and 5, and Cooper Lake and later.
+// AVX-512 with BF16 and VNNI: Zen 4 and 5.
 #pragma once
 
-#include "isa/avx512/vector.h"
+#include "isa/avx512_vnni/vector.h"
 
 namespace cpu_ops {
 namespace {
 
 // vdpbf16ps adds two products to each lane. A pair fills a lane, so the tiles are those of float32 at half the
 // depth, with nothing to convert.
-struct Avx512Bf16 : Avx512 {
+struct Avx512Bf16 : Avx512Vnni {
   static constexpr Features kNeeds = {
-      .cpuid_1_ecx = Avx512::kNeeds.cpuid_1_ecx,
-      .cpuid_7_ebx = Avx512::kNeeds.cpuid_7_ebx,
-      .cpuid_7_ecx = 1U << 11,   // VNNI
-      .cpuid_7_1_eax = 1U << 5,  // BF16
-      .xcr0 = Avx512::kNeeds.xcr0,
+      .cpuid_1_ecx = Avx512Vnni::kNeeds.cpuid_1_ecx,
+      .cpuid_7_ebx = Avx512Vnni::kNeeds.cpuid_7_ebx,
+      .cpuid_7_ecx = Avx512Vnni::kNeeds.cpuid_7_ecx,
+      .cpuid_7_1_eax = kX86Bf16,
+      .xcr0 = Avx512Vnni::kNeeds.xcr0,
   };
 
   using Left = BFloat16;
@@ -33,15 +33,6 @@ struct Avx512Bf16 : Avx512 {
 
   CPU_OPS_INLINE static Floats accumulate(Floats sum, Bits left, Bits right) {
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
-    return sum;
-  }
-
-  static constexpr bool kDotsBytes = true;
-  static constexpr int kIntegerPanels[] = {4, 4, 4, 4, 4, 4};
-
-  template <int kBits>
-  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits left, Bits right) {
-    asm volatile("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(left), "v"(right));
     return sum;
   }
 };

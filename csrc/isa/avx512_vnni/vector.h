@@ -1,0 +1,28 @@
+// AVX-512 with VNNI: Intel from Cascade Lake on. Its float kernels are its parent's.
+#pragma once
+
+#include "isa/avx512/vector.h"
+
+namespace cpu_ops {
+namespace {
+
+struct Avx512Vnni : Avx512 {
+  static constexpr Features kNeeds = {
+      .cpuid_1_ecx = Avx512::kNeeds.cpuid_1_ecx,
+      .cpuid_7_ebx = Avx512::kNeeds.cpuid_7_ebx,
+      .cpuid_7_ecx = 1U << 11,  // VNNI
+      .xcr0 = Avx512::kNeeds.xcr0,
+  };
+
+  static constexpr bool kDotsBytes = true;
+  static constexpr int kIntegerPanels[] = {4, 4, 4, 4, 4, 4};
+
+  template <int kBits>
+  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits left, Bits right) {
+    asm volatile("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(left), "v"(right));
+    return sum;
+  }
+};
+
+}  // namespace
+}  // namespace cpu_ops
