@@ -44,10 +44,11 @@ def _rotated(node: Node) -> Node | None:
 def _by_indexing(before: Node, x: Node) -> Node:
     """A concatenation costs a buffer, two views and two loops of its own. This has its values for an index."""
     tensor = value(x)
-    *leading, size = (
-        size if isinstance(size, int) else insert(before, aten.sym_size.int, x, axis)
-        for axis, size in enumerate(tensor.shape)
-    )
+    size = int(tensor.shape[-1])
+    leading = [
+        length if isinstance(length, int) else insert(before, aten.sym_size.int, x, axis)
+        for axis, length in enumerate(tensor.shape[:-1])
+    ]
     halves = insert(before, aten.reshape.default, x, [*leading, 2, size // 2])
     swapped = insert(before, prims.rev.default, halves, [len(leading)])
     signs = insert(

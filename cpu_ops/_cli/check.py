@@ -30,8 +30,9 @@ def _linear(dtype: torch.dtype) -> Iterator[float]:
             "residual": residual,
         }
         expected = _reference.linear(x, weight, bias, **options)
-        packed = (pack(weight, provider="native", compress=compress) for compress in (False, True))
-        for form in (*packed, weight, weight.T.contiguous().T):
+        forms: list[torch.Tensor | cpu_ops.PackedWeight] = [weight, weight.T.contiguous().T]
+        forms += [pack(weight, provider="native", compress=compress) for compress in (False, True)]
+        for form in forms:
             out = cpu_ops.linear(x, form, bias, **options)
             last_row: dict[str, Any] = options | {"residual": residual[-1:]}
             alone = cpu_ops.linear(x[-1:], form, bias, **last_row)

@@ -41,23 +41,31 @@ Index staged_elements(const Context& context, const LinearPlan& plan) {
   return context.caches.l2 * 3 / 8 / plan.left_bytes;
 }
 
-// Cuts rows and columns further than the caches ask, until the busiest worker has about its fair share.
-void share_out(LinearPlan& plan, Index rows, Index granules) {
+// Cuts rows and columns further than the caches ask, until the busiest worker has about its fair share. Tasks take
+// whole tiles if that will do, and otherwise parts of them.
+void share_out(LinearPlan& plan, Index rows, Index panels) {
   constexpr Index kFewestRows = 12;
-  const Index least_columns = plan.column_tasks;
-  const Index fair = rows * granules / plan.workers;
+  const LinearPlan least = plan;
+  const Index fair = rows * panels / plan.workers;
   const Index most = min(plan.row_tasks + plan.workers, max(plan.row_tasks, rows / kFewestRows));
   Index best = INT64_MAX;
-  for (Index row_tasks = plan.row_tasks; row_tasks <= most && best > fair + fair / 14; ++row_tasks) {
-    const Index column_tasks = min(granules, round_up(row_tasks * least_columns, plan.workers) / row_tasks);
-    const Index turns = ceil_div(row_tasks * column_tasks, plan.workers);
-    const Index load = ceil_div(rows, row_tasks) * ceil_div(turns * granules, column_tasks);
-    if (load >= best) continue;
-    best = load;
-    plan.row_tasks = row_tasks;
-    plan.column_tasks = column_tasks;
+  for (Index granule = least.granule; granule > 0 && best > fair + fair / 12; granule /= 2) {
+    const Index granules = ceil_div(panels, granule);
+    for (Index row_tasks = least.row_tasks; row_tasks <= most && best > fair + fair / 14; ++row_tasks) {
+      const Index column_tasks = min(granules, round_up(row_tasks * least.column_tasks, plan.workers) / row_tasks);
+      const Index turns = ceil_div(row_tasks * column_tasks, plan.workers);
+      const Index spanned = max(1, turns / row_tasks);  // Columns of tasks, over which uneven widths even out.
+      const Index width = ceil_div(spanned * granules, column_tasks) * granule;
+      const Index load = ceil_div(rows, row_tasks) * turns * width / spanned;
+      if (load >= best) continue;
+      best = load;
+      plan.granule = granule;
+      plan.row_tasks = row_tasks;
+      plan.column_tasks = column_tasks;
+    }
   }
   // With one task each, a worker that would not narrow the widest stays asleep.
+  const Index granules = ceil_div(panels, plan.granule);
   if (plan.tasks() <= plan.workers) plan.column_tasks = ceil_div(granules, ceil_div(granules, plan.column_tasks));
   plan.workers = min(plan.workers, plan.tasks());
 }
@@ -86,12 +94,11 @@ void plan_tasks(LinearPlan& plan, const Context& context, const Linear& call) {
   plan.granule = call.is_compressed() ? kBandPanels : tile_panels(rows);
   while (rows <= floats.tile_rows && plan.granule > 1 && panels < plan.granule * plan.workers * kTasksPerWorker)
     plan.granule /= 2;
-  const Index granules = ceil_div(panels, plan.granule);
   plan.column_tasks = ceil_div(panels, width);
-  share_out(plan, call.rows, granules);
+  share_out(plan, call.rows, panels);
 
   plan.task_rows = ceil_div(call.rows, plan.row_tasks);
-  plan.task_panels = ceil_div(granules, plan.column_tasks) * plan.granule;
+  plan.task_panels = ceil_div(ceil_div(panels, plan.granule), plan.column_tasks) * plan.granule;
   plan.slice_panels = call.is_compressed() ? kBandPanels : tile_panels(plan.task_rows);
   if (stays) plan.stripe_tasks = clamp(panels / plan.workers, kTaskPanels, kStripePanels) / width;
 }

@@ -36,22 +36,28 @@ Request request(Index queries, Index length) {
   return {.queries = queries, .length = length, .first_position = length - queries};
 }
 
+void check_balance(const Context& context, const Linear& call) {
+  const LinearPlan plan = plan_linear(context, call);
+  Loads loads(plan.workers);
+  for (Index worker = 0, task = 0; worker < plan.workers; ++worker) {
+    for (; task < Ranges::first(plan.tasks(), plan.workers, worker + 1); ++task) {
+      loads.give(worker, task_rows(plan, call, task).size() * task_columns(plan, call, task).size());
+    }
+  }
+  const Index columns = call.shape.columns;
+  CHECK(loads.excess() <= 0.1, context.threads, context.caches.l2, columns, call.rows, loads.excess());
+  // With few rows, a small layer has fewer panels than there are threads, or too little work to wake them.
+  if (call.rows >= 100 || columns > 4096)
+    CHECK(plan.workers >= context.threads * 9 / 10, context.threads, columns, call.rows, plan.workers);
+}
+
 TEST(layers_load_their_workers_evenly) {
   for (const Index threads : {64, 192}) {
-    for (const auto& [columns, depth] : {std::pair{960, 960}, {4096, 4096}, {28672, 4096}, {128256, 4096}}) {
-      for (const Index rows : {1, 16, 100, 512, 2048}) {
-        const Linear call = layer(rows, columns, depth);
-        const LinearPlan plan = plan_linear(with_threads(context, threads), call);
-        Loads loads(plan.workers);
-        for (Index worker = 0, task = 0; worker < plan.workers; ++worker) {
-          for (; task < Ranges::first(plan.tasks(), plan.workers, worker + 1); ++task) {
-            loads.give(worker, task_rows(plan, call, task).size() * task_columns(plan, call, task).size());
-          }
-        }
-        CHECK(loads.excess() <= 0.1, threads, columns, rows, loads.excess());
-        // With few rows, a small layer has fewer panels than there are threads, or too little work to wake them.
-        if (rows >= 100 || columns > 4096)
-          CHECK(plan.workers >= threads * 9 / 10, threads, columns, rows, plan.workers);
+    for (const Index l2 : {512 << 10, 1 << 20, 2 << 20}) {
+      Context socket = with_threads(context, threads);
+      socket.caches = {32 << 10, l2};
+      for (const auto& [columns, depth] : {std::pair{960, 960}, {4096, 4096}, {28672, 4096}, {128256, 4096}}) {
+        for (const Index rows : {1, 16, 100, 512, 2048}) check_balance(socket, layer(rows, columns, depth));
       }
     }
   }
