@@ -53,10 +53,11 @@ Prefetch CompressedWeight::memory_of(Index panel, Interval depth) const {
 
 // The lists are not checked when a weight is opened, so nothing here relies on them for its bounds.
 CompressedSlice CompressedWeight::slice(Index panel, Index depth) const {
+  constexpr Index kMissesPerLine = kCacheLine / sizeof(Miss);
   const Index band = panel / kBandPanels;
   const Miss* const end = misses.data() + min(first_miss[band + 1], std::ssize(misses));
   const Miss* const first = misses.data() + min(first_miss[band], end - misses.data());
-  __builtin_prefetch(end + kCacheLine / sizeof(Miss));  // The next band's, which would stall its first unit.
+  __builtin_prefetch(end + kMissesPerLine);  // The next band's, which would stall its first unit.
   return {table,
           bands.data + band * bands.stride,
           panel % kBandPanels,

@@ -88,7 +88,8 @@ def test_bad_input_never_reaches_it():
 
 def test_what_is_unfit_or_unsafe_runs_on_our_kernels():
     assert [kernel(), kernel(torch.float16), kernel(shape=(0, 24))] == ["zentorch", "native", "native"]
-    assert (kernel(torch.bfloat16) == "zentorch") == torch.ops.zentorch.zentorch_is_bf16_supported()
+    takes_bfloat16 = _machine.is_zen_with_avx512() and torch.ops.zentorch.zentorch_is_bf16_supported()
+    assert (kernel(torch.bfloat16) == "zentorch") == takes_bfloat16
 
 
 @pytest.mark.parametrize(

@@ -41,13 +41,13 @@ def test_llama_is_fused_through_the_transformers_back_end(tmp_path):
         """\
 stock: embedding
 linear + norm (packed 192)
-stock: add auto_functionalized cat clone cos mul neg sin split_with_sizes
+stock: add auto_functionalized clone cos iota mul rev sin split_with_sizes
 paged_attention
 linear + residual (packed 96)
 linear + norm + silu + gate (packed 272)
 linear + residual (packed 96)
 linear + norm (packed 192)
-stock: add auto_functionalized cat mul neg split_with_sizes
+stock: add auto_functionalized iota mul rev split_with_sizes
 paged_attention
 linear + residual (packed 96)
 linear + norm + silu + gate (packed 272)
