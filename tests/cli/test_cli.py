@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import cpu_ops
 from cpu_ops._bench import cases
 from cpu_ops._cli import main
+from cpu_ops._providers import zentorch_can_take
 
 
 def command(*arguments, **env):
@@ -64,9 +66,8 @@ def small_bench(monkeypatch):
 def test_bench_reports_and_draws_every_case(small_bench, capsys, tmp_path):
     assert main([*small_bench, "--json", "--plot", str(tmp_path / "bench.png")]) == 0
     results = json.loads(capsys.readouterr().out)["results"]
-    assert [list(result["shares"]) for result in results] == [["packed", "plain", "transposed", "compressed"]] * 2 + [
-        ["paged", "dense"]
-    ] * 2
+    linear = ["packed", "plain", "transposed", "compressed"] + ["zentorch"] * zentorch_can_take(torch.bfloat16)
+    assert [list(result["shares"]) for result in results] == [linear] * 2 + [["paged", "dense"]] * 2
     for result in results:
         limit = max(result["flops"] / result["peak_gflops"], result["bytes"] / result["peak_gbps"]) / 1e9
         assert result["shares"] == pytest.approx({name: limit / taken for name, taken in result["seconds"].items()})

@@ -1,5 +1,7 @@
+import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -13,7 +15,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_examples_run(page):
     examples = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     assert "assert " in examples
-    exec(examples, {})
+    with mock.patch.dict(os.environ):
+        exec(examples, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

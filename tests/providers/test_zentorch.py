@@ -57,6 +57,22 @@ def test_every_epilogue_is_right(activation, gated):
         torch.testing.assert_close(cpu_ops.linear(x, cpu_ops.pack_weight(weight), **options), expected)
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_every_epilogue_is_right_in_bfloat16(activation, gated):
+    """zentorch rounds between the steps of an epilogue, so the bound is on the whole error."""
+    if kernel(torch.bfloat16) != "zentorch":
+        pytest.skip("zentorch takes bfloat16 only on Zen with AVX-512")
+    for rows, depth, columns, scale in [(1, 33, 70, 1), (10, 96, 22, 1), (70, 1, 130, 0.2), (5, 961, 322, 0.2)]:
+        x, weight = torch.randn(rows, depth).bfloat16(), (torch.randn(columns, depth) / 4).bfloat16()
+        options = {"activation": activation, "gated": gated, "out_scale": scale}
+        options |= {"bias": torch.randn(columns).bfloat16()}
+        for residual in (None, torch.randn(rows, columns // (1 + gated)).bfloat16()):
+            exact = _reference.linear(x, weight, residual=residual, **options).value
+            actual = cpu_ops.linear(x, cpu_ops.pack_weight(weight), residual=residual, **options)
+            assert (actual - exact).norm() <= torch.finfo(torch.bfloat16).eps * exact.norm()
+
+
 def test_its_fused_forms_are_used():
     x, weight = torch.randn(3, 24), cpu_ops.pack_weight(torch.randn(24, 24))
     assert "zentorch_linear_unary_binary" in calls(lambda: cpu_ops.linear(x, weight, activation="relu", residual=x))

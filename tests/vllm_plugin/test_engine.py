@@ -9,6 +9,7 @@ from expecttest import assert_expected_inline
 
 import cpu_ops
 from benchmarks.server import serve
+from cpu_ops import _machine
 from tests.vllm_plugin.engine import HEADS, SHAPE, assert_logprobs_match, run_engine
 
 
@@ -107,6 +108,15 @@ stock: add copy_ mean mul pow rsqrt""",
 def test_what_we_cannot_serve_is_refused_at_start_up(tmp_path):
     result = run_engine(granite(), tmp_path, kv_cache_dtype="fp8_inc", enforce_eager=True)
     assert "--kv-cache-dtype is fp8_inc, but cpu-ops takes auto" in result.log
+
+
+@pytest.mark.skipif(not _machine.is_zen_with_avx512(), reason="`auto` takes zentorch only on Zen with AVX-512")
+def test_auto_puts_bfloat16_on_zentorch(tmp_path):
+    model = granite().bfloat16().eval()
+    result = run_engine(model, tmp_path, dtype="bfloat16", env={"CPU_OPS_PROVIDER": "auto"})
+    assert_logprobs_match(model.float(), result, 0.06)
+    assert "provider zentorch, 9 linear layers" in result.log
+    assert result.graph.count("on zentorch") == 8
 
 
 @pytest.mark.skipif("avx2" not in cpu_ops.available_isas(), reason="zentorch needs AVX2")
