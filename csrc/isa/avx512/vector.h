@@ -87,6 +87,26 @@ struct Avx512 : Vector<Avx512, 16> {
                                    2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
   }
 
+  // On Intel, widening and shifting would each take an FMA's port. A broadcast is only a load, and leaves one shuffle.
+  template <int kSums, class T>
+  CPU_OPS_INLINE static Floats load_right(const T* from, int /*v*/) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const auto lanes = bit_cast<Bits>(lane_numbers<Avx512>());
+      const Bits picks = (lanes % 4 + lanes / 8 * 4) * 0x02020000 + 0x0100ffff;
+      return bit_cast<Floats>(look_up(bit_cast<Bits>(_mm512_maskz_broadcast_i32x8(kAll, read<__m256i>(from))), picks));
+    } else {
+      return load(from);
+    }
+  }
+
+  // Shuffles stay inside lines, so columns 4 to 7 have changed places with 8 to 11.
+  template <class T>
+  CPU_OPS_INLINE static void reorder(Floats* panel) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      *panel = __builtin_shufflevector(*panel, *panel, 0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+  }
+
   // By hand, for the reason that Avx2 gives.
   CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats left, Floats right) {
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));

@@ -31,6 +31,9 @@ struct Avx512Bf16 : Avx512Vnni {
     return read<Bits>(from);
   }
 
+  template <class T>
+  CPU_OPS_INLINE static void reorder(Floats* /*panel*/) {}
+
   CPU_OPS_INLINE static Floats accumulate(Floats sum, Bits left, Bits right) {
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
     return sum;
