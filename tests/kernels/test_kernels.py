@@ -20,7 +20,7 @@ SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-rec
 def test_the_kernel_tests_pass_on_the_active_isa(sanitized):
     """`make test-isas` runs them on the others."""
     isa = cpu_ops.active_isa()
-    folder = build_tests("sanitized", SANITIZE, f"-DCPU_OPS_ISAS={isa}") if sanitized else HOST.build_tests()
+    folder = build_tests("sanitized", SANITIZE, f"-DCPU_OPS_ISAS={isa};portable") if sanitized else HOST.build_tests()
     report = output(folder / "tests/kernels/kernel_tests", "--isa", isa)
     assert re.findall(r"^(\w+): [1-9]\d* passed, 0 failed$", report, re.MULTILINE) == [isa]
 
