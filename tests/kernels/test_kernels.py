@@ -17,12 +17,12 @@ SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-rec
 
 
 @pytest.mark.parametrize("sanitized", [False, True])
-def test_the_kernel_tests_pass_on_the_active_isa(sanitized):
-    """`make test-isas` runs them on the others."""
-    isa = cpu_ops.active_isa()
-    folder = build_tests("sanitized", SANITIZE, f"-DCPU_OPS_ISAS={isa};portable") if sanitized else HOST.build_tests()
-    report = output(folder / "tests/kernels/kernel_tests", "--isa", isa)
-    assert re.findall(r"^(\w+): [1-9]\d* passed, 0 failed$", report, re.MULTILINE) == [isa]
+def test_the_kernel_tests_pass_on_every_isa_of_this_cpu(sanitized):
+    # Instrumenting ISAs that this CPU cannot run would only take time.
+    only = f"-DCPU_OPS_ISAS={';'.join(cpu_ops.available_isas())}"
+    folder = build_tests("sanitized", SANITIZE, only) if sanitized else HOST.build_tests()
+    report = output(folder / "tests/kernels/kernel_tests")
+    assert re.findall(r"^(\w+): [1-9]\d* passed, 0 failed$", report, re.MULTILINE) == cpu_ops.available_isas()
 
 
 @pytest.mark.parametrize("optimized", [True, False])
