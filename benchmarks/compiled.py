@@ -51,7 +51,8 @@ def _load(variant: Variant, arguments: argparse.Namespace) -> Any:
 def _contest(variant: Variant, arguments: argparse.Namespace) -> None:
     from transformers import DynamicCache
 
-    from cpu_ops import _machine, _threads
+    from cpu_ops._runtime import machine as _machine
+    from cpu_ops._runtime import threads as _threads
 
     model = _load(variant, arguments)
     prompt = torch.randint(1000, (1, arguments.prompt), generator=torch.Generator().manual_seed(0))

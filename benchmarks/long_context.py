@@ -9,8 +9,9 @@ import psutil
 import torch
 
 import cpu_ops
-from cpu_ops import _machine, _threads
-from cpu_ops._bench.measure import cycling
+from cpu_ops._cli.timing.measure import cycling
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime import threads as _threads
 
 HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE = 32, 8, 128, 128
 LENGTHS = (13_000, 32_768, 65_536, 131_072)

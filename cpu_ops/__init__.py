@@ -1,11 +1,11 @@
 """Attention and linear operations for LLM inference on CPUs."""
 
-from cpu_ops._attention import allocate_kv_cache, attention, paged_attention, write_kv_cache
-from cpu_ops._library import active_isa, available_isas
-from cpu_ops._linear import linear
-from cpu_ops._packed_weight import PackedWeight, pack_weight
+from cpu_ops._ops.attention import allocate_kv_cache, attention, paged_attention, write_kv_cache
+from cpu_ops._ops.linear import linear
 from cpu_ops._prepack import prepack
-from cpu_ops._quantized import pack_quantized
+from cpu_ops._runtime.library import active_isa, available_isas
+from cpu_ops._weights.packed_weight import PackedWeight, pack_weight
+from cpu_ops._weights.quantized import pack_quantized
 
 __all__ = [
     "PackedWeight",

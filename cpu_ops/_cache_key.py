@@ -4,8 +4,9 @@ import functools
 import hashlib
 from pathlib import Path
 
-from cpu_ops import _providers, _settings
-from cpu_ops._library import FLOAT_DTYPES, active_isa, ops
+from cpu_ops import _providers
+from cpu_ops._runtime import settings as _settings
+from cpu_ops._runtime.library import FLOAT_DTYPES, active_isa, ops
 
 
 @functools.cache

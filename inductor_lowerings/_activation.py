@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from cpu_ops import _reference
-from cpu_ops._linear import ACTIVATIONS
+from cpu_ops._ops.linear import ACTIVATIONS
+from cpu_ops._testing import reference as _reference
 from inductor_lowerings import _internals
 from inductor_lowerings._graph import CONVERT, aten, is_call, value
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from cpu_ops._attention import MAX_HEAD_SIZE
-from cpu_ops._library import ops
+from cpu_ops._ops.attention import MAX_HEAD_SIZE
+from cpu_ops._runtime.library import ops
 from inductor_lowerings._graph import (
     RESHAPES,
     arguments,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from cpu_ops._packed_weight import PLAIN, pack
+from cpu_ops._weights.packed_weight import PLAIN, pack
 from inductor_lowerings import _internals
 from inductor_lowerings._graph import aten, insert, log, replace, value
 from inductor_lowerings._linear import Linear, linears
@@ -14,7 +14,7 @@ from inductor_lowerings._linear import Linear, linears
 
 def _is_constant(linear: Linear) -> bool:
     operands = (linear.weight, linear.bias, linear.up, linear.up_bias)
-    return linear.columns == PLAIN and all(node is None or node.op == "get_attr" for node in operands)
+    return linear.out_features == PLAIN and all(node is None or node.op == "get_attr" for node in operands)
 
 
 def pack_constants(graph: Graph) -> None:
@@ -26,7 +26,7 @@ def pack_constants(graph: Graph) -> None:
                 (linear.x, linear.norm, linear.norm_eps, linear.late_eps) if linear.ends_before_activation else node
             )
             groups.setdefault(siblings, []).append(node)
-        elif linear.columns == PLAIN:
+        elif linear.out_features == PLAIN:
             log.debug("%s: not packed, since its weight or bias is no constant", node.name)
 
     pack_once = functools.cache(functools.partial(_pack, graph))  # A layer may be called again.
@@ -59,7 +59,7 @@ def _pack(graph: Graph, *pairs: tuple[Node, Node | None]) -> dict[str, Any]:
     return {
         "provider": packed._provider,
         "weight": _internals.add_constant(graph, packed._data),
-        "columns": packed.shape[0],
+        "out_features": packed.shape[0],
         "bias": None if bias is None else _internals.add_constant(graph, bias),
     }
 

@@ -115,8 +115,8 @@ def _separate_gate(node: Node, linear: Linear) -> Node | None:
     if not is_linear(partner) or not only_user(partner) or not _is_like(partner, node, value(node).shape):
         return None
     up = Linear.of(partner)
-    same_kind = (up.provider, up.kind) == (linear.provider, linear.kind) and equal(
-        value(up.columns), value(linear.columns)
+    same_kind = (up.provider, up.fusion_key) == (linear.provider, linear.fusion_key) and equal(
+        value(up.out_features), value(linear.out_features)
     )
     if up.x is linear.x and same_kind and up.ends_before_activation and linear.takes("gate", node):
         return linear.but(gated=True, up=up.weight, up_bias=up.bias).replace(product)

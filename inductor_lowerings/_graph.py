@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from cpu_ops._library import FLOAT_DTYPES
+from cpu_ops._runtime.library import FLOAT_DTYPES
 from inductor_lowerings import _internals
 
 aten = torch.ops.aten

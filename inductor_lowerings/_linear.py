@@ -7,9 +7,9 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from cpu_ops import _providers
-from cpu_ops._library import ops
-from cpu_ops._linear import ACTIVATIONS
-from cpu_ops._packed_weight import PLAIN
+from cpu_ops._ops.linear import ACTIVATIONS
+from cpu_ops._runtime.library import ops
+from cpu_ops._weights.packed_weight import PLAIN
 from inductor_lowerings import _internals
 from inductor_lowerings._graph import arguments, insert, log, replace, value
 
@@ -26,7 +26,7 @@ class Linear:
     provider: str
     x: Any
     weight: Any
-    columns: Any = PLAIN
+    out_features: Any = PLAIN
     bias: Any = None
     activation: int = 0
     gated: bool = False
@@ -38,7 +38,7 @@ class Linear:
     norm_eps: float = 0.0
     late_scale: Any = None
     late_eps: Any = None
-    kind: int = 0
+    fusion_key: int = 0
 
     @staticmethod
     def of(node: Any) -> "Linear":
@@ -68,7 +68,7 @@ class Linear:
         return self.activation == 0 and not self.gated and self.ends_before_scale
 
     def takes(self, part: str, node: Node) -> bool:
-        will_be_packed = self.columns == PLAIN and _internals.is_freezing()
+        will_be_packed = self.out_features == PLAIN and _internals.is_freezing()
         provider = _providers.for_packing(value(node).dtype) if will_be_packed else self.provider
         if part in _LACKS[provider]:
             log.debug("%s: no %s, since %s does not fuse it", node.name, part, provider)

@@ -12,7 +12,7 @@ from torch._inductor import ir, lowering
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
-from cpu_ops._library import ops
+from cpu_ops._runtime.library import ops
 from inductor_lowerings._graph import aten, is_call, only_user
 
 _LOWERED = (ops._linear, ops._unpack_rows, ops.attention, ops.paged_attention, ops.write_kv_cache)

@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from cpu_ops import _providers
-from cpu_ops._library import ops
+from cpu_ops._runtime.library import ops
 from inductor_lowerings._graph import (
     RESHAPES,
     arguments,

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import cpu_ops
-from cpu_ops import _machine
-from cpu_ops._library import FLOAT_DTYPES, use_isa
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime.library import FLOAT_DTYPES, use_isa
 
 hypothesis.settings.register_profile(
     "seeded",

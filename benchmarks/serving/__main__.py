@@ -18,8 +18,9 @@ from transformers import AutoConfig
 
 from benchmarks.server import OUR_VLLM, serve
 from benchmarks.serving import llama_cpp, report, vllm_server, works
-from cpu_ops import _machine, active_isa
-from cpu_ops._bench.measure import Roofline
+from cpu_ops import active_isa
+from cpu_ops._cli.timing.measure import Roofline
+from cpu_ops._runtime import machine as _machine
 
 MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.3-2b-instruct")
 

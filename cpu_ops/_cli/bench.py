@@ -10,12 +10,14 @@ from pathlib import Path
 import torch
 
 import cpu_ops
-from cpu_ops import _machine, _settings, _threads
-from cpu_ops._bench import cases
-from cpu_ops._bench.measure import Case, Result, Roofline, by_table, mean_shares, measure
 from cpu_ops._cli.output import print_json, print_table, progress
-from cpu_ops._library import FLOAT_DTYPES
-from cpu_ops._samples import FORMATS
+from cpu_ops._cli.timing import cases
+from cpu_ops._cli.timing.measure import Case, Result, Roofline, by_table, mean_shares, measure
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime import settings as _settings
+from cpu_ops._runtime import threads as _threads
+from cpu_ops._runtime.library import FLOAT_DTYPES
+from cpu_ops._testing.samples import FORMATS
 
 _DTYPES = {cases.dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 
@@ -60,7 +62,7 @@ def _measure(arguments: argparse.Namespace) -> list[Result]:
         "linear": (len(layers) * len(rows), lambda dtype: cases.linear_cases(dtype, layers, rows)),
         "attention": (len(cases.ATTENTION), lambda dtype: (cases.attention_case(dtype, *x) for x in cases.ATTENTION)),
         "quantized": (len(FORMATS) * len(layers) * len(rows), lambda dtype: cases.quantized_cases(dtype, layers, rows)),
-        "experts": (len(rows), lambda dtype: cases.mixture_cases(dtype, rows)),
+        "experts": (len(rows), lambda dtype: cases.moe_cases(dtype, rows)),
     }
     chosen = [kinds[name] for name in ([arguments.only] if arguments.only else ["linear", "attention"])]
     all_cases = (case for name in arguments.dtype for _, make in chosen for case in make(_DTYPES[name]))
@@ -117,7 +119,7 @@ def run(arguments: argparse.Namespace) -> int:
         _print_tables(results)
         print(f"Roofline of {summary}")
     if arguments.plot:
-        from cpu_ops._bench.picture import draw
+        from cpu_ops._cli.timing.picture import draw
 
         draw(results, summary, arguments.plot)
     return 0

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 import cpu_ops
-from cpu_ops import _reference
-from cpu_ops._attention import FLOAT8_DTYPES
-from cpu_ops._bench.cases import dtype_name
 from cpu_ops._cli.output import print_json, print_table, progress
-from cpu_ops._library import FLOAT_DTYPES, use_isa
-from cpu_ops._linear import ACTIVATIONS
-from cpu_ops._packed_weight import pack
-from cpu_ops._samples import FORMATS, PagedBatch, quantized_weight
+from cpu_ops._cli.timing.cases import dtype_name
+from cpu_ops._ops.attention import FLOAT8_DTYPES
+from cpu_ops._ops.linear import ACTIVATIONS
+from cpu_ops._runtime.library import FLOAT_DTYPES, use_isa
+from cpu_ops._testing import reference as _reference
+from cpu_ops._testing.samples import FORMATS, PagedBatch, quantized_weight
+from cpu_ops._weights.packed_weight import pack
 
 
 def _linear(dtype: torch.dtype) -> Iterator[float]:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 import cpu_ops
-from cpu_ops import _machine, _providers
+from cpu_ops import _providers
 from cpu_ops._cli.output import print_json, print_table
-from cpu_ops._library import ops
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime.library import ops
 from cpu_ops._vllm_plugin import activation
 
 

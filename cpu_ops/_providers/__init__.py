@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from cpu_ops import _machine, _settings
-from cpu_ops._library import available_isas, constant_in_graphs
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime import settings as _settings
+from cpu_ops._runtime.library import available_isas, constant_in_graphs
 
 LINEAR_OPS = {"native": "_linear", "zentorch": "_zentorch_linear", "triton": "_triton_linear"}
 

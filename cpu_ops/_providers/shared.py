@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from cpu_ops._library import FAKES, define, ops
+from cpu_ops._runtime.library import FAKES, define, ops
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpu_ops._library import ops
-from cpu_ops._packed_weight import PLAIN
 from cpu_ops._providers.shared import check, op_like, refuse_fusions
+from cpu_ops._runtime.library import ops
+from cpu_ops._weights.packed_weight import PLAIN
 
 
 def _load_kernels() -> Any:

@@ -13,11 +13,12 @@ import os
 import torch
 from torch import Tensor
 
-from cpu_ops import _machine, _reference
-from cpu_ops._library import ops
-from cpu_ops._linear import ACTIVATIONS
-from cpu_ops._packed_weight import PLAIN
+from cpu_ops._ops.linear import ACTIVATIONS
 from cpu_ops._providers.shared import check, op_like, refuse_fusions
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime.library import ops
+from cpu_ops._testing import reference as _reference
+from cpu_ops._weights.packed_weight import PLAIN
 
 _zen = torch.ops.zentorch
 _POST_OPS = ("none", "relu", "silu", "gelu_erf", "gelu_tanh")  # In the order of ACTIVATIONS.

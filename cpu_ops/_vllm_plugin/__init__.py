@@ -2,7 +2,7 @@
 
 import logging
 
-from cpu_ops import _settings
+from cpu_ops._runtime import settings as _settings
 from cpu_ops._vllm_plugin import activation
 
 # Under vLLM's logger, so that it has vLLM's handlers, level and format.

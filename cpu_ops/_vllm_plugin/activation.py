@@ -4,7 +4,8 @@ import importlib.metadata
 from dataclasses import dataclass
 from pathlib import Path
 
-from cpu_ops import _machine, _settings
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime import settings as _settings
 
 SUPPORTED_VLLM = ("0.34", "0.35")
 

@@ -22,8 +22,8 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 import cpu_ops
-from cpu_ops._attention import BLOCK_MULTIPLE, MAX_HEAD_SIZE
-from cpu_ops._library import FLOAT_DTYPES
+from cpu_ops._ops.attention import BLOCK_MULTIPLE, MAX_HEAD_SIZE
+from cpu_ops._runtime.library import FLOAT_DTYPES
 from cpu_ops._vllm_plugin import steps
 
 _FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpu_ops import _settings
+from cpu_ops._runtime import settings as _settings
 
 
 def _signed(packed: Tensor, axis: int, bits: int) -> Tensor:

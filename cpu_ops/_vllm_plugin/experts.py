@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
-from cpu_ops._mixture import mixture, pack_experts
+from cpu_ops._ops.moe import moe, pack_experts
 from cpu_ops._vllm_plugin import allocator, checkpoints, internals, stock_build
 
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swigluoai": "clamped_swiglu"}
@@ -52,7 +52,7 @@ class _Method:
             topk_ids = layer.expert_map[topk_ids]
         if layer.apply_router_weight_on_input:  # vLLM has this only with one expert for each token.
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
-        return mixture(x, topk_ids, topk_weights, layer.cpu_ops_gate_up, layer.cpu_ops_down, layer.cpu_ops_activation)
+        return moe(x, topk_ids, topk_weights, layer.cpu_ops_gate_up, layer.cpu_ops_down, layer.cpu_ops_activation)
 
 
 def _in_front_of(stock: type) -> type:

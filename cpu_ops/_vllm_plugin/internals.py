@@ -19,7 +19,7 @@ from vllm.v1.attention.ops import vit_attn_wrappers
 from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.cpu import logprob, sampler
 
-from cpu_ops._library import ops
+from cpu_ops._runtime.library import ops
 
 _LAYERS = "vllm.model_executor.layers"
 

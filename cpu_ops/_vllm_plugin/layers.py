@@ -10,9 +10,9 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
 import cpu_ops
-from cpu_ops._library import FLOAT_DTYPES
-from cpu_ops._packed_weight import pack
+from cpu_ops._runtime.library import FLOAT_DTYPES
 from cpu_ops._vllm_plugin import allocator, internals
+from cpu_ops._weights.packed_weight import pack
 
 
 def _empty(layer: Any) -> None:

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.scalar_type import scalar_types
 
 import cpu_ops
-from cpu_ops import _settings
+from cpu_ops._runtime import settings as _settings
 from cpu_ops._vllm_plugin import allocator, checkpoints, stock_build, zen
 
 # Those of compressed-tensors' schemes that reach MixedPrecisionKernel, and whose arithmetic it does.

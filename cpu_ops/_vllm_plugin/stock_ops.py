@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cpu_ops._library import fake, ops
+from cpu_ops._runtime.library import fake, ops
 
 # vLLM calls `NAME_cpu`. Ours is `cpu_ops::_NAME`, in C++.
 RUNNER_OPS = (

@@ -11,7 +11,10 @@ from vllm.utils.cpu_resource_utils import get_memory_node_info, get_visible_memo
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 import cpu_ops
-from cpu_ops import _machine, _providers, _settings, _threads
+from cpu_ops import _providers
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime import settings as _settings
+from cpu_ops._runtime import threads as _threads
 from cpu_ops._vllm_plugin import (
     allocator,
     attention,

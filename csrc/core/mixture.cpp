@@ -113,7 +113,7 @@ Index mixture_scratch_bytes(const Context& context, const Mixture& call) {
 void mixture(const Context& context, const Mixture& call, std::byte* scratch) {
   for (Index i = 0; i < call.tokens * call.choices; ++i) {
     if (call.ids[i] < -1 || call.ids[i] >= call.experts) {
-      refuse("mixture", "ids[", i / call.choices, ", ", i % call.choices, "] is ", call.ids[i], ", but there are ",
+      refuse("moe", "ids[", i / call.choices, ", ", i % call.choices, "] is ", call.ids[i], ", but there are ",
              call.experts, " experts");
     }
   }

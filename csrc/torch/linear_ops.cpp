@@ -23,7 +23,7 @@ constexpr Index kPlain = -1;  // For `columns`, which otherwise repeats the head
 std::pair<WeightShape, Weight> open_weight(const Context& context, Argument& weight, Index columns, const Argument& x) {
   if (columns == kPlain) return {plain_shape(weight), {.plain = plain_matrix(weight)}};
   const auto opened = open_any_packed(context, kOp, weight.packed_bytes(), x.float_dtype());
-  if (columns != opened.first.columns) weight.refuse(" has ", opened.first.columns, " rows, but columns is ", columns);
+  if (columns != opened.first.columns) weight.refuse(" has ", opened.first.columns, " rows, but out_features is ", columns);
   return opened;
 }
 
@@ -167,10 +167,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def("_pack_weight(Tensor weight, bool compress=False) -> Tensor");
   define_with_out<linear_op>(
       m, "_linear",
-      "Tensor x, Tensor weight, SymInt columns, Tensor? bias=None, int activation=0, bool gated=False, "
+      "Tensor x, Tensor weight, SymInt out_features, Tensor? bias=None, int activation=0, bool gated=False, "
       "float out_scale=1.0, Tensor? residual=None, Tensor? up=None, Tensor? up_bias=None, Tensor? norm=None, "
-      "float norm_eps=0.0, Tensor? late_scale=None, Tensor? late_eps=None, int kind=0");
-  define_with_out<unpack_rows_op>(m, "_unpack_rows", "Tensor weight, Tensor rows, SymInt depth, ScalarType dtype");
+      "float norm_eps=0.0, Tensor? late_scale=None, Tensor? late_eps=None, int fusion_key=0");
+  define_with_out<unpack_rows_op>(m, "_unpack_rows", "Tensor weight, Tensor rows, SymInt in_features, ScalarType dtype");
 }
 
 // For every device, so that a tensor on the wrong one is refused by name.

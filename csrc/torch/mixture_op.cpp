@@ -8,7 +8,7 @@
 namespace cpu_ops {
 namespace {
 
-constexpr const char* kOp = "mixture";
+constexpr const char* kOp = "moe";
 
 // `bias` may be replaced by a copy, which the caller keeps alive.
 Experts open_experts(const Context& context, Argument& packed, const char* bias_name, MaybeTensor& bias, Index experts,
@@ -73,10 +73,10 @@ Tensor mixture_op(Tensor x_tensor, Tensor ids_tensor, Tensor weights_tensor, Ten
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def(
-      "_mixture(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
+      "_moe(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
       "Tensor? down_bias, SymInt experts, SymInt inner, SymInt activation) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) { m.impl("_mixture", TORCH_BOX(&mixture_op)); }
+STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) { m.impl("_moe", TORCH_BOX(&mixture_op)); }
 
 }  // namespace cpu_ops

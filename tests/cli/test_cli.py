@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import cpu_ops
-from cpu_ops._bench import cases
 from cpu_ops._cli import main
+from cpu_ops._cli.timing import cases
 from cpu_ops._providers import zentorch_can_take
 
 

@@ -1,6 +1,7 @@
 import pytest
 
-from cpu_ops import _machine, _threads
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime import threads as _threads
 
 
 def tree(root, files):

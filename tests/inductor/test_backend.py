@@ -15,8 +15,8 @@ from torch._inductor.utils import run_and_get_code
 import cpu_ops
 import inductor_lowerings
 from cpu_ops import _cache_key
-from cpu_ops._library import ops, use_isa
-from cpu_ops._samples import PagedBatch
+from cpu_ops._runtime.library import ops, use_isa
+from cpu_ops._testing.samples import PagedBatch
 from tests.inductor.tools import DecoderLayer, assert_close, generated
 
 both_wrappers = pytest.mark.parametrize("cpp_wrapper", [False, True], ids=["python", "cpp"])

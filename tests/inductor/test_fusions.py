@@ -11,7 +11,7 @@ from expecttest import assert_expected_inline
 from torch.distributed._functional_collectives import all_reduce
 
 import cpu_ops
-from cpu_ops._samples import FORMATS, quantized_weight
+from cpu_ops._testing.samples import FORMATS, quantized_weight
 from tests.inductor.tools import DecoderLayer, fused, generated
 
 

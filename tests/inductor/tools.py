@@ -23,7 +23,7 @@ def describe(graph):
             continue
         if is_linear(node):
             linear = Linear.of(node)
-            kind = "plain" if linear.columns == -1 else f"packed {linear.columns}"
+            kind = "plain" if linear.out_features == -1 else f"packed {linear.out_features}"
             name = f"{' + '.join(linear.parts())} ({kind}{', two weights' if linear.up else ''})"
             name += "" if linear.provider == "native" else f" on {linear.provider}"
         elif name == "attention":

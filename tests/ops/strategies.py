@@ -5,8 +5,8 @@ import functools
 import torch
 from hypothesis import strategies as st
 
-from cpu_ops._linear import ACTIVATIONS
-from cpu_ops._samples import PagedBatch
+from cpu_ops._ops.linear import ACTIVATIONS
+from cpu_ops._testing.samples import PagedBatch
 
 
 def _layer(dtype, batch, half, depth, activation, gated, extras):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpu_ops
-from cpu_ops import _reference
+from cpu_ops._testing import reference as _reference
 
 
 def make_mask(kind, shape, dtype):

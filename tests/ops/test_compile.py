@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import cpu_ops
-from cpu_ops._library import ops
-from cpu_ops._samples import PagedBatch, quantized_weight
+from cpu_ops._runtime.library import ops
+from cpu_ops._testing.samples import PagedBatch, quantized_weight
 
 
 def samples(dtype):

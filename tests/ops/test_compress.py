@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpu_ops
-from cpu_ops._mixture import mixture, pack_experts
+from cpu_ops._ops.moe import moe, pack_experts
 
 
 def trained_looking(*shape):
@@ -61,7 +61,7 @@ def test_experts_give_the_same_bits(isa, monkeypatch):
         monkeypatch.setenv("CPU_OPS_COMPRESS", setting)
         layers = [pack_experts(weight) for weight in weights]
         assert (layers[1].weight.nbytes < weights[1].nbytes) == (setting == "on")
-        results.append(mixture(*batch, *layers, "silu"))
+        results.append(moe(*batch, *layers, "silu"))
     assert torch.equal(*results)
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import cpu_ops
-from cpu_ops._library import ops, use_isa
-from cpu_ops._samples import PagedBatch
+from cpu_ops._runtime.library import ops, use_isa
+from cpu_ops._testing.samples import PagedBatch
 
 
 def refused(message):

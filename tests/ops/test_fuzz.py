@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpu_ops
-from cpu_ops._library import ops
-from cpu_ops._samples import PagedBatch, quantized_weight
-from tests.ops import test_mixture
+from cpu_ops._runtime.library import ops
+from cpu_ops._testing.samples import PagedBatch, quantized_weight
+from tests.ops import test_moe
 
 INTEGERS = [-(2**63), -(2**31), -2, -1, 0, 1, 3, 17, 2**31 - 1, 2**32, 2**63 - 1]
 
@@ -25,7 +25,7 @@ def good_call(name):
         "write_kv_cache": [torch.randn(3, 2, 8), torch.randn(3, 2, 8), batch.cache, torch.tensor([0, -1, 20])],
         "paged_attention": [*batch.arguments(), None, True, 9, None, torch.rand(4), torch.rand(4)],
         "attention": [*qkv, torch.rand(5, 5) > 0.5, False, None, True],
-        "_mixture": list(test_mixture.arguments().values()),
+        "_moe": list(test_moe.arguments().values()),
     }[name]
 
 
@@ -71,7 +71,7 @@ def spoiled(value, data):
         "write_kv_cache",
         "paged_attention",
         "attention",
-        "_mixture",
+        "_moe",
     ],
 )
 @settings(max_examples=300)

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 
 import cpu_ops
-from cpu_ops import _reference
-from cpu_ops._linear import ACTIVATIONS
+from cpu_ops._ops.linear import ACTIVATIONS
+from cpu_ops._testing import reference as _reference
 from tests.ops import strategies
 
 

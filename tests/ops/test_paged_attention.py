@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 
 import cpu_ops
-from cpu_ops._library import ops
-from cpu_ops._samples import PagedBatch
+from cpu_ops._runtime.library import ops
+from cpu_ops._testing.samples import PagedBatch
 from tests.ops import strategies
 
 

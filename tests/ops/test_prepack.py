@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import cpu_ops
-from cpu_ops._library import use_isa
+from cpu_ops._runtime.library import use_isa
 
 
 class Tied(nn.Module):

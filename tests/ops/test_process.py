@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cpu_ops
-from cpu_ops._samples import PagedBatch
+from cpu_ops._testing.samples import PagedBatch
 
 pytestmark = pytest.mark.native
 
@@ -25,7 +25,7 @@ def test_python_threads_may_attend_side_by_side():
 # NumPy compares, since torch's own parallel ops hang in the child of a fork.
 PRELUDE = """
 import os, signal, torch, cpu_ops
-from cpu_ops._samples import PagedBatch
+from cpu_ops._testing.samples import PagedBatch
 x, weight = torch.randn(64, 512), cpu_ops.pack_weight(torch.randn(512, 512))
 batch = PagedBatch([(1, 5000), (100, 100)], 4, 2, 32, torch.float32, 16).arguments()
 def results():

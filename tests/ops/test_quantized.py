@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpu_ops
-from cpu_ops import _reference
-from cpu_ops._attention import FLOAT8_DTYPES
-from cpu_ops._library import FLOAT_DTYPES, use_isa
-from cpu_ops._linear import ACTIVATIONS
-from cpu_ops._samples import FORMATS, PagedBatch, quantized_weight
+from cpu_ops._ops.attention import FLOAT8_DTYPES
+from cpu_ops._ops.linear import ACTIVATIONS
+from cpu_ops._runtime.library import FLOAT_DTYPES, use_isa
+from cpu_ops._testing import reference as _reference
+from cpu_ops._testing.samples import FORMATS, PagedBatch, quantized_weight
 
 each_format = pytest.mark.parametrize("options", FORMATS.values(), ids=FORMATS)
 

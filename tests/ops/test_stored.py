@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cpu_ops
-from cpu_ops._library import use_isa
+from cpu_ops._runtime.library import use_isa
 
 
 class Layer(torch.nn.Module):

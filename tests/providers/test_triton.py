@@ -10,8 +10,8 @@ import torch
 from hypothesis import given, settings
 
 import cpu_ops
-from cpu_ops import _reference
-from cpu_ops._samples import PagedBatch
+from cpu_ops._testing import reference as _reference
+from cpu_ops._testing.samples import PagedBatch
 from tests.inductor.tools import DecoderLayer, generated
 from tests.ops import strategies, test_compile
 

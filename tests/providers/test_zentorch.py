@@ -12,8 +12,10 @@ from expecttest import assert_expected_inline
 from torch._inductor import config
 
 import cpu_ops
-from cpu_ops import _machine, _providers, _reference
-from cpu_ops._linear import ACTIVATIONS
+from cpu_ops import _providers
+from cpu_ops._ops.linear import ACTIVATIONS
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._testing import reference as _reference
 from tests.inductor.tools import DecoderLayer, fused, generated
 
 pytestmark = pytest.mark.skipif("avx2" not in cpu_ops.available_isas(), reason="zentorch needs AVX2")

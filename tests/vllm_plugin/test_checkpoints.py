@@ -5,8 +5,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from cpu_ops import _reference
-from cpu_ops._samples import quantized_weight
+from cpu_ops._testing import reference as _reference
+from cpu_ops._testing.samples import quantized_weight
 from tests.vllm_plugin.engine import HEADS, SHAPE, assert_logprobs_match, logprob_errors, run_engine
 
 

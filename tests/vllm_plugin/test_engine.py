@@ -9,7 +9,7 @@ from expecttest import assert_expected_inline
 
 import cpu_ops
 from benchmarks.server import serve
-from cpu_ops import _machine
+from cpu_ops._runtime import machine as _machine
 from tests.vllm_plugin.engine import HEADS, SHAPE, assert_logprobs_match, run_engine
 
 

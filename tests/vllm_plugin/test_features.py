@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from cpu_ops import _machine
+from cpu_ops._runtime import machine as _machine
 from tests.vllm_plugin.engine import (
     assert_logprobs_match,
     generate,

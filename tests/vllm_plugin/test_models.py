@@ -60,5 +60,5 @@ def test_logprobs_match(family, tmp_path):
     result = run_engine(model, tmp_path, dtype="float32", max_model_len=512)
     assert_logprobs_match(model, result, 2e-4)
     assert result.graph.count("paged_attention") == model.config.num_hidden_layers
-    assert result.graph.count("_mixture") == 2 * ("num_experts_per_tok" in FAMILIES[family])
+    assert result.graph.count("_moe") == 2 * ("num_experts_per_tok" in FAMILIES[family])
     assert not {"mm", "addmm", "bmm"} & set(result.graph.split())

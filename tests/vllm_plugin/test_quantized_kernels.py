@@ -16,7 +16,7 @@ from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import In
 from vllm.scalar_type import scalar_types
 import cpu_ops, zentorch
 from cpu_ops import _providers
-from cpu_ops._samples import quantized_weight
+from cpu_ops._testing.samples import quantized_weight
 from cpu_ops._vllm_plugin import quantized, zen
 
 torch.set_default_dtype(torch.bfloat16)

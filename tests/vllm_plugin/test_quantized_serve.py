@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.quantize import formats, quantize
 from benchmarks.server import serve
-from cpu_ops._reference import round_inputs
+from cpu_ops._testing.reference import round_inputs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cpu_ops._library import ops
+from cpu_ops._runtime.library import ops
 from cpu_ops._vllm_plugin import stock_ops
 
 INF = torch.inf

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpu_ops._codes import INPUTS, Codes, Scheme
-from cpu_ops._library import FAKES, define, ops
-from cpu_ops._packed_weight import PackedWeight, pack_codes
+from cpu_ops._runtime.library import FAKES, define, ops
+from cpu_ops._weights.codes import INPUTS, Codes, Scheme
+from cpu_ops._weights.packed_weight import PackedWeight, pack_codes
 
 
 def pack_quantized(

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from cpu_ops._bench.measure import cycling
-from cpu_ops._samples import PagedBatch
+from cpu_ops._cli.timing.measure import cycling
+from cpu_ops._testing.samples import PagedBatch
 
 
 def attention(batch: PagedBatch, copies: range) -> Callable[[], object]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpu_ops import _reference
-from cpu_ops._attention import allocate_kv_cache, paged_attention, write_kv_cache
+from cpu_ops._ops.attention import allocate_kv_cache, paged_attention, write_kv_cache
+from cpu_ops._testing import reference as _reference
 
 
 class PagedBatch:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cpu_ops._library import fake, ops
+from cpu_ops._runtime.library import fake, ops
 
 # An op takes `activations` as its index here.
 INPUTS = ("float", "int8", "int8_asymmetric")

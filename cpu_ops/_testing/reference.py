@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cpu_ops._library import ops
+from cpu_ops._runtime.library import ops
 
 _FLOAT32_ROUNDOFF = 2.0**-24
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cpu_ops import _providers
-from cpu_ops._library import FLOAT_DTYPES, fake, ops
+from cpu_ops._runtime.library import FLOAT_DTYPES, fake, ops
 
 BLOCK_MULTIPLE = 16
 MAX_HEAD_SIZE = 576

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from cpu_ops._bench.measure import Result, by_table
+from cpu_ops._cli.timing.measure import Result, by_table
 
 _OUR_COLORS = ("#0b5394", "#3d85c6", "#9fc5e8", "#38761d", "#674ea7")
 _PEER_COLORS = {"PyTorch": "#e69138", "stock vLLM": "#999999"}

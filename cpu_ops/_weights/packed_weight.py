@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from cpu_ops import _codes, _providers, _settings
-from cpu_ops._codes import Codes, Scheme
-from cpu_ops._library import FLOAT_DTYPES, active_isa, constant_in_graphs, fake, ops
+from cpu_ops import _providers
+from cpu_ops._runtime import settings as _settings
+from cpu_ops._runtime.library import FLOAT_DTYPES, active_isa, constant_in_graphs, fake, ops
+from cpu_ops._weights import codes as _codes
+from cpu_ops._weights.codes import Codes, Scheme
 
 _FLOAT_FORMAT, _QUANTIZED_FORMAT = 1, 2
 

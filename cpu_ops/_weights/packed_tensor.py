@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cpu_ops._library import FLOAT_DTYPES
-from cpu_ops._linear import linear
-from cpu_ops._packed_weight import PackedWeight, pack_weight
+from cpu_ops._ops.linear import linear
+from cpu_ops._runtime.library import FLOAT_DTYPES
+from cpu_ops._weights.packed_weight import PackedWeight, pack_weight
 
 aten = torch.ops.aten
 

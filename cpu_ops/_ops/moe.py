@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cpu_ops._library import fake, ops
-from cpu_ops._linear import ACTIVATIONS as _LINEAR_ACTIVATIONS
-from cpu_ops._packed_weight import PackedWeight, pack
-from cpu_ops._quantized import pack_quantized
+from cpu_ops._ops.linear import ACTIVATIONS as _LINEAR_ACTIVATIONS
+from cpu_ops._runtime.library import fake, ops
+from cpu_ops._weights.packed_weight import PackedWeight, pack
+from cpu_ops._weights.quantized import pack_quantized
 
 # The last is gpt-oss's: g * sigmoid(1.702 g) * (u + 1), with g and |u| at most 7.
 ACTIVATIONS = (*_LINEAR_ACTIVATIONS, "clamped_swiglu")
@@ -41,16 +41,16 @@ def pack_experts(values: Tensor, *codes: Tensor | None, bias: Tensor | None = No
     return Experts(packer(*stacked, **scheme), len(values), bias)
 
 
-def mixture(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Experts, down: Experts, activation: str) -> Tensor:
+def moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Experts, down: Experts, activation: str) -> Tensor:
     """Sends each row of x to the experts in its row of `ids`, and adds their outputs up with `weights`.
 
     An id of -1 is skipped. The rows of `gate_up` are `cat([gate, up])`.
     """
     layers = (gate_up.weight._data, down.weight._data, gate_up.bias, down.bias)
     sizes = (down.experts, down.weight._depth)
-    return ops._mixture.default(x, ids, weights, *layers, *sizes, ACTIVATIONS.index(activation))
+    return ops._moe.default(x, ids, weights, *layers, *sizes, ACTIVATIONS.index(activation))
 
 
-@fake("_mixture")
+@fake("_moe")
 def _(x: Tensor, *args: Any) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)

@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpu_ops
-from cpu_ops._library import ops
-from cpu_ops._mixture import mixture, pack_experts
-from cpu_ops._packed_weight import pack
-from cpu_ops._samples import FORMATS, quantized_weight
+from cpu_ops._ops.moe import moe, pack_experts
+from cpu_ops._runtime.library import ops
+from cpu_ops._testing.samples import FORMATS, quantized_weight
+from cpu_ops._weights.packed_weight import pack
 
 
 def layer(experts, columns, depth, dtype, scheme):
@@ -43,14 +43,14 @@ def test_it_is_the_weighted_sum_of_linear_layers(isa, dtype, scheme, sizes, acti
     terms = (
         torch.stack([*outputs, torch.zeros_like(x)]).double()[ids, torch.arange(tokens)[:, None]] * weights[..., None]
     )
-    error = (mixture(x, ids, weights, gate_up, down, activation) - terms.sum(1)).abs()
+    error = (moe(x, ids, weights, gate_up, down, activation) - terms.sum(1)).abs()
     assert (error <= terms.sum(1).abs() * torch.finfo(dtype).eps / 2 + terms.abs().sum(1) * 2**-22 + 2**-25).all()
 
 
 def test_the_clamped_activation(isa):
     gate, up = x = torch.cartesian_prod(torch.linspace(-12, 12, 25), torch.linspace(-9, 9, 19)).T
     layers = pack_experts(torch.eye(2)[None]), pack_experts(torch.ones(1, 2, 1))
-    out = mixture(x.T, torch.zeros(len(gate), 1).int(), torch.ones(len(gate), 1), *layers, "clamped_swiglu")
+    out = moe(x.T, torch.zeros(len(gate), 1).int(), torch.ones(len(gate), 1), *layers, "clamped_swiglu")
     gate = gate.clamp(max=7)
     torch.testing.assert_close(out[:, 0], gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1))
 
@@ -58,10 +58,10 @@ def test_the_clamped_activation(isa):
 def test_a_token_is_the_same_in_any_batch_on_any_threads(dtype, set_threads):
     layers = layer(3, 80, 72, dtype, None)[0], layer(3, 72, 40, dtype, None)[0]
     batch = torch.randn(900, 72, dtype=dtype), torch.randint(3, (900, 2)), torch.rand(900, 2)  # Three waves.
-    whole = mixture(*batch, *layers, "silu")
+    whole = moe(*batch, *layers, "silu")
     for threads, part in ((1, slice(899, 900)), (3, slice(5, 22)), (7, slice(0, 900))):
         set_threads(threads)
-        assert torch.equal(mixture(*(tensor[part] for tensor in batch), *layers, "silu"), whole[part])
+        assert torch.equal(moe(*(tensor[part] for tensor in batch), *layers, "silu"), whole[part])
 
 
 def arguments():
@@ -72,7 +72,7 @@ def arguments():
 
 
 def test_opcheck():
-    torch.library.opcheck(ops._mixture.default, tuple(arguments().values()))
+    torch.library.opcheck(ops._moe.default, tuple(arguments().values()))
 
 
 @pytest.mark.parametrize(
@@ -87,4 +87,4 @@ def test_opcheck():
 )
 def test_bad_input_is_refused_by_name(change, words):
     with pytest.raises((ValueError, RuntimeError), match=words):
-        ops._mixture(**arguments() | change)
+        ops._moe(**arguments() | change)

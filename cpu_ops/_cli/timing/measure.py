@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import torch
 
-from cpu_ops import _machine
-from cpu_ops._library import ops
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime.library import ops
 
 _T = TypeVar("_T")
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from cpu_ops import _providers
-from cpu_ops._library import constant_in_graphs, fake, ops
-from cpu_ops._packed_weight import PLAIN, PackedWeight, exported
+from cpu_ops._runtime.library import constant_in_graphs, fake, ops
+from cpu_ops._weights.packed_weight import PLAIN, PackedWeight, exported
 
 # An op takes an activation as its index here.
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
@@ -48,7 +48,7 @@ def linear(
 def _packed(x: Tensor, weight: PackedWeight, *epilogue: Any) -> Tensor:
     op = getattr(ops, _providers.LINEAR_OPS[weight._provider]).default
     if weight._kind and torch.compiler.is_compiling():
-        return op(x, weight._data, weight._columns, *epilogue, kind=_number(weight._kind))
+        return op(x, weight._data, weight._columns, *epilogue, fusion_key=_number(weight._kind))
     return op(x, weight._data, weight._columns, *epilogue)
 
 

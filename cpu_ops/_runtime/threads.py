@@ -2,8 +2,9 @@
 
 import torch
 
-from cpu_ops import _machine, _settings
-from cpu_ops._library import ops
+from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime import settings as _settings
+from cpu_ops._runtime.library import ops
 
 
 def count(cpus: list[int]) -> int:

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 
 import cpu_ops
 from cpu_ops import _providers
-from cpu_ops._bench import stock_vllm
-from cpu_ops._bench.measure import Case, cycling, pool_bytes
-from cpu_ops._library import ops
-from cpu_ops._mixture import mixture, pack_experts
-from cpu_ops._packed_weight import pack
-from cpu_ops._samples import FORMATS, PagedBatch, quantized_weight
+from cpu_ops._cli.timing import stock_vllm
+from cpu_ops._cli.timing.measure import Case, cycling, pool_bytes
+from cpu_ops._ops.moe import moe, pack_experts
+from cpu_ops._runtime.library import ops
+from cpu_ops._testing.samples import FORMATS, PagedBatch, quantized_weight
 from cpu_ops._vllm_plugin.activation import this_host
+from cpu_ops._weights.packed_weight import pack
 
 ROWS = (1, 2, 4, 8, 16, 64, 512)
 
@@ -107,7 +107,7 @@ def quantized_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[in
                 )
 
 
-def mixture_cases(dtype: torch.dtype, rows: Sequence[int]) -> Iterator[Case]:
+def moe_cases(dtype: torch.dtype, rows: Sequence[int]) -> Iterator[Case]:
     """The roofline counts each expert that a token has chosen."""
     experts, choices, width, inner = MIXTURE
     gate_up, down = (torch.randn(experts, n, k, dtype=dtype) * k**-0.5 for n, k in ((2 * inner, width), (width, inner)))
@@ -125,7 +125,7 @@ def mixture_cases(dtype: torch.dtype, rows: Sequence[int]) -> Iterator[Case]:
             rows=count,
             flops=6 * count * choices * width * inner,
             bytes=nbytes * len(ids.unique()) // experts + 2 * batch[0].nbytes,
-            ours={"packed": _in_turn([partial(mixture, *batch, *layers, "silu") for layers in pool])},
+            ours={"packed": _in_turn([partial(moe, *batch, *layers, "silu") for layers in pool])},
             peers={"stock vLLM": _in_turn([partial(layer, *batch) for layer in stock])} if stock else {},
         )
 

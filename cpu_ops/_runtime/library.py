@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from cpu_ops import _settings
+from cpu_ops._runtime import settings as _settings
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -18,7 +18,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def _find() -> Path:
     # An editable install keeps the sources in the checkout and the library in site-packages.
-    for folder in [Path(__file__).parent, *(Path(entry, "cpu_ops") for entry in sys.path)]:
+    for folder in [Path(__file__).parents[1], *(Path(entry, "cpu_ops") for entry in sys.path)]:
         if (path := folder / "libcpu_ops.so").exists():
             return path
     raise ImportError("cpu_ops has no libcpu_ops.so; build it with `pip install .` or `make install`")

@@ -1,0 +1,1 @@
+"""Packed weights: their formats, their stored forms, and `prepack`."""
