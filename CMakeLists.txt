@@ -22,5 +22,5 @@ add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializ
 
 add_subdirectory(csrc)
 if(CPU_OPS_TESTS)
-  add_subdirectory(tests/kernels)
+  add_subdirectory(tests/csrc)
 endif()

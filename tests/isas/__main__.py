@@ -13,7 +13,7 @@ from tests.isas.targets import TARGETS, output
 
 def run_isa(target, folder, isa, native):
     """Returns how it ran, the tests that passed, and what went wrong."""
-    program, path = folder / "tests/kernels/kernel_tests", machine_code.object_file(folder, isa)
+    program, path = folder / "tests/csrc/kernel_tests", machine_code.object_file(folder, isa)
     faults = list(machine_code.linkage_faults(target, isa, path))
     if isa != "portable":
         faults += machine_code.hot_loop_faults(target, isa, path)
@@ -43,7 +43,7 @@ def main():
         for target in TARGETS.values():
             isas = [isa for isa in target.isas if isa in (arguments.isas or known)]
             folder = target.build_tests() if isas and shutil.which(target.tool("g++")) else None
-            program = folder and folder / "tests/kernels/kernel_tests"
+            program = folder and folder / "tests/csrc/kernel_tests"
             native = output(program, "--list").split() if folder and target.is_native else []
             for isa in isas:
                 name = isa if isa != "portable" or target.is_native else f"portable/{target.architecture}"

@@ -6,7 +6,7 @@ import sys
 from tests.isas.targets import ROOT, TARGETS, build_tests, output
 
 native = build_tests("clang", *TARGETS[platform.machine()].cmake_options("clang++"))
-print(output(native / "tests/kernels/kernel_tests"), end="")
+print(output(native / "tests/csrc/kernel_tests"), end="")
 
 # Zig takes a CPU with features where clang takes -march.
 driver = ROOT / "build/zig-macos-c++"
@@ -24,7 +24,7 @@ options = [
     "-DCMAKE_BUILD_TYPE=Release",
 ]
 macos = build_tests("macos", "-DCMAKE_SYSTEM_NAME=Darwin", "-DCMAKE_SYSTEM_PROCESSOR=arm64", *options)
-magic = (macos / "tests/kernels/kernel_tests").read_bytes()[:8]
+magic = (macos / "tests/csrc/kernel_tests").read_bytes()[:8]
 assert magic == bytes.fromhex("cffaedfe0c000001"), "not a Mach-O program for arm64"
 print(
     "macOS arm64: compiled and linked", ", ".join(sorted(path.parent.name for path in macos.rglob("isa/*/isa.cpp.o")))

@@ -14,7 +14,7 @@ from tests.isas.targets import ROOT, TARGETS, build, output
 
 TESTS = [
     "tests/ops",
-    "tests/inductor/test_any_cpu.py",
+    "tests/inductor_lowerings/test_any_cpu.py",
     "tests/vllm_plugin/test_runner_ops.py",
     "tests/vllm_plugin/test_stock_ops.py",
 ]

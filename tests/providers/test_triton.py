@@ -12,7 +12,7 @@ from hypothesis import given, settings
 import cpu_ops
 from cpu_ops._testing import reference as _reference
 from cpu_ops._testing.samples import PagedBatch
-from tests.inductor.tools import DecoderLayer, generated
+from tests.inductor_lowerings.tools import DecoderLayer, generated
 from tests.ops import strategies, test_compile
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")

@@ -16,7 +16,7 @@ from cpu_ops import _providers
 from cpu_ops._ops.linear import ACTIVATIONS
 from cpu_ops._runtime import machine as _machine
 from cpu_ops._testing import reference as _reference
-from tests.inductor.tools import DecoderLayer, fused, generated
+from tests.inductor_lowerings.tools import DecoderLayer, fused, generated
 
 pytestmark = pytest.mark.skipif("avx2" not in cpu_ops.available_isas(), reason="zentorch needs AVX2")
 

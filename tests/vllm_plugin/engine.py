@@ -100,7 +100,7 @@ def _main(path):
     import vllm
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
-    from tests.inductor.tools import describe
+    from tests.inductor_lowerings.tools import describe
 
     graphs, key = [], os.urandom(8).hex()
 

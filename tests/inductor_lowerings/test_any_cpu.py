@@ -5,7 +5,7 @@ import torch
 from expecttest import assert_expected_inline
 from torch._inductor import config
 
-from tests.inductor.tools import DecoderLayer, fused, generated
+from tests.inductor_lowerings.tools import DecoderLayer, fused, generated
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

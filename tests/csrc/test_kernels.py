@@ -21,7 +21,7 @@ def test_the_kernel_tests_pass_on_every_isa_of_this_cpu(sanitized):
     # Instrumenting ISAs that this CPU cannot run would only take time.
     only = f"-DCPU_OPS_ISAS={';'.join(cpu_ops.available_isas())}"
     folder = build_tests("sanitized", SANITIZE, only) if sanitized else HOST.build_tests()
-    report = output(folder / "tests/kernels/kernel_tests")
+    report = output(folder / "tests/csrc/kernel_tests")
     assert re.findall(r"^(\w+): [1-9]\d* passed, 0 failed$", report, re.MULTILINE) == cpu_ops.available_isas()
 
 

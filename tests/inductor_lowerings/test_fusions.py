@@ -12,7 +12,7 @@ from torch.distributed._functional_collectives import all_reduce
 
 import cpu_ops
 from cpu_ops._testing.samples import FORMATS, quantized_weight
-from tests.inductor.tools import DecoderLayer, fused, generated
+from tests.inductor_lowerings.tools import DecoderLayer, fused, generated
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import transformers as hf
 from expecttest import assert_expected_inline
 
 import cpu_ops
-from tests.inductor.tools import assert_close, fused
+from tests.inductor_lowerings.tools import assert_close, fused
 
 SHAPE = {
     "vocab_size": 128,

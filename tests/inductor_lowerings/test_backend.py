@@ -17,7 +17,7 @@ import inductor_lowerings
 from cpu_ops import _cache_key
 from cpu_ops._runtime.library import ops, use_isa
 from cpu_ops._testing.samples import PagedBatch
-from tests.inductor.tools import DecoderLayer, assert_close, generated
+from tests.inductor_lowerings.tools import DecoderLayer, assert_close, generated
 
 both_wrappers = pytest.mark.parametrize("cpp_wrapper", [False, True], ids=["python", "cpp"])
 
