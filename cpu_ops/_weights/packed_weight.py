@@ -57,6 +57,20 @@ class PackedWeight:
             return self._codes().dequantized(self._scheme.group, dtype or self._dtype)
         return self._rows(torch.arange(self._columns, device="cpu")).to(dtype or self._dtype)
 
+    def _with_data(self, data: Tensor) -> "PackedWeight":
+        """The same weight, read from `data`, which must be a copy of its buffer."""
+        twin = object.__new__(PackedWeight)
+        vars(twin).update(vars(self), _data=data)
+        return twin
+
+    @property
+    def _quantizes_activations(self) -> bool:
+        return self._scheme is not None and self._scheme.activations != 0
+
+    def _signature(self) -> str:
+        """Describes everything about this weight that a compiled graph may hold as a constant."""
+        return repr((self._provider, self.shape, self._dtype, self._scheme, self._kind, self._data.shape))
+
     def _codes(self) -> Codes:
         return _codes.unpack(self._data, self._blanks)
 
