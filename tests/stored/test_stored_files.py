@@ -1,0 +1,100 @@
+"""Files that release 0.1.0 saved must still open, with the same values, on every ISA.
+
+Never regenerate these files: their worth is that older code wrote them. For a new stored form, add a new file.
+"""
+
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import cpu_ops
+
+FOLDER = Path(__file__).parent
+TOKENS = torch.tensor([[3, 0, 9]])
+
+
+def pattern(*shape, period):
+    """The values that the files hold. They are small multiples of 1/8, so float32 sums of them are exact."""
+    return ((torch.arange(math.prod(shape)) * 7 % period - period // 2) / 8).view(shape)
+
+
+def int4_weight():
+    """The dequantised [6, 64] weight, which has groups of 32 and zero points."""
+    values = (torch.arange(6 * 64) * 5 % 16 - 8).view(6, 2, 32)
+    zero_points, scales = (torch.arange(12) % 5 - 2).view(6, 2, 1), (torch.arange(1, 13) / 16).view(6, 2, 1)
+    return ((values - zero_points) * scales).view(6, 64)
+
+
+def plain_module():
+    """The module before `prepack`. Its head is tied to its embedding."""
+    module = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 10, bias=False))
+    module[0].weight = module[3].weight = nn.Parameter(pattern(10, 8, period=11))
+    module[1].weight, module[1].bias = nn.Parameter(pattern(8, 8, period=13)), nn.Parameter(pattern(8, period=5))
+    return module
+
+
+def load_weight(name):
+    with torch.serialization.safe_globals([cpu_ops.PackedWeight]):
+        return torch.load(FOLDER / name)
+
+
+def test_a_pickle_of_format_1_opens(isa):
+    assert torch.equal(load_weight("packed_weight_1.pt").unpack(), torch.arange(15.0).view(3, 5).bfloat16())
+
+
+def test_a_pickle_of_format_2_opens(isa):
+    packed = load_weight("packed_weight_2.pt")
+    assert torch.equal(packed.unpack(), (torch.arange(-8.0, 7).view(3, 5) - 1).half() / 4)
+    assert cpu_ops.linear(torch.tensor([0.0, 0, 0, 0, 1.2]), packed).tolist() == [-1.25, 0, 1.25]
+
+
+def test_a_weight_that_was_compressed_opens(isa):
+    packed, weight, x = load_weight("float_weight.pt"), pattern(64, 128, period=13), pattern(3, 128, period=9)
+    assert (packed.shape, packed.dtype) == ((64, 128), torch.bfloat16)
+    assert torch.equal(packed.unpack(), weight.bfloat16())
+    assert torch.equal(cpu_ops.linear(x.bfloat16(), packed), (x @ weight.T).bfloat16())
+
+
+def test_a_weight_with_quantisation_groups_opens(isa):
+    packed, x = load_weight("quantized_weight.pt"), pattern(3, 64, period=9)
+    assert (packed.shape, packed.dtype) == ((6, 64), torch.float16)
+    assert torch.equal(packed.unpack(), int4_weight().half())
+    assert torch.equal(cpu_ops.linear(x, packed), x @ int4_weight().T)
+
+
+@torch.no_grad()
+def test_a_prepacked_module_opens_and_can_be_saved_again(isa):
+    module, plain = torch.load(FOLDER / "prepacked_module.pt", weights_only=False), plain_module()
+    assert module[0].weight is module[3].weight
+    assert torch.equal(module(TOKENS), plain(TOKENS))
+    assert torch.equal(cpu_ops.prepack(module)(TOKENS), plain(TOKENS))
+    torch.testing.assert_close(module.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("prepacked", [False, True])
+@torch.no_grad()
+def test_a_state_dict_loads_into_a_plain_or_a_prepacked_module(isa, prepacked):
+    module = plain_module()
+    for parameter in module.parameters():
+        parameter.zero_()
+    module = cpu_ops.prepack(module) if prepacked else module
+    module.load_state_dict(torch.load(FOLDER / "prepacked_state_dict.pt"))
+    assert torch.equal(module(TOKENS), plain_module()(TOKENS))
+
+
+@torch.no_grad()
+def test_an_exported_program_runs(isa):
+    """It has a prepacked `nn.Linear`, then a float `PackedWeight`, and then a quantised one."""
+    program, x = torch.export.load(FOLDER / "exported_program.pt2"), pattern(3, 8, period=9)
+    hidden = (plain_module()[1](x) @ pattern(64, 8, period=11).T).relu()
+    assert torch.equal(program.module()(x), hidden @ int4_weight().T / 2)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pt*")), ids=lambda path: path.name)
+def test_a_file_names_no_source_file(path):
+    """torch stores its archives uncompressed, and `torch.export` puts stack traces in them unless they are removed."""
+    assert re.findall(rb"[\w/.-]+\.py\b", path.read_bytes()) == []
