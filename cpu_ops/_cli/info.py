@@ -30,7 +30,7 @@ def _facts() -> dict[str, Any]:
         "architecture": platform.machine(),
         "cores": len(_machine.cores(_machine.allowed_cpus())),
         "threads": torch.get_num_threads(),
-        "caches": {"l1": l1, "l2": l2, "l3": _machine.last_level_cache() or None},
+        "caches": {"l1": l1, "l2": l2, "l3": _machine.last_level_cache(_machine.process_cpus()) or None},
         "isa": cpu_ops.active_isa(),
         "available_isas": cpu_ops.available_isas(),
         "provider": _providers.active(),

@@ -1,64 +1,120 @@
-"""What the system says about its CPUs. Whatever it does not say has a harmless default."""
+"""Reads the CPU's name, topology and limits from Linux's /proc and /sys.
+
+A missing file, as on macOS, gives a harmless default. `root` lets a test supply the files of another machine.
+"""
 
 import math
 import os
 import platform
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 _ROOT = Path("/")
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
+    """The text of a file, or "" if it cannot be read."""
     try:
         return path.read_text().strip()
     except OSError:
         return ""
 
 
-def cpu_name() -> str:
-    match = re.search(r"^(?:model name|cpu)\s*: (.+)$", _read(_ROOT / "proc/cpuinfo"), re.MULTILINE)
+def cpu_name(root: Path = _ROOT) -> str:
+    match = re.search(r"^(?:model name|cpu)\s*: (.+)$", read(root / "proc/cpuinfo"), re.MULTILINE)
     return match[1] if match else platform.machine()
 
 
 def has_amx() -> bool:
-    return "amx_tile" in _read(_ROOT / "proc/cpuinfo")
+    return "amx_tile" in read(_ROOT / "proc/cpuinfo")
 
 
 def is_zen_with_avx512() -> bool:
-    info = _read(_ROOT / "proc/cpuinfo")
+    info = read(_ROOT / "proc/cpuinfo")
     return "AuthenticAMD" in info and "avx512f" in info
 
 
-def last_level_cache() -> int:
-    """Bytes in the largest caches of all the CPUs that this process may use; 0 if unknown."""
-    caches = {}
-    for cpu in allowed_cpus():
-        folder = _ROOT / f"sys/devices/system/cpu/cpu{cpu}/cache/index3"
-        if match := re.fullmatch(r"(\d+)K", _read(folder / "size")):
-            caches[_read(folder / "shared_cpu_list")] = int(match[1]) << 10
-    return sum(caches.values())
-
-
 def allowed_cpus() -> list[int]:
+    """The CPUs that the calling thread may run on."""
     return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
-def cores(cpus: list[int], root: Path = _ROOT) -> list[int]:
-    """One of `cpus` for each core. A second thread on a core adds no FMA pipes, and halves its caches."""
-    first: dict[str, int] = {}
+def process_cpus(root: Path = _ROOT) -> list[int]:
+    """The CPUs that any thread of this process may run on. Unlike `allowed_cpus`, pinning does not shrink it."""
+    statuses = "\n".join(read(path) for path in root.glob("proc/self/task/*/status"))
+    lists = re.findall(r"^Cpus_allowed_list:\s*(\S+)$", statuses, re.MULTILINE)
+    return sorted(_parse_cpu_list(",".join(lists))) or allowed_cpus()
+
+
+def _parse_cpu_list(text: str) -> set[int]:
+    """Parses Linux's notation, such as "0-3,8"."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
+
+
+def _cpu_folder(cpu: int, root: Path) -> Path:
+    return root / f"sys/devices/system/cpu/cpu{cpu}"
+
+
+def last_level_cache(cpus: list[int], root: Path = _ROOT) -> int:
+    """The total bytes of the L3 caches that serve `cpus`, or 0 if that is unknown."""
+    caches = {}
     for cpu in cpus:
-        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        first.setdefault(siblings or str(cpu), cpu)
+        folder = _cpu_folder(cpu, root) / "cache/index3"
+        if match := re.fullmatch(r"(\d+)K", read(folder / "size")):
+            caches[read(folder / "shared_cpu_list")] = int(match[1]) << 10
+    return sum(caches.values())
+
+
+def cores(cpus: list[int], root: Path = _ROOT) -> list[int]:
+    """The first of `cpus` on each core. A second thread on a core would add no FMA pipes, and halve its caches.
+
+    A fused POWER core counts as two, since each half has its own pipes and L1 cache. One half runs the even hardware
+    threads, and the other the odd ones.
+    """
+    is_power = cpu_name(root).upper().startswith("POWER")
+    first: dict[tuple[int, int], int] = {}
+    for cpu in cpus:
+        folder = _cpu_folder(cpu, root)
+        siblings = _parse_cpu_list(read(folder / "topology/thread_siblings_list")) or {cpu}
+        # Below SMT8, only the L1 cache shows that a core is fused. x86 hypervisors misreport who shares that cache.
+        shares_l1 = _parse_cpu_list(read(folder / "cache/index0/shared_cpu_list")) or siblings
+        is_fused = len(siblings) == 8 or (is_power and shares_l1 < siblings)
+        first.setdefault((min(siblings), cpu % 2 if is_fused else 0), cpu)
     return list(first.values())
 
 
+def cgroup_folders(controller: str, root: Path = _ROOT) -> list[Path]:
+    """The folders of this process's cgroup and of its ancestors, any of which may set a limit.
+
+    It covers cgroup v2, and the v1 hierarchy of `controller`, such as "cpu" or "memory".
+    """
+    # Both files list a v1 hierarchy's controllers by name. Here, the name "" stands for v2.
+    own = {"": "/", controller: "/"}
+    for names, path in re.findall(r"^\d+:([^:\n]*):(.*)$", read(root / "proc/self/cgroup"), re.MULTILINE):
+        own |= dict.fromkeys(names.split(","), path)
+    mounts = {"": ("/", "/sys/fs/cgroup"), controller: ("/", f"/sys/fs/cgroup/{controller}")}
+    for top, mount_point, version, options in re.findall(
+        r"^\d+ \d+ \S+ (\S+) (\S+) .* - cgroup(2?) \S+ (\S+)$", read(root / "proc/self/mountinfo"), re.MULTILINE
+    ):
+        mounts |= dict.fromkeys([""] if version else options.split(","), (top, mount_point))
+
+    folders = []
+    for hierarchy in ("", controller):
+        # A container often has only a subtree mounted, while its path still starts at the host's root.
+        top, mount_point = mounts[hierarchy]
+        path = PurePosixPath(own[hierarchy])
+        inside = path.relative_to(top) if path.is_relative_to(top) else PurePosixPath()
+        folders += [root / mount_point.lstrip("/") / folder for folder in (inside, *inside.parents)]
+    return folders
+
+
 def cpu_quota(root: Path = _ROOT) -> int | None:
-    """The whole CPUs that the process's control groups allow. More threads than that would be throttled."""
-    groups = root / "sys/fs/cgroup"
-    own = re.search(r"^0::/(.*)$", _read(root / "proc/self/cgroup"), re.MULTILINE)
-    path = Path(own[1] if own else "")
-    limits = [_read(groups / folder / "cpu.max") for folder in (path, *path.parents)]
-    limits.append(f"{_read(groups / 'cpu/cpu.cfs_quota_us')} {_read(groups / 'cpu/cpu.cfs_period_us')}")
+    """How many whole CPUs the tightest cgroup quota allows, if there is one. More threads would be throttled."""
+    limits = [
+        read(folder / "cpu.max") or f"{read(folder / 'cpu.cfs_quota_us')} {read(folder / 'cpu.cfs_period_us')}"
+        for folder in cgroup_folders("cpu", root)
+    ]
+    # A cgroup with no quota has "max" or "-1" as the first number.
     shares = [int(match[1]) / int(match[2]) for limit in limits if (match := re.fullmatch(r"(\d+) (\d+)", limit))]
     return max(1, math.floor(min(shares))) if shares else None

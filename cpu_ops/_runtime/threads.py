@@ -1,21 +1,53 @@
-"""Sizing and placing torch's thread pool, for programs that have the machine to themselves."""
+"""Sizes and pins torch's thread pool, for the server and the benchmarks."""
+
+import itertools
+import os
 
 import torch
 
-from cpu_ops._runtime import machine as _machine
-from cpu_ops._runtime import settings as _settings
+from cpu_ops._runtime import machine, settings
 from cpu_ops._runtime.library import ops
 
 
 def count(cpus: list[int]) -> int:
-    """A thread for each of `cpus`, within the CPU quota, unless the user has said otherwise."""
-    return _settings.threads() or min(len(cpus), _machine.cpu_quota() or len(cpus))
+    """How many threads to run: `OMP_NUM_THREADS` if it is set, and otherwise one for each CPU, within the CPU quota."""
+    return settings.threads() or min(len(cpus), machine.cpu_quota() or len(cpus))
 
 
-def bind(cpus: list[int]) -> None:
-    """Pins each of torch's threads to one of `cpus`. Left alone, two of them sometimes share a core.
+def bind(cpus: list[int], *, explicit: bool = False) -> None:
+    """Pins thread i of torch's pool to `cpus[i]`, since the scheduler sometimes leaves two of them on one core.
 
-    With CPUs to spare the process is probably not alone, and every neighbour would pick the same ones.
+    The calling thread is thread 0. It is moved to `cpus[0]`, but not left pinned there, because every thread and
+    process that it starts later would inherit that one CPU. It tends to stay, as the other threads fill their cores.
+    Nothing is done if the user has told OpenMP where to put its threads.
+
+    Args:
+        cpus: Where the threads should run.
+        explicit: Whether the user chose `cpus`. If so, all threads stay inside the list, however many they are, and a
+            CPU that cannot be used is an error. If not, threads are pinned only if they fill the list: with CPUs to
+            spare, the machine is probably shared, and every process on it would pick the same first few.
     """
-    if torch.get_num_threads() == len(cpus) and not _settings.openmp_binds_threads():
-        ops._bind_threads(cpus)
+    threads = torch.get_num_threads()
+    if not cpus or settings.openmp_binds_threads() or not (explicit or threads == len(cpus)):
+        return
+    before = machine.allowed_cpus()
+    if explicit and not _confine(cpus):
+        _confine(before)
+        raise ValueError(f"cpu-ops cannot bind its threads to CPUs {cpus}; this process runs on CPUs {before}")
+    ops._bind_threads(list(itertools.islice(itertools.cycle(cpus), threads)))
+    _confine(cpus if explicit else before)
+
+
+def _confine(cpus: list[int]) -> bool:
+    """Limits the calling thread to `cpus`, and returns whether it may use all of them."""
+    try:
+        os.sched_setaffinity(0, cpus)
+    except (AttributeError, OSError):  # macOS has no affinity, and Linux refuses a list with no usable CPU.
+        return False
+    return set(machine.allowed_cpus()) == set(cpus)
+
+
+def pool_cpus() -> list[int]:
+    """The CPUs that torch's threads may run on, even if `OMP_PROC_BIND` has pinned the calling thread to one."""
+    torch.zeros(torch.get_num_threads() << 16)  # This is large enough to run in parallel, which starts the threads.
+    return machine.process_cpus()

@@ -50,7 +50,7 @@ class Result:
 
 def pool_bytes() -> int:
     """How much data to cycle through, so that none of it is still cached when its turn comes again."""
-    return max(256 << 20, 8 * _machine.last_level_cache())
+    return max(256 << 20, 8 * _machine.last_level_cache(_machine.process_cpus()))
 
 
 def cycling(function: Callable[[_T], object], pool: Iterable[_T]) -> Callable[[], object]:
