@@ -4,8 +4,7 @@ import importlib.metadata
 from dataclasses import dataclass
 from pathlib import Path
 
-from cpu_ops._runtime import machine as _machine
-from cpu_ops._runtime import settings as _settings
+from cpu_ops._runtime import machine, settings
 
 SUPPORTED_VLLM = ("0.34", "0.35")
 
@@ -36,16 +35,16 @@ def this_host() -> Host:
     except importlib.metadata.PackageNotFoundError:
         version = None
     devices = (str(path) for pattern in _ACCELERATORS for path in Path("/dev").glob(pattern))
-    return Host(version, next(devices, None), _machine.has_amx())
+    return Host(version, next(devices, None), machine.has_amx())
 
 
 def reason_to_stand_aside(host: Host) -> str | None:
-    setting = _settings.vllm()
+    setting = settings.vllm()
     if host.vllm_version is None:
         return "vLLM is not installed"
     if setting == "off":
         return "CPU_OPS_VLLM is off"
-    if _settings.vllm_forced_to_stock_cpu():
+    if settings.vllm_forced_to_stock_cpu():
         return "VLLM_TARGET_DEVICE=cpu makes vLLM skip every platform plugin; unset it"
     if setting == "on":
         return None

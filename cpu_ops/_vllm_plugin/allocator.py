@@ -8,13 +8,13 @@ _libc = ctypes.CDLL(None)
 
 
 def release_free_memory() -> None:
-    """Returns what has been freed to the system, wherever in the heap it lies."""
+    """Returns freed memory to the system, even from the middle of the heap."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 
 
 def keep_activations_mapped() -> None:
-    """By default large tensors are unmapped when freed, and every layer faults its pages in again."""
+    """Keeps freed tensors in the heap. By default large ones are unmapped, and every layer faults in new pages."""
     if hasattr(_libc, "malloc_trim"):
-        _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it takes.
+        _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The largest threshold that glibc accepts.
         _libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)

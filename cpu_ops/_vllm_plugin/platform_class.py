@@ -1,4 +1,4 @@
-"""The platform: vLLM's CPU platform, with our kernels in place of those of its CPU build."""
+"""The platform: vLLM's CPU platform, with our worker and kernels in place of those of its CPU build."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -7,14 +7,14 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from cpu_ops._cache_key import cache_key
-from cpu_ops._vllm_plugin import stock_build, stock_ops
+from cpu_ops._vllm_plugin import logger, stock_build, stock_ops
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
-class _StockRules(CpuPlatform):
-    """vLLM's rules for any CPU. Those for x86 ask for Triton, and those for ARM switch on kernels of its CPU build."""
+class _GenericCpuPlatform(CpuPlatform):
+    """Gives vLLM's defaults for any CPU. On x86 it would demand Triton, and on ARM switch on ops of its CPU build."""
 
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:
@@ -22,56 +22,84 @@ class _StockRules(CpuPlatform):
 
 
 class CpuOpsPlatform(CpuPlatform):
-    # vLLM asks the platform these questions without its configuration.
-    loan = stock_build.Loan()
+    # vLLM asks which runner to use without passing its configuration, so `choose_runner` stores the answer here.
+    _uses_triton_runner = False
+
+    @classmethod
+    def choose_runner(cls, vllm_config: "VllmConfig") -> None:
+        cls._uses_triton_runner = bool(stock_build.features_of_triton_runner(vllm_config))
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return not cls._uses_triton_runner
 
     @classmethod
     def import_kernels(cls) -> None:
-        # vLLM's own build goes first: loading it after one of its ops is defined aborts the process.
+        # Load vLLM's own build first: loading it after one of its ops has been defined aborts the process.
         if stock_build.is_installed():
             super().import_kernels()
         stock_ops.define_missing()
 
     @classmethod
-    def uses_standalone_cpu_model_runner(cls) -> bool:
-        return not cls.loan.runner
-
-    @classmethod
-    def opaque_attention_op(cls) -> bool:
-        return cls.loan.attention
-
-    @classmethod
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        if cls.loan.attention or attn_selector_config.use_sparse:
+        """Chooses for one layer: our back end if it supports the layer, and otherwise that of vLLM's CPU build."""
+        from vllm.utils.import_utils import resolve_obj_by_qualname
+
+        def objections(path: str) -> str:
+            backend = resolve_obj_by_qualname(path)
+            return ", ".join(backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()))
+
+        # The Triton runner builds a draft's metadata ahead of its use, and our layers hold only one step's at a time.
+        if cls._uses_triton_runner:
             return super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
-        return "cpu_ops._vllm_plugin.attention.Backend"
+        ours = "cpu_ops._vllm_plugin.attention.backend.PagedAttentionBackend"
+        if not (missing := objections(ours)):
+            if selected_backend and selected_backend.name != "CUSTOM":
+                logger.warning("cpu-ops uses its own attention, not --attention-backend %s", selected_backend.name)
+            return ours
+        stock = super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
+        if not attn_selector_config.use_mla and objections(stock):
+            raise ValueError(f"neither cpu-ops nor vLLM's own CPU build serves this attention layer: {missing}")
+        stock_build.require(f"this attention layer ({missing})")
+        return stock
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        parallel = vllm_config.parallel_config
-        cls.loan = stock_build.loan_for(vllm_config)
-        if parallel.worker_cls == "auto":
-            parallel.worker_cls = "cpu_ops._vllm_plugin.worker.Worker"
+        stock_build.check_config(vllm_config)
+        cls.choose_runner(vllm_config)
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "cpu_ops._vllm_plugin.worker.Worker"
+        _apply_stock_defaults(vllm_config)
+        _fit_context_to_default_cache(vllm_config)
 
-        executor, preload = parallel.distributed_executor_backend, os.environ.get("LD_PRELOAD")
-        _StockRules.check_and_update_config(vllm_config)
-        if executor == "uni" and parallel.data_parallel_size == 1:
-            # Stock vLLM moves a lone worker to a process of its own, and gives a core to the engine that waits for
-            # it. Ours stays in the engine's process and binds its threads itself, so it needs nothing preloaded.
-            parallel.distributed_executor_backend = executor
-            os.environ.pop("LD_PRELOAD", None)
-            os.environ.update({} if preload is None else {"LD_PRELOAD": preload})
-
-        # If we are to size the cache, a context that is longer than it holds is cut, as by `--max-model-len auto`.
-        model, cache = vllm_config.model_config, vllm_config.cache_config
-        sized = cache.kv_cache_memory_bytes is not None or cache.gpu_memory_utilization is not None
-        if model and model.original_max_model_len is None and not sized:
-            model.original_max_model_len = -1
-
-        # vLLM's custom ops are kernels of its own builds. Their plain forms are what Inductor fuses.
+        # vLLM's custom ops are kernels of its own builds. With them off, layers run torch code that Inductor can fuse.
         compilation = vllm_config.compilation_config
         compilation.custom_ops = ["none", *(op for op in compilation.custom_ops if op not in ("all", "none"))]
+        # `additional_config` is part of the key under which vLLM saves a compiled graph.
         if isinstance(vllm_config.additional_config, dict):
             vllm_config.additional_config["cpu_ops"] = cache_key()
+
+
+def _apply_stock_defaults(config: "VllmConfig") -> None:
+    """Applies vLLM's defaults for a CPU, except that a lone worker stays in the engine's process.
+
+    vLLM would move it to a process of its own with OpenMP preloaded, and give a core to the engine that waits for it.
+    Our worker binds its threads itself, so it needs neither.
+    """
+    parallel = config.parallel_config
+    executor, preload = parallel.distributed_executor_backend, os.environ.get("LD_PRELOAD")
+    _GenericCpuPlatform.check_and_update_config(config)
+    if executor == "uni" and parallel.data_parallel_size == 1:
+        parallel.distributed_executor_backend = executor
+        os.environ.pop("LD_PRELOAD", None)
+        os.environ.update({} if preload is None else {"LD_PRELOAD": preload})
+
+
+def _fit_context_to_default_cache(config: "VllmConfig") -> None:
+    """If the user sized neither the context nor the KV cache, acts as `--max-model-len auto`, which vLLM spells -1."""
+    model, cache = config.model_config, config.cache_config
+    is_sized = cache.kv_cache_memory_bytes is not None or cache.gpu_memory_utilization is not None
+    if model and model.original_max_model_len is None and not is_sized:
+        model.original_max_model_len = -1

@@ -1,9 +1,15 @@
-"""What we leave to vLLM's own CPU build, and refuse at start-up if that is not installed."""
+"""Decides what we borrow from vLLM's own CPU build, and refuses those things at start-up if it is not installed.
 
-from dataclasses import dataclass
-from typing import Any
+A layer is borrowed by itself: its neighbours stay on our kernels. The attention back end, the MoE method and the
+quantised kernels each call `require` for the one layer that they cannot run.
+"""
+
+from typing import TYPE_CHECKING
 
 from cpu_ops._vllm_plugin import activation
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 _OUR_QUANTIZATIONS = (
     None,
@@ -18,19 +24,12 @@ _OUR_QUANTIZATIONS = (
 )
 
 
-@dataclass(frozen=True)
-class Loan:
-    """The parts of that build which one configuration runs on. Its linear layers stay ours."""
-
-    attention: bool = False
-    runner: bool = False
-
-
 def is_installed() -> bool:
     return activation.this_host().has_stock_cpu_build
 
 
 def require(feature: str, *, triton: bool = False) -> None:
+    """Raises unless `feature` can be borrowed. `triton` says that vLLM's CPU build needs triton-cpu for it."""
     from vllm.triton_utils import HAS_TRITON
 
     if not is_installed() or (triton and not HAS_TRITON):
@@ -40,20 +39,23 @@ def require(feature: str, *, triton: bool = False) -> None:
         )
 
 
-def loan_for(config: Any) -> Loan:
-    from cpu_ops._vllm_plugin import internals
+def features_of_triton_runner(config: "VllmConfig") -> list[str]:
+    """Returns the features of this configuration that only vLLM's Triton runner has."""
+    return config._get_standalone_cpu_model_runner_unsupported_features()
 
-    model = config.model_config
-    if model and model.quantization not in _OUR_QUANTIZATIONS:
-        require(f"checkpoints quantised with {model.quantization}")
-    for feature in (runner := internals.what_needs_the_triton_runner(config)):
+
+def check_config(config: "VllmConfig") -> None:
+    """Refuses what the configuration alone shows that we can neither run nor borrow, before any weight is read."""
+    for feature in features_of_triton_runner(config):
         require(feature, triton=True)
-    attention = {
-        "multi-head latent attention": model and model.use_mla,
-        "state-space layers": model and (model.has_inner_state or model.is_hybrid),
-        "KV connectors": config.kv_transfer_config,
-    }
-    for feature in filter(attention.get, attention):
-        require(feature)
-    # The Triton runner builds a draft's metadata ahead of its use, and our layers hold one step's at a time.
-    return Loan(attention=bool(runner) or any(attention.values()), runner=bool(runner))
+    if config.kv_transfer_config:
+        require("KV connectors")
+    if not (model := config.model_config):
+        return
+    if model.quantization not in _OUR_QUANTIZATIONS:
+        require(f"checkpoints quantised with {model.quantization}")
+    if model.use_mla:
+        require("multi-head latent attention")
+    # `has_inner_state` describes the model's class, and is also true of a Granite 4.0 that has only attention layers.
+    if model.is_hybrid or (model.has_inner_state and model.is_attention_free):
+        require("state-space layers")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cpu_ops._runtime.library import fake, ops
 
-# vLLM calls `NAME_cpu`. Ours is `cpu_ops::_NAME`, in C++.
+# vLLM's runner calls each of these as `_C.NAME_cpu`. We implement it in C++, as `cpu_ops::_NAME`.
 RUNNER_OPS = (
     "apply_logit_bias",
     "combine_sampled_and_draft_tokens",
@@ -32,7 +32,8 @@ def _gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
-# Layers look these up when they are built, even though they then run their plain form. The gated ones only on Power.
+# Activation layers look these up in their constructors, even though they then run plain torch code. They look up the
+# gated ones only on Power.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": _gelu_tanh,
     "gelu_fast": _gelu_tanh,
@@ -51,7 +52,7 @@ def _define(name: str, signature: str, function: Callable[..., object]) -> None:
         _library.impl(name, function, "CompositeExplicitAutograd")
 
 
-def _storing(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], None]:
+def _with_out_argument(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], None]:
     def op(out: Tensor, x: Tensor) -> None:
         out.copy_(function(x))
 
@@ -60,20 +61,20 @@ def _storing(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor],
 
 def define_missing() -> None:
     for name in RUNNER_OPS:
-        # An alias in the namespace, since a second op would add a trip through Python to every call.
+        # Alias our op in the namespace. Defining a second op that calls it would add a trip through Python.
         if not hasattr(torch.ops._C, f"{name}_cpu"):
             setattr(torch.ops._C, f"{name}_cpu", getattr(ops, f"_{name}"))
     for name, function in _ACTIVATIONS.items():
-        _define(name, "(Tensor(a!) out, Tensor input) -> ()", _storing(function))
-    # vLLM's own top-k and top-p, on ARM and Power.
+        _define(name, "(Tensor(a!) out, Tensor input) -> ()", _with_out_argument(function))
+    # vLLM's own top-k and top-p code calls these on ARM and Power.
     _define("cpu_topk_sampling", "(Tensor(a!) logits, Tensor k) -> ()", lambda x, k: ops._top_k_top_p(x, k, None))
     _define("cpu_topp_sampling", "(Tensor(a!) logits, Tensor p) -> ()", lambda x, p: ops._top_k_top_p(x, None, p))
     _define("cpu_topk_topp_sampling", "(Tensor(a!) logits, Tensor k, Tensor p) -> ()", ops._top_k_top_p.default)
-    # This binds all memory to one NUMA node. Our threads may span several, and each first touches what it reads.
+    # vLLM's version binds all memory to one NUMA node. Ours does nothing, since our threads may span several nodes.
     _define("init_cpu_memory_env", "(SymInt[] node_ids) -> ()", lambda node_ids: None)
 
 
-# Of the runner's ops, these return a tensor. The others only change their arguments, and need no fake.
+# Only the runner's ops that return a tensor need a fake. The others write to their arguments.
 @fake("_gumbel_sample", returns_floats=False)
 def _(logits: Tensor, *args: object) -> Tensor:
     return logits.new_empty(logits.shape[0], dtype=torch.int64)

@@ -9,7 +9,7 @@ from expecttest import assert_expected_inline
 
 import cpu_ops
 from benchmarks.server import serve
-from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime import machine
 from tests.vllm_plugin.engine import HEADS, SHAPE, assert_logprobs_match, run_engine
 
 
@@ -110,7 +110,7 @@ def test_what_we_cannot_serve_is_refused_at_start_up(tmp_path):
     assert "--kv-cache-dtype is fp8_inc, but cpu-ops takes auto" in result.log
 
 
-@pytest.mark.skipif(not _machine.is_zen_with_avx512(), reason="`auto` takes zentorch only on Zen with AVX-512")
+@pytest.mark.skipif(not machine.is_zen_with_avx512(), reason="`auto` takes zentorch only on Zen with AVX-512")
 def test_auto_puts_bfloat16_on_zentorch(tmp_path):
     model = granite().bfloat16().eval()
     result = run_engine(model, tmp_path, dtype="bfloat16", env={"CPU_OPS_PROVIDER": "auto"})

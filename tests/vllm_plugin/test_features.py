@@ -9,16 +9,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime import machine
 from tests.vllm_plugin.engine import (
     assert_logprobs_match,
     generate,
-    generate_and_count,
     in_engine,
     run_engine,
     some_prompts,
 )
-from tests.vllm_plugin.test_checkpoints import write
 from tests.vllm_plugin.test_models import build
 
 pytestmark = pytest.mark.slow
@@ -69,7 +67,7 @@ def test_lora(tmp_path):
     ids=["tensor", "pipeline", "tensor with experts", "expert"],
 )
 def test_two_ranks(family, options, tmp_path):
-    cpus = _machine.allowed_cpus()
+    cpus = machine.allowed_cpus()
     model, env = build(family, tie_word_embeddings=True), {"VLLM_CPU_OMP_THREADS_BIND": f"{cpus[0]}|{cpus[-1]}"}
     result = run_engine(model, tmp_path, dtype="float32", env=env, **options)
     assert_logprobs_match(model, result, 2e-4)
@@ -112,32 +110,3 @@ def test_a_container_with_no_numa_calls_and_no_cpu_0(tmp_path):
     result = run_engine(model, tmp_path, dtype="float32", enforce_eager=True, launcher=launcher)
     assert_logprobs_match(model, result, 2e-4)
     assert "attention layers, 1 threads" in result.log
-
-
-def before_and_after_reloading(llm, prompts, folder):
-    before = generate(llm, prompts)
-    llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
-    llm.reset_prefix_cache()
-    return generate_and_count(llm, prompts) | {"before": before["steps"]}
-
-
-@pytest.mark.parametrize("family", ["llama", "granitemoe"])
-def test_reloading_weights(family, tmp_path):
-    old, new = (build(family, tie_word_embeddings=True) for _ in range(2))
-    old.save_pretrained(tmp_path / "old")
-    new.save_pretrained(tmp_path / "new")
-    result = in_engine(
-        before_and_after_reloading, tmp_path / "old", some_prompts(), str(tmp_path / "new"), dtype="float32"
-    )
-    assert_logprobs_match(old, SimpleNamespace(prompts=result.prompts, steps=result.before), 2e-4)
-    assert_logprobs_match(new, result, 2e-4)
-    assert result.plain_weights == 0
-
-
-def test_reloading_quantised_weights(tmp_path):
-    folders = [tmp_path / "old", tmp_path / "new"]
-    for folder in folders:
-        folder.mkdir()
-        model = write("awq", folder)
-    result = in_engine(before_and_after_reloading, folders[0], some_prompts(), str(folders[1]), dtype="float16")
-    assert_logprobs_match(model, result, 0.03)

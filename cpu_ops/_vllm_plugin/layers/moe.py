@@ -1,4 +1,4 @@
-"""Puts mixtures of experts on our kernels. vLLM's own methods still load the weights, and its router chooses."""
+"""Puts MoE layers on our kernels. vLLM's own methods still load the weights, and its router chooses the experts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,11 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
 from cpu_ops._ops.moe import moe, pack_experts
-from cpu_ops._vllm_plugin import allocator, checkpoints, internals, stock_build
+from cpu_ops._vllm_plugin import allocator, stock_build
+from cpu_ops._vllm_plugin.patches import moe_kernel_search
+from cpu_ops._vllm_plugin.quantization import checkpoints
 
+# From vLLM's names to those of our op.
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swigluoai": "clamped_swiglu"}
 
 
@@ -37,7 +40,7 @@ class _Method:
             if key.startswith(f"{name}_")
         }
         tensors = {key: parameter.data for key, parameter in parameters.items()}
-        if name == "w13" and layer.activation.value == "swigluoai":  # Its gate and up rows alternate.
+        if name == "w13" and layer.activation.value == "swigluoai":  # gpt-oss interleaves gate and up rows.
             tensors = {key: torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1) for key, tensor in tensors.items()}
         codes, scheme = checkpoints.EXPERT_READERS[type(self).__name__](self, tensors)
         packed = pack_experts(*codes, bias=tensors.get("bias"), **scheme)
@@ -50,31 +53,36 @@ class _Method:
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared_experts: Any) -> Tensor:
         if layer.expert_map is not None:
             topk_ids = layer.expert_map[topk_ids]
-        if layer.apply_router_weight_on_input:  # vLLM has this only with one expert for each token.
+        if layer.apply_router_weight_on_input:  # vLLM allows this only with one expert for each token.
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         return moe(x, topk_ids, topk_weights, layer.cpu_ops_gate_up, layer.cpu_ops_down, layer.cpu_ops_activation)
 
 
-def _in_front_of(stock: type) -> type:
-    """Keeps the name, by which vLLM's loaders tell layouts apart. With a second base, no object could change to it."""
+def _subclass_with_overrides(stock: type) -> type:
+    """Returns a subclass of one of vLLM's methods that has the members of `_Method`.
+
+    It keeps the name, because vLLM's loaders tell layouts apart by that. The members are copied and not inherited,
+    because Python does not let an existing object change to a class with a second base.
+    """
     return type(stock.__name__, (stock,), {name: x for name, x in vars(_Method).items() if not name.startswith("__")})
 
 
 def choose_method(layer: Any, stock_choice: Callable[[], Any]) -> Any:
+    """Returns our method for this layer if we have one, and otherwise borrows vLLM's or refuses the layer."""
     if layer.moe_config.is_lora_enabled:
-        stock_build.require("LoRA on a mixture of experts", triton=True)
+        stock_build.require("LoRA on MoE layers", triton=True)
         return stock_choice()
     activation = layer.activation.value
     feature = f"experts with the activation {activation}"
     if activation in _ACTIVATIONS and (layer.swiglu_limit is None or activation == "swigluoai"):
         try:
-            with internals.experts_need_no_stock_kernel():
+            with moe_kernel_search.PATCH.applied():
                 method = stock_choice()
             name = type(method).__name__
-        except NotImplementedError as error:  # From the search for a kernel, by a method that we do not know.
+        except NotImplementedError as error:  # A method that we do not know has searched for a kernel in vain.
             name = str(error)
         if name in checkpoints.EXPERT_READERS and (activation != "swigluoai" or name == "UnquantizedFusedMoEMethod"):
-            method.__class__ = _in_front_of(type(method))
+            method.__class__ = _subclass_with_overrides(type(method))
             return method
         feature = f"the quantised experts of {layer.layer_name} ({name})"
     stock_build.require(feature)

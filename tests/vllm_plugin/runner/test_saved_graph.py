@@ -6,7 +6,7 @@ import transformers
 
 import cpu_ops
 from benchmarks.server import serve
-from cpu_ops._vllm_plugin import fingerprint
+from cpu_ops._vllm_plugin.runner import fingerprint
 from tests.vllm_plugin.engine import HEADS, SHAPE
 
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from cpu_ops._testing import reference as _reference
+from cpu_ops._testing import reference
 from cpu_ops._testing.samples import quantized_weight
 from tests.vllm_plugin.engine import HEADS, SHAPE, assert_logprobs_match, logprob_errors, run_engine
 
@@ -66,7 +66,7 @@ def write(name, folder, **changes):
         if path.endswith("_proj"):
             weight = quantized_weight(*layer.weight.shape, scale_dtype=torch.float32, **options)
             weight["scales"] /= 2
-            layer.weight.data = _reference.dequantize(
+            layer.weight.data = reference.dequantize(
                 *(weight[key] for key in ("values", "scales", "zero_points", "block"))
             ).float()
             del state[f"{path}.weight"]
@@ -141,8 +141,8 @@ def write_experts(options, tensors_of, quantization, folder):
             continue
         weight = quantized_weight(*tensor.shape, scale_dtype=torch.float32, **options)
         codes = [weight[key] for key in ("values", "scales", "zero_points", "block")]
-        weight["scales"] *= 0.05 / _reference.dequantize(*codes).std()
-        plain[name] = _reference.dequantize(*codes).float()
+        weight["scales"] *= 0.05 / reference.dequantize(*codes).std()
+        plain[name] = reference.dequantize(*codes).float()
         state |= {name.removesuffix("weight") + key: value.contiguous() for key, value in tensors_of(weight).items()}
     save_file(state, folder / "model.safetensors")
     save_file(plain, folder / "plain")

@@ -11,25 +11,32 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 import cpu_ops
 from cpu_ops._runtime.library import FLOAT_DTYPES
-from cpu_ops._vllm_plugin import allocator, internals
+from cpu_ops._vllm_plugin import allocator
 from cpu_ops._weights.packed_weight import pack
 
 
-def _empty(layer: Any) -> None:
-    """As stock vLLM leaves a packed layer. One layer at a time, so the peak is one layer more."""
+def _vllm_reads_weight(layer: nn.Module) -> bool:
+    """vLLM marks the layers whose `weight` other code reads, such as MLA's `kv_b_proj`."""
+    return getattr(layer, "_cpu_skip_gemm_dispatch", False)
+
+
+def _free_weight(layer: Any) -> None:
+    """Frees the plain weight as soon as it is packed, so that loading holds only one layer twice at a time."""
     layer.weight.data = torch.empty(0, 0, dtype=layer.weight.dtype)
     allocator.release_free_memory()
 
 
 class _Method:
+    """What we override in vLLM's methods. `layer.cpu_ops_weight` is the packed weight, or None if it stays plain."""
+
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return cpu_ops.linear(x, layer.weight if layer.cpu_ops_weight is None else layer.cpu_ops_weight, bias)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """Only a reload comes here. It changes the packed weight in place, since tied layers share that."""
+        """Packs a reloaded weight. It updates the PackedWeight in place, since tied layers share that object."""
         if layer.cpu_ops_weight is not None and layer.weight.numel() > 0:
             vars(layer.cpu_ops_weight).update(vars(layer.cpu_ops_pack(layer.weight)))
-            _empty(layer)
+            _free_weight(layer)
 
 
 class LinearMethod(_Method, UnquantizedLinearMethod):
@@ -49,22 +56,22 @@ _METHODS = {UnquantizedLinearMethod: LinearMethod, UnquantizedEmbeddingMethod: E
 
 
 def is_ours(layer: Any) -> bool:
-    """Whether a layer is an unquantised matrix. Going by its method finds every subclass of vLLM's layers."""
-    # A LoRA wrapper passes on every attribute of its layer, and is not one.
+    """Whether a layer is an unquantised linear layer or embedding. Checking its method finds every subclass."""
+    # `vars` keeps a LoRA wrapper from matching, since that forwards every attribute to the layer that it wraps.
     method, weight = vars(layer).get("quant_method"), getattr(layer, "weight", None)
     return type(method) in _METHODS and weight is not None and weight.dim() == 2 and weight.dtype in FLOAT_DTYPES
 
 
 def _heads(model: nn.Module, config: ModelConfig) -> list[Any]:
-    """Some models have no layer for their head, and take their logits from the embedding itself."""
+    """Returns the LM heads. A model that has no such layer computes its logits with its embedding."""
     heads = [layer for layer in model.modules() if isinstance(layer, ParallelLMHead)]
     if heads or config.runner_type != "generate":
         return heads
     return [layer for layer in model.modules() if getattr(layer, "org_vocab_size", None) == config.get_vocab_size()][:1]
 
 
-def adopt(model: nn.Module, config: ModelConfig) -> int:
-    """Returns how many linear layers and heads now run on our kernels.
+def pack_layers(model: nn.Module, config: ModelConfig) -> int:
+    """Packs the unquantised layers, and returns how many linear layers and heads now run on our kernels.
 
     A weight that other code reads stays plain, and runs on the kernel for plain weights.
     """
@@ -74,21 +81,21 @@ def adopt(model: nn.Module, config: ModelConfig) -> int:
             owners.setdefault(id(parameter), []).append(module)
     heads = _heads(model, config)
 
-    adopted = sum("cpu_ops_weight" in vars(module) for module in model.modules())  # Those that are quantised.
+    count = sum("cpu_ops_weight" in vars(module) for module in model.modules())  # Quantised layers are already packed.
     layer: Any
     for layer in filter(is_ours, model.modules()):
-        sharers = owners[id(layer.weight)]
+        tied = owners[id(layer.weight)]
         is_linear = isinstance(layer.quant_method, UnquantizedLinearMethod)
         if not hasattr(layer, "cpu_ops_weight"):
             # For logits in another dtype, vLLM reads the head's weight itself.
-            wanted = config.head_dtype == config.dtype if any(owner in heads for owner in sharers) else is_linear
-            alone = all(is_ours(owner) and not internals.weight_is_read_directly(owner) for owner in sharers)
-            packer = functools.partial(pack, for_linear_only=is_linear and len(sharers) == 1)
-            packed = packer(layer.weight) if wanted and alone else None
-            for owner in sharers:
+            wanted = config.head_dtype == config.dtype if any(owner in heads for owner in tied) else is_linear
+            only_we_read_it = all(is_ours(owner) and not _vllm_reads_weight(owner) for owner in tied)
+            packer = functools.partial(pack, for_linear_only=is_linear and len(tied) == 1)
+            packed = packer(layer.weight) if wanted and only_we_read_it else None
+            for owner in tied:
                 owner.cpu_ops_weight, owner.cpu_ops_pack = packed, packer
             if packed is not None:
-                _empty(layer)
+                _free_weight(layer)
         layer.quant_method = _METHODS[type(layer.quant_method)]()
-        adopted += is_linear or layer in heads
-    return adopted
+        count += is_linear or layer in heads
+    return count

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpu_ops._runtime import settings as _settings
+from cpu_ops._runtime import settings
 
 
 def _signed(packed: Tensor, axis: int, bits: int) -> Tensor:
-    """From unsigned fields of int32 along `axis`, lowest first, to signed int8."""
+    """Unpacks the unsigned fields of int32 words along `axis`, lowest bits first, and centres them as int8."""
     fields = packed.movedim(axis, -1).contiguous().view(torch.uint8)
     if bits == 4:
         fields = torch.stack([fields & 0xF, fields >> 4], -1).flatten(-2)
@@ -18,37 +18,37 @@ def _signed(packed: Tensor, axis: int, bits: int) -> Tensor:
 
 
 def unpack_integers(packed: Any, bits: int) -> Tensor:
-    """Puts the output axis first.
+    """Unpacks a parameter to int8, as [N, K].
 
-    compressed-tensors and GPTQ differ in their axes, which each parameter names. vLLM has already reordered AWQ's.
+    compressed-tensors and GPTQ use different axes, which each parameter names. vLLM has already reordered AWQ's fields.
     """
     return _signed(packed.data, packed.packed_dim, bits).movedim(packed.output_dim, 0)
 
 
 def mixed_precision(values: Any, scales: Any, zero_points: Any, config: Any) -> dict[str, Any]:
-    depth, columns = config.partition_weight_shape
+    k, n = config.partition_weight_shape
     bits = config.weight_type.size_bits
     return {
-        "values": values.data if values.dtype == torch.int8 else unpack_integers(values, bits)[:, :depth],
+        "values": values.data if values.dtype == torch.int8 else unpack_integers(values, bits)[:, :k],
         "scales": scales.data.movedim(scales.output_dim, 0),
-        "zero_points": unpack_integers(zero_points, bits)[:columns] if config.zero_points else None,
+        "zero_points": unpack_integers(zero_points, bits)[:n] if config.zero_points else None,
         "bits": bits,
-        "block": (1, depth if config.group_size == -1 else config.group_size),
+        "block": (1, k if config.group_size == -1 else config.group_size),
     }
 
 
 def scale_of_each_row(scales: Tensor, widths: list[int]) -> Tensor:
-    """Layers that vLLM has merged may each have had one scale."""
+    """Returns [N, 1] scales. A layer that vLLM has merged from several may have one scale for each of them."""
     scales = scales.data.flatten()
     return (scales if len(scales) == sum(widths) else scales.repeat_interleave(torch.tensor(widths)))[:, None]
 
 
-# The positional arguments of `pack_experts`, and those that name a scheme.
+# The positional and the keyword arguments of `pack_experts`.
 _Experts = tuple[list[Any], dict[str, Any]]
 
 
 def _grouped_experts(values: Tensor, scales: Tensor, zero_points: Tensor | None, bits: int) -> _Experts:
-    activations = "int8" if bits == 4 and _settings.int4_takes_int8() else "float"
+    activations = "int8" if bits == 4 and settings.int4_takes_int8() else "float"
     block = (1, values.shape[2] // scales.shape[2])
     return [values, scales, zero_points], {"bits": bits, "block": block, "activations": activations}
 
@@ -73,14 +73,15 @@ def _gptq_experts(method: Any, tensors: dict[str, Tensor]) -> _Experts:
 
 def _awq_experts(method: Any, tensors: dict[str, Tensor]) -> _Experts:
     def read(name: str) -> Tensor:
-        """Of the eight columns in a word, the even ones come first."""
+        """AWQ stores the eight columns of a word in the order 0, 2, 4, 6, 1, 3, 5, 7."""
         return _signed(tensors[name], 2, 4).unflatten(2, (-1, 2, 4)).mT.flatten(2).mT
 
     zero_points = read("qzeros") if method.quant_config.zero_point else None
     return _grouped_experts(read("qweight"), tensors["scales"].mT, zero_points, 4)
 
 
-# By the name of vLLM's method. Each takes one layer's tensors, [experts, ...], named without "w13_" or "w2_".
+# A reader for each of vLLM's MoE methods, by its name. A reader takes the tensors of one projection, each with the
+# experts as its first axis, and named without the prefix "w13_" or "w2_".
 EXPERT_READERS: dict[str, Callable[[Any, dict[str, Tensor]], _Experts]] = {
     "UnquantizedFusedMoEMethod": lambda method, tensors: ([tensors["weight"]], {}),
     "CompressedTensorsW8A8Int8MoEMethod": _w8a8_experts,

@@ -17,7 +17,7 @@ from vllm.scalar_type import scalar_types
 import cpu_ops, zentorch
 from cpu_ops import _providers
 from cpu_ops._testing.samples import quantized_weight
-from cpu_ops._vllm_plugin import quantized, zen
+from cpu_ops._vllm_plugin.quantization import linear_kernels, zentorch as zen
 
 torch.set_default_dtype(torch.bfloat16)
 weight, x = quantized_weight(64, 256, bits=4, block=(1, 128)), torch.randn(3, 256)
@@ -28,7 +28,7 @@ def load():
         setattr(layer, name, torch.nn.Parameter(tensor.clone(), requires_grad=False))
         vars(getattr(layer, name)).update(output_dim=0, input_dim=1, packed_dim=1)
     config = MPLinearLayerConfig((256, 64), (256, 64), scalar_types.uint4b8, torch.bfloat16, 128, False)
-    kernel = quantized.MixedPrecisionKernel(config, "codes", "scales")
+    kernel = linear_kernels.MixedPrecisionKernel(config, "codes", "scales")
     kernel.process_weights_after_loading(layer)
     out = kernel.apply_weights(layer, x)
     ours = {kind: cpu_ops.pack_quantized(**weight, activations=kind) for kind in ("float", "int8")}
@@ -36,7 +36,7 @@ def load():
     return "zentorch" if kernel._zentorch else kinds
 
 def int8(**config):
-    ours = quantized.Int8Kernel(Int8(is_channelwise=True, input_symmetric=True, **config), ["w"] * 5)
+    ours = linear_kernels.Int8Kernel(Int8(is_channelwise=True, input_symmetric=True, **config), ["w"] * 5)
     return type(zen.int8_kernel(ours)).__name__
 
 with mock.patch.object(_providers, "for_packing", return_value="native"):

@@ -1,4 +1,4 @@
-"""Our kernels in the lists that vLLM's quantisation methods choose from."""
+"""Our kernels for quantised linear layers, which vLLM's quantisation methods choose from."""
 
 from typing import Any
 
@@ -13,15 +13,16 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.scalar_type import scalar_types
 
 import cpu_ops
-from cpu_ops._runtime import settings as _settings
-from cpu_ops._vllm_plugin import allocator, checkpoints, stock_build, zen
+from cpu_ops._runtime import settings
+from cpu_ops._vllm_plugin import allocator, stock_build
+from cpu_ops._vllm_plugin.quantization import checkpoints, zentorch
 
-# Those of compressed-tensors' schemes that reach MixedPrecisionKernel, and whose arithmetic it does.
+# The compressed-tensors schemes that MixedPrecisionKernel computes correctly. Others reach it too, and are refused.
 _MIXED_SCHEMES = ("CompressedTensorsWNA16", "CompressedTensorsWNA8Int", "CompressedTensorsW4A8Int")
 
 
 class _Kernel:
-    """What the three share. A layer ends up with `cpu_ops_weight`, unless zentorch takes it."""
+    """The base of our kernels. After loading, `layer.cpu_ops_weight` is the packed weight, or None under zentorch."""
 
     config: Any
     _zentorch: Any = None
@@ -38,9 +39,10 @@ class _Kernel:
     def supports_batch_invariance(cls) -> bool:
         return True
 
-    def _keep(self, layer: Any, weight: cpu_ops.PackedWeight, names: list[str | None], zentorch: Any = None) -> None:
-        if zentorch is not None and zen.takes_over(zentorch, layer, weight):
-            self._zentorch, layer.cpu_ops_weight = zentorch, None
+    def _store(self, layer: Any, weight: cpu_ops.PackedWeight, names: list[str | None], offered: Any = None) -> None:
+        """Stores the weight and frees the parameters in `names`, unless the `offered` zentorch kernel works."""
+        if offered is not None and zentorch.takes_over(offered, layer, weight):
+            self._zentorch, layer.cpu_ops_weight = offered, None
         else:
             layer.cpu_ops_weight = weight
             for parameter in (getattr(layer, name or "", None) for name in names):
@@ -65,7 +67,7 @@ class Int8Kernel(_Kernel, Int8ScaledMMLinearKernel):
             input_scale=input_scale,
             input_zero_point=input_zero_point,
         )
-        self._keep(layer, weight, self.layer_param_names[:2], zen.int8_kernel(self))
+        self._store(layer, weight, self.layer_param_names[:2], zentorch.int8_kernel(self))
 
 
 class MixedPrecisionKernel(_Kernel, MPLinearKernel):
@@ -96,20 +98,20 @@ class MixedPrecisionKernel(_Kernel, MPLinearKernel):
         arguments = checkpoints.mixed_precision(values, scales, zero_points, self.config)
         weight = cpu_ops.pack_quantized(**arguments, activations=activations)
         names = [self.w_q_name, self.w_s_name, self.w_zp_name]
-        self._keep(layer, weight, names, zen.int4_kernel(self, layer, activations))
+        self._store(layer, weight, names, zentorch.int4_kernel(self, layer, activations))
 
     def _activations(self, scheme: Any) -> str:
         if scheme is not None and type(scheme).__name__ not in _MIXED_SCHEMES:
             raise ValueError(f"cpu-ops does not serve the scheme {type(scheme).__name__}")
         if hasattr(scheme, "input_symmetric"):
             return "int8" if scheme.input_symmetric else "int8_asymmetric"
-        # To round by row would be coarser than a checkpoint that rounds by group asks for.
+        # We quantise activations by row. If the checkpoint asks for groups, that would be too coarse: they stay float.
         asked = getattr(getattr(scheme, "input_quant", None), "strategy", None) == "token"
-        return "int8" if asked or (self.config.weight_type.size_bits == 4 and _settings.int4_takes_int8()) else "float"
+        return "int8" if asked or (self.config.weight_type.size_bits == 4 and settings.int4_takes_int8()) else "float"
 
 
 class Float8Kernel(_Kernel, ScaledMMLinearKernel):
-    """Activations stay as they are: no CPU of ours multiplies float8, so to round them would only lose accuracy."""
+    """Leaves activations unquantised: no CPU that we support multiplies FP8, so rounding would only lose accuracy."""
 
     def __init__(self, config: Any, layer_param_names: Any = ()) -> None:
         super().__init__(config, layer_param_names)
@@ -129,11 +131,11 @@ class Float8Kernel(_Kernel, ScaledMMLinearKernel):
             weight = cpu_ops.pack_quantized(
                 values.T, checkpoints.scale_of_each_row(scales, layer.logical_widths), bits=8
             )
-        self._keep(layer, weight, ["weight", "weight_scale", "weight_scale_inv"])
+        self._store(layer, weight, ["weight", "weight_scale", "weight_scale_inv"])
 
 
 def refuse_others(model: nn.Module) -> None:
-    """Any other method would get as far as the first request, and then find its op missing."""
+    """Refuses quantised layers that none of our kernels took. Their op would be missing at the first request."""
     for name, layer in model.named_modules():
         method = getattr(layer, "quant_method", None)
         if (

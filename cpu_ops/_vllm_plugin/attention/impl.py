@@ -1,0 +1,137 @@
+"""An attention layer whose two ops, `write_kv_cache` and `paged_attention`, are nodes of the compiled graph.
+
+vLLM traces the model once, before any KV cache or batch exists, and then drops Dynamo's guards. So while it is traced,
+each layer holds placeholder tensors with dynamic sizes. The metadata builder swaps in the real tensors before every
+step, and the compiled code fetches them from the layer on each call.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backend import AttentionImpl
+
+import cpu_ops
+from cpu_ops._ops.attention import BLOCK_MULTIPLE, MAX_HEAD_SIZE
+from cpu_ops._vllm_plugin.attention import metadata
+from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
+
+FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+ENCODER_TYPES = ("encoder", "encoder_only")
+
+
+class PagedAttentionImpl(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        config = get_current_vllm_config()
+        dtype = config.model_config.dtype
+        if kv_cache_dtype not in ("auto", *FP8_DTYPES) and getattr(torch, kv_cache_dtype, None) != dtype:
+            valid = ", ".join(["auto", *FP8_DTYPES])
+            raise ValueError(f"--kv-cache-dtype is {kv_cache_dtype}, but cpu-ops takes {valid} or the model's {dtype}")
+        if not 1 <= head_size <= MAX_HEAD_SIZE:
+            raise ValueError(f"the head size is {head_size}, but cpu-ops takes at most {MAX_HEAD_SIZE}")
+        kv_cache_dtype = "auto" if attn_type in ENCODER_TYPES else kv_cache_dtype
+        dtype = FP8_DTYPES.get(kv_cache_dtype, dtype)
+        self.attn_type = attn_type
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.sliding_window = sliding_window
+        self.kv_cache_dtype = kv_cache_dtype
+        self.softcap = logits_soft_cap or None
+        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        self.sinks = sinks
+        self.writes_cache = kv_sharing_target_layer_name is None
+        placeholder_cache = cpu_ops.allocate_kv_cache(2, BLOCK_MULTIPLE, num_kv_heads, head_size, dtype)
+        self.cache = metadata.mark_dynamic(placeholder_cache, 0, 2)
+        self.step = metadata.placeholder(config.scheduler_config.max_num_batched_tokens + 1)
+        self.layers_sharing_step = 1
+        # In some models the tokens of an image attend to each other in both directions. In Gemma 4 that holds only in
+        # the layers with a sliding window.
+        in_windows_only = getattr(config.model_config.hf_text_config, "use_bidirectional_attention", None) == "vision"
+        bidirectional = config.model_config.is_mm_prefix_lm and (sliding_window or not in_windows_only)
+        self.images = metadata.placeholder(2, slot=0) if bidirectional and attn_type == "decoder" else None
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        kv_cache: Tensor,
+        attn_metadata: StepMetadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        scales = (
+            {"k_scale": layer._k_scale_float, "v_scale": layer._v_scale_float}
+            if self.kv_cache_dtype in FP8_DTYPES
+            else {}
+        )
+
+        def attend(queries: Tensor, step: StepMetadata, causal: bool) -> Tensor:
+            return cpu_ops.paged_attention(
+                queries,
+                self.cache,
+                step.block_table,
+                step.query_start_loc,
+                step.seq_lens,
+                scale=self.scale,
+                causal=causal,
+                sliding_window=self.sliding_window,
+                softcap=self.softcap,
+                alibi_slopes=self.alibi_slopes,
+                sinks=self.sinks,
+                **scales,
+            )
+
+        # Cross-attention has keys only in a request's first step.
+        if self.writes_cache and key is not None and value is not None:
+            cpu_ops.write_kv_cache(key, value, self.cache, self.step.slot_mapping[: key.shape[0]], **scales)
+        output.copy_(attend(query, self.step, self.attn_type == "decoder"))
+        if self.images:
+            rows = self.images.slot_mapping
+            output[rows] = attend(query[rows], self.images, False)
+        return output
+
+
+def prepare_for_tracing(config: VllmConfig) -> int:
+    """Makes Dynamo trace into our attention layers, and returns how many there are.
+
+    A layer that is borrowed from vLLM's CPU build stays an opaque op, which calls back into Python.
+    """
+    known = config.compilation_config.static_forward_context.values()
+    layers = [layer for layer in known if isinstance(layer, AttentionLayerBase)]
+    ours = [layer for layer in layers if isinstance(getattr(layer, "impl", None), PagedAttentionImpl)]
+    for layer in ours:
+        layer.use_direct_call = True
+    # Layers on another pipeline rank, or in a draft model, can make vLLM give ours different block tables.
+    sees_every_layer = config.parallel_config.pipeline_parallel_size == 1 and not config.speculative_config
+    if sees_every_layer and ours == layers and all(type(layer) is Attention for layer in ours):
+        _share_step_if_alike([layer.impl for layer in ours])
+    return len(ours)
+
+
+def _share_step_if_alike(impls: list[PagedAttentionImpl]) -> None:
+    """Layers that are alike get one block table, so the graph can fetch the step's tensors once for all of them."""
+    kinds = {(x.attn_type, x.num_heads, x.sliding_window, x.writes_cache, x.cache.shape, x.cache.dtype) for x in impls}
+    if len(kinds) == 1 and impls[0].attn_type == "decoder":
+        for impl in impls:
+            impl.step, impl.layers_sharing_step = impls[0].step, len(impls)

@@ -1,0 +1,37 @@
+"""Every change that we make to vLLM where it has no class to subclass and no hook to register with.
+
+Each module named here defines one `PATCH`, with its reason and its way out. tests/vllm_plugin/patches checks each
+against the installed vLLM, so run that first on a new version.
+"""
+
+import importlib
+
+from cpu_ops._vllm_plugin.patches.mechanism import Patch
+
+# The worker applies these as it starts, and they stay for the life of its process.
+PERMANENT = (
+    "encoder_attention",  # Image and audio encoders use our attention.
+    "fp8_scales",  # Merged FP8 layers keep the scale of each part.
+    "linear_kernel_order",  # Our quantised kernels come before vLLM's.
+    "logprobs",  # Logprobs do not depend on the batch.
+)
+
+# The code that needs one of these applies it for the length of a `with` block.
+SCOPED = (
+    "kv_cache_allocation",  # The KV cache is on huge pages, which are not touched until they are used.
+    "moe_kernel_search",  # A MoE method can be built although vLLM has no kernel for it.
+    "moe_method",  # We choose the method of each MoE layer.
+    "saved_graph",  # A graph that an earlier start compiled can be loaded.
+    "stock_packing",  # vLLM does not pack the layers that we are about to pack.
+    "zen_platform",  # vLLM's zentorch kernels accept a layer under our platform.
+)
+
+
+def load(name: str) -> Patch:
+    """Imports a patch only when it is needed, since some of them import layers that themselves use patches."""
+    return importlib.import_module(f"{__name__}.{name}").PATCH
+
+
+def apply_permanent() -> None:
+    for name in PERMANENT:
+        load(name).apply()

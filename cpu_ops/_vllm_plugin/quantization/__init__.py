@@ -1,0 +1,1 @@
+"""Serves quantised checkpoints: readers for their layouts, and the kernels that vLLM chooses from."""

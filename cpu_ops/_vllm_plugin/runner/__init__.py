@@ -1,0 +1,1 @@
+"""Our subclasses of vLLM's model runner and sampler."""

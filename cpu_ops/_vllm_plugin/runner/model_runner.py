@@ -1,0 +1,85 @@
+"""The model runner, which loads the model and runs each step. docs/internals/decode-step.md follows a step through."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from vllm.v1.worker.cpu.model_runner import CPUModelRunner
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+
+from cpu_ops._vllm_plugin.attention import impl
+from cpu_ops._vllm_plugin.layers import linear, moe
+from cpu_ops._vllm_plugin.patches import kv_cache_allocation, moe_method, saved_graph, stock_packing
+from cpu_ops._vllm_plugin.quantization import linear_kernels
+from cpu_ops._vllm_plugin.runner import fingerprint, sampler
+
+# vLLM warms up on its largest batch, which takes minutes on a CPU. A small batch compiles the same graph, but it must
+# not be tiny, because Inductor decides from the first batch which of its own loops are worth threads.
+_WARM_UP_TOKENS = 64
+_WARM_UP_REQUESTS = 2
+
+_VllmRunner: Any = object  # Tells mypy that the mixin's base classes supply the members that it uses.
+
+
+class _RunnerOverrides(_VllmRunner):
+    """What we change in both of vLLM's CPU runners."""
+
+    layer_counts: dict[str, int]  # How many layers of each kind run on our kernels.
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        with stock_packing.PATCH.applied(linear.is_ours), moe_method.PATCH.applied(moe.choose_method):
+            super().load_model(*args, **kwargs)
+        model, draft = self.get_model(), self.get_draft_model()
+        if draft is not None:  # Pack the two together, since a draft may share weights with its target.
+            model = nn.ModuleList([model, draft])
+        linear_kernels.refuse_others(model)
+        self.layer_counts = {
+            "linear": linear.pack_layers(model, self.model_config),
+            "attention": impl.prepare_for_tracing(self.vllm_config),
+            "expert": sum(hasattr(module, "cpu_ops_down") for module in model.modules()),
+        }
+        if self._can_reuse_saved_graph():
+            self.vllm_config.additional_config["cpu_ops_model"] = fingerprint.of(model)
+
+    def _can_reuse_saved_graph(self) -> bool:
+        """A saved graph is safe to load only if its key holds the model's fingerprint, which needs a dict to go in."""
+        return isinstance(self.vllm_config.additional_config, dict)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        with stock_packing.PATCH.applied(lambda layer: "cpu_ops_weight" in vars(layer)):
+            super().reload_weights(*args, **kwargs)
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        with kv_cache_allocation.PATCH.applied():
+            super().initialize_kv_cache(*args, **kwargs)
+
+    def warming_up_model(self) -> None:
+        with self.warm_up_mode():
+            super().warming_up_model()
+
+    @contextlib.contextmanager
+    def warm_up_mode(self) -> Iterator[None]:
+        """Lowers the limits from which vLLM sizes its warm-up batches, and lets it load a saved graph."""
+        scheduler = self.scheduler_config
+        limits: tuple[int, int, int] = self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs
+        small = _WARM_UP_TOKENS, _WARM_UP_REQUESTS, _WARM_UP_REQUESTS
+        self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = map(min, limits, small)
+        try:
+            with saved_graph.PATCH.applied() if self._can_reuse_saved_graph() else contextlib.nullcontext():
+                yield
+        finally:
+            self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = limits
+
+
+class ModelRunner(_RunnerOverrides, StandaloneCPUModelRunner):
+    """Our runner. It extends the one of vLLM's that needs no Triton, whose bookkeeping ops stock_ops.py supplies."""
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if self.sampler is not None:  # Pooling models have none, and nor do pipeline ranks before the last.
+            self.sampler = sampler.replacing(self.sampler, self)
+
+
+class TritonModelRunner(_RunnerOverrides, CPUModelRunner):
+    """Borrows the runner of vLLM's CPU build, for features such as speculative decoding that the other one lacks."""
