@@ -46,7 +46,7 @@ def takes_over(kernel: Any, layer: Any, ours: cpu_ops.PackedWeight) -> bool:
     x = torch.randn(3, ours.shape[1], generator=torch.Generator().manual_seed(0), dtype=torch.bfloat16)
     expected = cpu_ops.linear(x, ours).float()
     try:
-        with zen_platform.PATCH.applied(ours._scheme is not None and ours._scheme.activations != 0):
+        with zen_platform.PATCH.applied(ours._quantizes_activations):
             kernel.process_weights_after_loading(layer)
         if (kernel.apply_weights(layer, x).float() - expected).norm() <= 0.03 * expected.norm():
             return True

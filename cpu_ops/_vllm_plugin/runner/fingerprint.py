@@ -17,7 +17,7 @@ def _constants(value: object) -> Iterator[object]:
     if isinstance(value, Tensor):
         yield value.shape, value.dtype
     elif isinstance(value, PackedWeight):
-        yield from _constants(vars(value))
+        yield value._signature()
     elif isinstance(value, dict):
         for key in sorted(key for key in value if isinstance(key, str)):
             yield key
