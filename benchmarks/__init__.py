@@ -1,1 +1,1 @@
-"""End-to-end benchmarks. They are not part of the package."""
+"""End-to-end benchmarks. They are not installed, and use the timing harness in cpu_ops/_cli/timing."""

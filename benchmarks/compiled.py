@@ -1,6 +1,6 @@
-"""A model from Transformers under torch.compile, with cpu-ops and with its peers, taking turns in one run.
+"""Times a Transformers model under torch.compile, with our back end and with its peers.
 
-It gives tokens a second for a prompt, and for greedy decoding after it.
+The variants take turns. The figures are tokens a second for one prompt, and for greedy decoding after it.
 """
 
 import argparse
@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.turns import answer_turns, take_turns
+import cpu_ops
+from benchmarks.turns import answer_turns, compare
+from cpu_ops._cli.timing.roofline import claim_cores
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,6 @@ def _load(variant: Variant, arguments: argparse.Namespace) -> Any:
     from torch._inductor import config
     from transformers import AutoModelForCausalLM
 
-    import cpu_ops
-
     if variant.backend == "zentorch":
         __import__("zentorch")
     config.freezing = variant.freezing
@@ -48,19 +48,18 @@ def _load(variant: Variant, arguments: argparse.Namespace) -> Any:
 
 
 @torch.no_grad()
-def _contest(variant: Variant, arguments: argparse.Namespace) -> None:
+def _run_contestant(variant: Variant, arguments: argparse.Namespace) -> None:
     from transformers import DynamicCache
 
-    from cpu_ops._runtime import machine as _machine
-    from cpu_ops._runtime import threads as _threads
-
+    claim_cores()
     model = _load(variant, arguments)
     prompt = torch.randint(1000, (1, arguments.prompt), generator=torch.Generator().manual_seed(0))
 
     def generate(steps: int) -> dict[str, float]:
         tokens, cache, times = prompt, DynamicCache(config=model.config), []
         for step in range(steps + 1):
-            for layer in cache.layers if step == 1 else ():  # Or the first length would get a graph of its own.
+            # Mark the cache's length as dynamic, or the first decode step would be compiled for its length alone.
+            for layer in cache.layers if step == 1 else ():
                 for tensor in (layer.keys, layer.values):
                     torch._dynamo.maybe_mark_dynamic(tensor, 2)
             start = time.perf_counter()
@@ -69,7 +68,6 @@ def _contest(variant: Variant, arguments: argparse.Namespace) -> None:
         return {"prefill": arguments.prompt / times[0], "decode": steps / sum(times[1:])}
 
     generate(3)
-    _threads.bind(_machine.cores(_machine.allowed_cpus()))  # Only now, since compilers would inherit it.
     answer_turns(lambda: generate(arguments.steps))
 
 
@@ -84,10 +82,10 @@ def main() -> None:
     parser.add_argument("--contest", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.contest:
-        _contest(VARIANTS[arguments.contest], arguments)
+        _run_contestant(VARIANTS[arguments.contest], arguments)
     else:
         command = shlex.join([sys.executable, "-m", "benchmarks.compiled", *sys.argv[1:]])
-        take_turns({name: f"{command} --contest {name}" for name in arguments.variants}, arguments.rounds)
+        compare({name: f"{command} --contest {name}" for name in arguments.variants}, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""vLLM engines with different options, taking turns: tokens a second for one prompt, and for decoding after it.
+"""Times vLLM engines with different options, in tokens a second for one prompt and for decoding after it.
 
 python -m benchmarks.engines --engine bfloat16 '{}' --engine float32 '{"dtype": "float32"}'
 
-Options are those of `vllm.LLM`. One more, "python", is a shell command for another environment's interpreter.
-A peer is any shell command that answers as `turns.answer_turns` does.
+The JSON holds arguments of `vllm.LLM`. It may also hold "python", a shell command that runs the interpreter of another
+environment. A peer is any shell command that follows the protocol in benchmarks/turns.py. All of them take turns.
 """
 
 import argparse
@@ -15,12 +15,12 @@ import time
 from typing import Any
 
 from benchmarks.server import LOOPBACK_ONLY
-from benchmarks.turns import answer_turns, take_turns
+from benchmarks.turns import answer_turns, compare
 
 DEFAULTS = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 28, "max_model_len": 1024}
 
 
-def _contest(options: dict[str, Any], prompt: int, steps: int) -> None:
+def _run_contestant(options: dict[str, Any], prompt: int, steps: int) -> None:
     os.environ.update(LOOPBACK_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     import vllm
 
@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--contest", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.contest:
-        _contest(json.loads(arguments.contest), arguments.prompt, arguments.steps)
+        _run_contestant(json.loads(arguments.contest), arguments.prompt, arguments.steps)
         return
 
     commands = {}
@@ -58,7 +58,7 @@ def main() -> None:
         python = options.pop("python", shlex.quote(sys.executable))
         flags = ["--contest", json.dumps(options), "--prompt", str(arguments.prompt), "--steps", str(arguments.steps)]
         commands[name] = f"{python} -m benchmarks.engines {shlex.join(flags)}"
-    take_turns(commands | dict(arguments.peer), arguments.rounds)
+    compare(commands | dict(arguments.peer), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""A server under load: failures, memory, and whether a crowd changes a greedy answer. The tests use it too.
+"""Puts a server under load, and reports failures, memory, and whether the load changed any greedy answer.
 
-First come 100 requests of 128 tokens in and 32 out. Then come 1,000 mixed ones, of which some hang up.
+It sends 100 requests of 128 tokens in and 32 out, and then 1,000 mixed ones, some of which hang up early. The tests
+use this module too.
 """
 
 import argparse
@@ -26,9 +27,10 @@ Request = dict[str, Any]
 @dataclass
 class Outcome:
     failures: list[str] = field(default_factory=list)
-    resident_mb: list[int] = field(default_factory=list)  # Of all the server's processes, after each 100 requests.
-    compared: int = 0
-    differing: int = 0
+    # The total over the server's processes, after every 100 requests.
+    resident_mb: list[int] = field(default_factory=list)
+    compared: int = 0  # Greedy requests that were sent again, alone.
+    differing: int = 0  # Those of them whose tokens or logprobs changed.
 
 
 def _greedy(draw: random.Random, vocabulary: int, prompt: int, tokens: int) -> Request:
@@ -42,7 +44,7 @@ def even_crowd(draw: random.Random, vocabulary: int) -> list[Request]:
 
 
 def mixed_crowd(draw: random.Random, vocabulary: int) -> list[Request]:
-    """A streaming client hangs up after its first token."""
+    """Greedy, sampled and streaming requests of many lengths. The streaming ones hang up after their first token."""
     kinds: list[Request] = [{}, {}, {"temperature": 0.8, "top_p": 0.9}, {"temperature": 1, "n": 2}, {"stream": True}]
     return [
         _greedy(draw, vocabulary, int(300 ** draw.random()), draw.randint(1, 32)) | draw.choice(kinds)

@@ -1,25 +1,23 @@
-"""Attention over one long request: decode time for each token of context, and the memory that a call adds."""
+"""Times decode attention on one long request, and shows how much memory a decode and a prefill chunk add."""
 
 import argparse
 import functools
-import statistics
-import timeit
 
 import psutil
 import torch
 
 import cpu_ops
-from cpu_ops._cli.timing.measure import cycling
-from cpu_ops._runtime import machine as _machine
-from cpu_ops._runtime import threads as _threads
+from cpu_ops._cli.timing.roofline import claim_cores, cycling
+from cpu_ops._cli.timing.rounds import medians, take_turns, timed
 
 HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE = 32, 8, 128, 128
 LENGTHS = (13_000, 32_768, 65_536, 131_072)
+ROUNDS = 21
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    _threads.bind(_machine.cores(_machine.allowed_cpus()))
+    claim_cores()
     blocks = 2 * max(LENGTHS) // BLOCK_SIZE
     cache = cpu_ops.allocate_kv_cache(blocks, BLOCK_SIZE, KV_HEADS, HEAD_SIZE, torch.bfloat16)
     cache.copy_(torch.randn(cache.shape[1:], dtype=cache.dtype))
@@ -30,12 +28,11 @@ def main() -> None:
 
     resident = psutil.Process().memory_info().rss
     for length in LENGTHS:
-        # Requests take turns, so that even a short one comes from memory.
+        # Cycle through requests that fill the cache, so that even a short one is read from memory.
         width = -(-length // BLOCK_SIZE)
         tables = torch.randperm(blocks, dtype=torch.int32)[: blocks // width * width].view(-1, 1, width)
-        seconds = statistics.median(
-            timeit.repeat(cycling(functools.partial(attend, 1, length), tables), number=1, repeat=21)
-        )
+        decode = timed(cycling(functools.partial(attend, 1, length), tables))
+        seconds = medians(take_turns({"decode": decode}, ROUNDS)["decode"])["seconds"]
         attend(len(query), length, tables[0])
         added = (psutil.Process().memory_info().rss - resident) >> 20
         print(f"{length} tokens: {seconds * 1e3:.1f} ms, {seconds / length * 1e9:.0f} ns a token; {added} MiB added")

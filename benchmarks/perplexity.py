@@ -1,4 +1,4 @@
-"""Perplexity of a model in each quantised format, through vLLM, on the help texts of Python's standard library."""
+"""Measures a model's perplexity in each quantised format, through vLLM, on the help texts that ship with Python."""
 
 import argparse
 import math

@@ -2,7 +2,8 @@
 
 python -m benchmarks.quantize MODEL FOLDER FORMAT...
 
-Several formats take the layers in turn. Weights are rounded to nearest, so only static inputs need any data.
+Given several formats, it assigns them to the decoder layers in rotation. Weights are rounded to nearest, so only
+formats with static activation scales need calibration data.
 """
 
 import argparse
@@ -22,7 +23,7 @@ _FLOAT8 = {"num_bits": 8, "type": "float"}
 
 
 def formats(group: int) -> dict[str, tuple[dict[str, Any], dict[str, Any] | None]]:
-    """The arguments for weights and for inputs."""
+    """For each format, llmcompressor's arguments for the weights and for the activations. `group` is the group size."""
     by_channel, by_group = {"num_bits": 8, "strategy": "channel"}, {"strategy": "group", "group_size": group}
     return {
         "W8A8": (by_channel, _INT8_BY_ROW),
@@ -45,7 +46,7 @@ def formats(group: int) -> dict[str, tuple[dict[str, Any], dict[str, Any] | None
 
 
 def quantize(model: str, folder: Path, names: list[str], group: int = 64) -> None:
-    """Also saves the dequantised weights, as the model `folder / "dequantized"`."""
+    """Saves the quantised model in `folder`, and a dequantised copy, for reference, in `folder / "dequantized"`."""
     python, uv = _ENVIRONMENT / "bin/python", Path(sys.executable).with_name("uv")
     if not python.exists():
         subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, _ENVIRONMENT], check=True)

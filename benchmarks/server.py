@@ -1,4 +1,4 @@
-"""A `vllm serve` on the loopback interface, for the length of a `with` block. The tests use it too."""
+"""Runs `vllm serve` on the loopback interface for the length of a `with` block. The tests use it too."""
 
 import contextlib
 import json
@@ -43,7 +43,7 @@ class Server:
             return json.load(response)
 
     def engine_peak_bytes(self) -> int:
-        """The largest peak resident size among the server's processes, which is that of the one with the model."""
+        """The peak resident size of the process that holds the model, which is the largest of the server's."""
         root = psutil.Process(self.pid)
         statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in (root, *root.children(True)))
         return max(int(status.split("VmHWM:")[1].split()[0]) << 10 for status in statuses if "VmHWM:" in status)
@@ -53,7 +53,7 @@ class Server:
 def serve(
     model: str, arguments: Sequence[str], log: Path, vllm: str = OUR_VLLM, env: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
-    """`vllm` is a shell command, so that it can set up another environment first."""
+    """Yields the server once it is ready. `vllm` is a shell command, so it can activate another environment first."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

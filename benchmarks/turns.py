@@ -1,33 +1,44 @@
-"""Contestants in processes of their own, timed in turns, since a shared machine's speed drifts by the minute."""
+"""Runs each contestant in a process of its own, and has the timing harness give them turns.
+
+The protocol is simple enough for a peer in any language. Once it has warmed up, a contestant prints `FIGURES {}`. For
+each line that it then reads, it measures once and prints `FIGURES` and a JSON object, such as `{"decode": 25.2}`.
+"""
 
 import contextlib
+import functools
 import json
-import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Mapping
 
 _MARK = "FIGURES "
 
 
 def answer_turns(measure: Callable[[], dict[str, float]]) -> None:
-    """A contestant's main loop, for once it has warmed up."""
+    """A contestant's main loop. Call it after warming up."""
     print(f"{_MARK}{{}}", flush=True)
     for _ in sys.stdin:
         print(f"{_MARK}{json.dumps(measure())}", flush=True)
 
 
-def _answer(name: str, process: "subprocess.Popen[str]") -> dict[str, float]:
+def _read_answer(name: str, process: "subprocess.Popen[str]") -> dict[str, float]:
     for line in process.stdout or ():
         if _MARK in line:
             return json.loads(line.split(_MARK)[1])
     raise RuntimeError(f"{name} ended without an answer")
 
 
-def take_turns(commands: Mapping[str, str], rounds: int) -> None:
-    """Starts all shell commands, times one at a time, and prints each figure's median and range."""
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
+def compare(commands: Mapping[str, str], rounds: int) -> None:
+    """Starts all the shell commands, times one at a time, and prints each figure's median and range."""
+    # A contestant imports this module too, perhaps in an environment that has no cpu-ops.
+    from cpu_ops._cli.timing.report import print_samples
+    from cpu_ops._cli.timing.rounds import settle, take_turns
+
+    def ask(name: str) -> dict[str, float]:
+        settle()
+        print(file=processes[name].stdin, flush=True)
+        return _read_answer(name, processes[name])
+
     with contextlib.ExitStack() as stack:
         processes = {
             name: stack.enter_context(
@@ -36,18 +47,6 @@ def take_turns(commands: Mapping[str, str], rounds: int) -> None:
             for name, command in commands.items()
         }
         for name, process in processes.items():
-            _answer(name, process)
-        for _ in range(rounds):
-            for name, process in processes.items():
-                time.sleep(0.3)  # Idle OpenMP threads spin for a while.
-                print(file=process.stdin, flush=True)
-                runs[name].append(_answer(name, process))
-    for name, figures in runs.items():
-        report(name, {key: [run[key] for run in figures] for key in figures[0]})
-
-
-def report(name: str, figures: Mapping[str, list[float]]) -> None:
-    cells = (
-        f"{key} {statistics.median(runs):.2f} ({min(runs):.2f} to {max(runs):.2f})" for key, runs in figures.items()
-    )
-    print(f"{name}: {', '.join(cells)}", flush=True)
+            _read_answer(name, process)
+        samples = take_turns({name: functools.partial(ask, name) for name in commands}, rounds)
+    print_samples(samples)

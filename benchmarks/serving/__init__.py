@@ -1,1 +1,1 @@
-"""End-to-end speed, beside the peers and the machine's limits."""
+"""Times serving end to end, against stock vLLM, llama.cpp and the machine's roofline."""

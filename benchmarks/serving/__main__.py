@@ -5,11 +5,8 @@ python -m benchmarks.serving --stock 'source STOCK/env.sh; vllm' --llama-cpp CHE
 
 import argparse
 import json
-import os
 import tempfile
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -17,22 +14,26 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
 from benchmarks.server import OUR_VLLM, serve
-from benchmarks.serving import llama_cpp, report, vllm_server, works
+from benchmarks.serving import llama_cpp, report, vllm_server, workloads
 from cpu_ops import active_isa
-from cpu_ops._cli.timing.measure import Roofline
-from cpu_ops._runtime import machine as _machine
+from cpu_ops._cli.timing.roofline import Roofline, claim_cores
+from cpu_ops._cli.timing.rounds import Figures, Samples, settle, take_turns
+from cpu_ops._runtime import machine
 
 MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.3-2b-instruct")
 
-Contestant = vllm_server.Contestant | llama_cpp.Contestant
+Engine = vllm_server.Engine | llama_cpp.Engine
 
 
-def contestants(model: str, arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, Contestant]]:
-    """Each ends before the next starts, since all would not fit in memory. Ours runs between the two kinds of peer."""
+def engines(model: str, arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, Engine]]:
+    """Starts one engine at a time, since they would not all fit in memory.
+
+    Ours runs between the two kinds of peer, which keeps it close in time to both.
+    """
     if arguments.llama_cpp:
         files = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
         for kind in ("bf16", "f16"):
-            peer = llama_cpp.Contestant(arguments.llama_cpp, Path(files), kind, torch.get_num_threads(), scratch)
+            peer = llama_cpp.Engine(arguments.llama_cpp, Path(files), kind, torch.get_num_threads(), scratch)
             yield f"llama.cpp, {kind.upper()}", peer
     servers = {report.OURS: (OUR_VLLM, ["--dtype", "bfloat16"])}
     for dtype in arguments.stock_dtype if arguments.stock else ():
@@ -40,49 +41,38 @@ def contestants(model: str, arguments: argparse.Namespace, scratch: Path) -> Ite
         servers[f"Stock vLLM, {dtype}"] = (arguments.stock, flags)
     for name, (command, flags) in servers.items():
         with serve(model, [*vllm_server.FLAGS, *flags], scratch / "server.log", command) as server:
-            yield name, vllm_server.Contestant(server, model)
-
-
-def rounds(work: Callable[[], works.Figures], most: int, seconds: float) -> Iterator[works.Figures]:
-    deadline = time.monotonic() + seconds
-    for _ in range(most):
-        yield work()
-        if time.monotonic() > deadline:
-            return
+            yield name, vllm_server.Engine(server, model)
 
 
 def measure(model: str, arguments: argparse.Namespace) -> report.Results:
-    sizes, roofline = works.Sizes.of(AutoConfig.from_pretrained(model)), Roofline()
-    results: report.Results = defaultdict(lambda: defaultdict(list), {report.OURS: defaultdict(list)})
+    sizes, roofline = workloads.Sizes.of(AutoConfig.from_pretrained(model)), Roofline()
 
-    def keep(name: str, figures: works.Figures) -> None:
-        for key, value in figures.items():
-            results[name][key].append(value)
+    def limits() -> Figures:
+        """Takes the best of a few probes, since a disturbed one would make our share look larger than it is."""
+        settle()
+        probes = [(roofline.flops_per_second(torch.bfloat16), roofline.bytes_per_second()) for _ in range(5)]
+        settle()
+        return sizes.limits(*map(max, zip(*probes, strict=True)))
 
-    def limits() -> works.Figures:
-        """The best of a few samples, so that a disturbed probe does not flatter us."""
-        time.sleep(0.3)  # Idle OpenMP threads spin for a while.
-        samples = [(roofline.flops_per_second(torch.bfloat16), roofline.bytes_per_second()) for _ in range(5)]
-        time.sleep(0.3)
-        return sizes.limits(*map(max, zip(*samples, strict=True)))
-
+    results: report.Results = {report.OURS: {}}
+    limit: Samples = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, contestant in contestants(model, arguments, Path(scratch)):
-            for work in (contestant.prefill, contestant.decode, contestant.batch):
-                for figures in rounds(work, arguments.rounds, arguments.seconds):
-                    keep(name, figures)
-                    if name == report.OURS:
-                        keep(report.LIMIT, {key: value for key, value in limits().items() if key in figures})
-            keep(name, contestant.costs())
-    results[report.LIMIT] = results.pop(report.LIMIT)
-    return results
+        for name, engine in engines(model, arguments, Path(scratch)):
+            for workload in (engine.prefill, engine.decode, engine.batch):
+                contestants = {name: workload, report.LIMIT: limits} if name == report.OURS else {name: workload}
+                samples = take_turns(contestants, arguments.rounds, seconds=arguments.seconds)
+                results.setdefault(name, {}).update(samples[name])
+                if name == report.OURS:
+                    limit |= {figure: samples[report.LIMIT][figure] for figure in samples[name]}
+            results[name] |= {figure: [value] for figure, value in engine.costs().items()}
+    return results | {report.LIMIT: limit}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", nargs="+", default=MODELS)
-    parser.add_argument("--rounds", type=int, default=5, help="of each work, for each contestant")
-    parser.add_argument("--seconds", type=float, default=90, help="after which a work gets no more rounds")
+    parser.add_argument("--rounds", type=int, default=5, help="of each workload, for each engine")
+    parser.add_argument("--seconds", type=float, default=90, help="after which a workload gets no more rounds")
     parser.add_argument("--stock", metavar="COMMAND", help="a shell command that runs vLLM's own CPU build")
     parser.add_argument("--stock-dtype", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--llama-cpp", type=Path, metavar="CHECKOUT", help=f"its source, with {llama_cpp.PROGRAM}")
@@ -92,7 +82,7 @@ def main() -> None:
     if arguments.llama_cpp and not (arguments.llama_cpp / llama_cpp.PROGRAM).is_file():
         parser.error(f"there is no {arguments.llama_cpp / llama_cpp.PROGRAM}; build that target first")
 
-    os.environ.setdefault("CPU_OPS_PROVIDER", "native")  # On a Zen 4, `auto` would take zentorch if it is installed.
+    claim_cores()
     kept = arguments.keep
     models: dict[str, report.Results] = json.loads(kept.read_text()) if kept and kept.exists() else {}
     for model in arguments.model:
@@ -102,8 +92,8 @@ def main() -> None:
             kept.write_text(json.dumps(models))
         print(report.table(Path(model).name, models[model]), end="\n\n", flush=True)
     if arguments.plot:
-        machine = f"{torch.get_num_threads()} cores of an {_machine.cpu_name()} ({active_isa()})"
-        report.draw({Path(model).name: models[model] for model in arguments.model}, machine, arguments.plot)
+        host = f"{torch.get_num_threads()} cores of an {machine.cpu_name()} ({active_isa()})"
+        report.draw({Path(model).name: models[model] for model in arguments.model}, host, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,18 @@
-"""llama.cpp as a contestant, through its own converter and its own benchmark. There is no HTTP, and no sampling."""
+"""Runs the workloads on llama.cpp, with its own converter and benchmark. Its figures include no HTTP or sampling."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.serving import works
-from benchmarks.serving.works import OUTPUT, PROMPT, REQUESTS, Figures
+from benchmarks.serving import workloads
+from benchmarks.serving.workloads import OUTPUT, PROMPT, REQUESTS
+from cpu_ops._cli.timing.rounds import Figures
 
 PROGRAM = "build/bin/llama-batched-bench"
 
 
-class Contestant:
+class Engine:
     def __init__(self, checkout: Path, model: Path, kind: str, threads: int, scratch: Path) -> None:
         gguf = scratch / "model.gguf"
         _output(sys.executable, checkout / "convert_hf_to_gguf.py", model, "--outtype", kind, "--outfile", gguf)
@@ -22,14 +23,14 @@ class Contestant:
         return next(json.loads(line) for line in _output(*self._command, *sizes).splitlines() if line.startswith("{"))
 
     def prefill(self) -> Figures:
-        return {works.PREFILL: self._run(1, works.LONG_PROMPT, 1)["speed_pp"]}
+        return {workloads.PREFILL: self._run(1, workloads.LONG_PROMPT, 1)["speed_pp"]}
 
     def decode(self) -> Figures:
-        return {works.DECODE_ONE: self._run(1, PROMPT, OUTPUT - 1)["speed_tg"]}
+        return {workloads.DECODE_ONE: self._run(1, PROMPT, OUTPUT - 1)["speed_tg"]}
 
     def batch(self) -> Figures:
         run = self._run(REQUESTS, PROMPT, OUTPUT - 1)  # The prompt gives the first token.
-        return {works.DECODE_MANY: run["speed_tg"], works.SERVE: REQUESTS * (PROMPT + OUTPUT) / run["t"]}
+        return {workloads.DECODE_MANY: run["speed_tg"], workloads.SERVE: REQUESTS * (PROMPT + OUTPUT) / run["t"]}
 
     def costs(self) -> Figures:
         return {}

@@ -1,4 +1,4 @@
-"""A vLLM server as a contestant. Every figure goes through HTTP."""
+"""Runs the workloads on a vLLM server, through HTTP."""
 
 import itertools
 import json
@@ -8,17 +8,18 @@ import subprocess
 import time
 
 from benchmarks.server import LOOPBACK_ONLY, OUR_VLLM, Server
-from benchmarks.serving import works
-from benchmarks.serving.works import OUTPUT, PROMPT, REQUESTS, Figures
+from benchmarks.serving import workloads
+from benchmarks.serving.workloads import OUTPUT, PROMPT, REQUESTS
+from cpu_ops._cli.timing.rounds import Figures
 
 FLAGS = ["--no-enable-prefix-caching", "--kv-cache-memory-bytes", str(1 << 30), "--max-model-len", "2048"]
 FLAGS += ["--max-num-seqs", "256"]
 
-# Without the second, stock vLLM's warm-up takes many minutes.
+# Without the limit on batched tokens, stock vLLM's warm-up takes many minutes in bfloat16.
 STOCK_BFLOAT16 = ["--dtype", "bfloat16", "--max-num-batched-tokens", "512"]
 
 
-class Contestant:
+class Engine:
     def __init__(self, server: Server, model: str) -> None:
         self._server, self._model, self._seeds = server, model, itertools.count()
         self._arrivals(16, 4)
@@ -31,11 +32,11 @@ class Contestant:
             return [time.perf_counter() - start for line in response if line.startswith(b"data: {")]
 
     def prefill(self) -> Figures:
-        return {works.PREFILL: works.LONG_PROMPT / self._arrivals(works.LONG_PROMPT, 1)[0]}
+        return {workloads.PREFILL: workloads.LONG_PROMPT / self._arrivals(workloads.LONG_PROMPT, 1)[0]}
 
     def decode(self) -> Figures:
         arrivals = self._arrivals(PROMPT, OUTPUT)
-        return {works.DECODE_ONE: (OUTPUT - 1) / (arrivals[-1] - arrivals[0])}
+        return {workloads.DECODE_ONE: (OUTPUT - 1) / (arrivals[-1] - arrivals[0])}
 
     def batch(self) -> Figures:
         result = self._server.log.with_suffix(".json")
@@ -51,12 +52,15 @@ class Contestant:
             raise RuntimeError(
                 f"only {figures['completed']} of {REQUESTS} requests were served; see {self._server.log}"
             )
-        # The request that starts last is the one whose decode waits for no other's prefill.
+        # Time the request whose first token came last, since no other request's prefill interrupts its decode.
         _, gaps = max(zip(figures["ttfts"], figures["itls"], strict=True))
-        return {works.DECODE_MANY: REQUESTS * (OUTPUT - 1) / sum(gaps), works.SERVE: figures["total_token_throughput"]}
+        return {
+            workloads.DECODE_MANY: REQUESTS * (OUTPUT - 1) / sum(gaps),
+            workloads.SERVE: figures["total_token_throughput"],
+        }
 
     def costs(self) -> Figures:
-        """cpu-ops takes the cache's pages only as they are used, so many requests take a block each first."""
+        """Start-up time and peak memory. Our cache's pages are mapped on first use, so this fills every block first."""
         self._server.post("/v1/completions", prompt=[[100]] * 256, max_tokens=1)
         return {
             "Start, seconds": self._server.start_seconds,

@@ -10,16 +10,15 @@ from pathlib import Path
 import torch
 
 import cpu_ops
-from cpu_ops._cli.output import print_json, print_table, progress
+from cpu_ops._cli.output import dtype_name, print_json, print_table, progress
 from cpu_ops._cli.timing import cases
-from cpu_ops._cli.timing.measure import Case, Result, Roofline, by_table, mean_shares, measure
-from cpu_ops._runtime import machine as _machine
-from cpu_ops._runtime import settings as _settings
-from cpu_ops._runtime import threads as _threads
+from cpu_ops._cli.timing.measure import Case, Result, by_table, mean_shares, measure
+from cpu_ops._cli.timing.roofline import Roofline, claim_cores
+from cpu_ops._runtime import machine
 from cpu_ops._runtime.library import FLOAT_DTYPES
 from cpu_ops._testing.samples import FORMATS
 
-_DTYPES = {cases.dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
+_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 
 
 def _positive(text: str) -> int:
@@ -57,7 +56,7 @@ def _check_plot(path: Path) -> None:
 
 def _measure(arguments: argparse.Namespace) -> list[Result]:
     layers, rows = list(cases.LAYERS), arguments.rows
-    # How many cases each kind has for a dtype, and what makes them.
+    # For each kind of kernel: how many cases it has in one dtype, and the function that makes them.
     kinds: dict[str, tuple[int, Callable[[torch.dtype], Iterator[Case]]]] = {
         "linear": (len(layers) * len(rows), lambda dtype: cases.linear_cases(dtype, layers, rows)),
         "attention": (len(cases.ATTENTION), lambda dtype: (cases.attention_case(dtype, *x) for x in cases.ATTENTION)),
@@ -95,19 +94,16 @@ def _print_tables(results: list[Result]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         _check_plot(arguments.plot)
-    isa, cores, machine = cpu_ops.active_isa(), _machine.cores(_machine.allowed_cpus()), _machine.cpu_name()
-    if not _settings.openmp_binds_threads():  # Otherwise this thread is already confined to one core.
-        torch.set_num_threads(_threads.count(cores))
-    _threads.bind(cores)
-
+    isa, cpu = cpu_ops.active_isa(), machine.cpu_name()
+    claim_cores()
     results = _measure(arguments)
     gflops = statistics.median(result.peak_gflops for result in results)
     gbps = statistics.median(result.peak_gbps for result in results)
-    summary = f"{machine}, {torch.get_num_threads()} threads, {isa}: {gflops:.0f} GFLOP/s, {gbps:.1f} GB/s"
+    summary = f"{cpu}, {torch.get_num_threads()} threads, {isa}: {gflops:.0f} GFLOP/s, {gbps:.1f} GB/s"
     if arguments.json:
         print_json(
             {
-                "cpu": machine,
+                "cpu": cpu,
                 "threads": torch.get_num_threads(),
                 "isa": isa,
                 "roofline": {"gflops": gflops, "gbps": gbps},
@@ -119,7 +115,7 @@ def run(arguments: argparse.Namespace) -> int:
         _print_tables(results)
         print(f"Roofline of {summary}")
     if arguments.plot:
-        from cpu_ops._cli.timing.picture import draw
+        from cpu_ops._cli.timing.picture import draw_shares  # matplotlib is optional.
 
-        draw(results, summary, arguments.plot)
+        draw_shares(results, summary, arguments.plot)
     return 0

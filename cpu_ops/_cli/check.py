@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 import cpu_ops
-from cpu_ops._cli.output import print_json, print_table, progress
-from cpu_ops._cli.timing.cases import dtype_name
+from cpu_ops._cli.output import dtype_name, print_json, print_table, progress
 from cpu_ops._ops.attention import FLOAT8_DTYPES
 from cpu_ops._ops.linear import ACTIVATIONS
 from cpu_ops._runtime.library import FLOAT_DTYPES, use_isa

@@ -10,7 +10,7 @@ import torch
 import cpu_ops
 from cpu_ops import _providers
 from cpu_ops._cli.output import print_json, print_table
-from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime import machine, threads
 from cpu_ops._runtime.library import ops
 from cpu_ops._vllm_plugin import activation
 
@@ -22,15 +22,16 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _facts() -> dict[str, Any]:
+def _report() -> dict[str, Any]:
+    cpus = threads.pool_cpus()
     l1, l2 = ops._cache_sizes()
     reason = activation.reason_to_stand_aside(activation.this_host())
     return {
-        "cpu": _machine.cpu_name(),
+        "cpu": machine.cpu_name(),
         "architecture": platform.machine(),
-        "cores": len(_machine.cores(_machine.allowed_cpus())),
+        "cores": len(machine.cores(cpus)),
         "threads": torch.get_num_threads(),
-        "caches": {"l1": l1, "l2": l2, "l3": _machine.last_level_cache(_machine.process_cpus()) or None},
+        "caches": {"l1": l1, "l2": l2, "l3": machine.last_level_cache(cpus) or None},
         "isa": cpu_ops.active_isa(),
         "available_isas": cpu_ops.available_isas(),
         "provider": _providers.active(),
@@ -41,25 +42,25 @@ def _facts() -> dict[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    facts = _facts()
+    report = _report()
     if arguments.json:
-        print_json(facts)
+        print_json(report)
         return 0
-    caches = (f"{name.upper()} {size >> 10:,} KiB" for name, size in facts["caches"].items() if size)
+    caches = (f"{name.upper()} {size >> 10:,} KiB" for name, size in report["caches"].items() if size)
     print_table(
         [
-            ("CPU", f"{facts['cpu']} ({facts['architecture']})"),
-            ("Cores", f"{facts['cores']}, with {facts['threads']} threads in torch"),
+            ("CPU", f"{report['cpu']} ({report['architecture']})"),
+            ("Cores", f"{report['cores']}, with {report['threads']} threads in torch"),
             ("Caches", ", ".join(caches)),
-            ("ISA", f"{facts['isa']} (of {', '.join(facts['available_isas'])})"),
-            ("Provider", facts["provider"]),
+            ("ISA", f"{report['isa']} (of {', '.join(report['available_isas'])})"),
+            ("Provider", report["provider"]),
             (
                 "Versions",
-                ", ".join(f"{name} {version}" for name, version in facts["versions"].items() if version),
+                ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version),
             ),
             (
                 "vLLM",
-                "will use cpu-ops" if facts["vllm"]["active"] else f"will not use cpu-ops: {facts['vllm']['reason']}",
+                "will use cpu-ops" if report["vllm"]["active"] else f"will not use cpu-ops: {report['vllm']['reason']}",
             ),
         ]
     )

@@ -1,9 +1,10 @@
-"""Results go to standard output, and progress to standard error."""
+"""What the commands print. Results go to standard output, and progress to standard error."""
 
 import json
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+import torch
 from rich import box
 from rich.console import Console
 from rich.progress import Progress
@@ -12,8 +13,12 @@ from rich.table import Table
 _T = TypeVar("_T")
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def progress(items: Iterable[_T], total: int, description: str) -> Iterable[_T]:
-    """Draws only between items, so that no thread of its own disturbs a measurement."""
+    """Shows a progress bar. It is redrawn only between items, since a refresh thread would disturb the timing."""
     console = Console(stderr=True)
     with Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(description, total=total)
@@ -25,7 +30,7 @@ def progress(items: Iterable[_T], total: int, description: str) -> Iterable[_T]:
 def print_table(
     rows: Iterable[Sequence[str]], header: Sequence[str] = (), title: str | None = None, left: int = 1
 ) -> None:
-    """The first `left` columns are text, and the others numbers."""
+    """The first `left` columns are aligned left, for text, and the others right, for numbers."""
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, show_header=bool(header))
     for i, name in enumerate(header):
         table.add_column(name, justify="left" if i < left else "right")

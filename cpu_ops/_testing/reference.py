@@ -1,4 +1,4 @@
-"""What the ops mean, in plain torch and float64, and how far a kernel may be from it."""
+"""Reference implementations of the ops in float64, each with a bound on the error of a correct kernel."""
 
 import functools
 from collections.abc import Callable
@@ -24,16 +24,16 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Expected:
-    """An exact result, and the most that float32 arithmetic can move each element before it is rounded."""
+    """The exact `value`, and the `slack`: how far float32 arithmetic may move each element before it is rounded."""
 
     value: Tensor
     slack: Tensor
 
     def error(self, actual: Tensor) -> float:
-        """The error as a share of the tolerance: a right result stays at or below 1.
+        """The error divided by the tolerance, which is at most 1 for a correct result.
 
-        Each element may be off by its slack and half a step of its dtype. Rounding is unbiased, so the mean error,
-        taken away from zero, must also be small: truncation would pass the first test more often than this one.
+        Each element may be off by its slack plus half an ulp of its dtype. Correct rounding has no bias, so the mean
+        error in the direction away from zero must be small too. That second test catches a kernel that truncates.
         """
         if actual.shape != self.value.shape:
             raise ValueError(f"the result has shape {list(actual.shape)}, not {list(self.value.shape)}")
@@ -47,9 +47,10 @@ class Expected:
 
 
 def _sum_roundoff(terms: int) -> float:
-    """Bounds a float32 sum's error over the sum of its terms' magnitudes, with room for a few more operations.
+    """Bounds the error of a float32 sum, relative to the sum of its terms' magnitudes.
 
-    The worst case grows with the length. Roundings of either sign grow with its root, and 2 roots are 6 sigmas.
+    The worst case grows with the number of terms, but rounding errors have random signs and so grow with its square
+    root. Twice the root is about 6 standard deviations. The constant allows for a few operations after the sum.
     """
     return (2 * terms**0.5 + 8) * _FLOAT32_ROUNDOFF
 
@@ -71,7 +72,7 @@ def linear(
 
     width = len(weight) // 2 if gated else len(weight)
     value = ACTIVATIONS[activation](sums[..., :width])
-    error = 1.2 * slack[..., :width]  # No activation is steeper.
+    error = 1.2 * slack[..., :width]  # No activation has a slope above 1.2.
     if gated:
         up, up_error = sums[..., width:], slack[..., width:]
         value, error = value * up, error * (up.abs() + up_error) + value.abs() * up_error
@@ -90,7 +91,7 @@ def dequantize(values: Tensor, scales: Tensor, zero_points: Tensor | None, block
 
 
 def round_inputs(x: Tensor, activations: str, scale: float | None = None, zero_point: int | None = None) -> Tensor:
-    """What x stands for once it is rounded to int8. The steps before the rounding are float32, as in the kernels."""
+    """Quantises x to int8 and dequantises it again. The scale is computed in float32, as the kernels compute it."""
     if activations == "float":
         return x
     x = x.float()
@@ -105,7 +106,7 @@ def round_inputs(x: Tensor, activations: str, scale: float | None = None, zero_p
 
 
 def quantized_linear(x: Tensor, weight: dict[str, Any], **epilogue: Any) -> Expected:
-    """`weight` has the arguments of `pack_quantized`."""
+    """`weight` holds the keyword arguments of `pack_quantized`."""
     x = round_inputs(x, weight.get("activations", "float"), weight.get("input_scale"), weight.get("input_zero_point"))
     return linear(x, dequantize(*(weight[name] for name in ("values", "scales", "zero_points", "block"))), **epilogue)
 
@@ -119,8 +120,8 @@ def _attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Expected:
-    """Takes [..., heads, length, head_size]. `bias` is added to the scores, and is -inf where a token is hidden."""
-    # With bfloat16 dot instructions, each weight is rounded to bfloat16 too.
+    """Attention on [..., heads, length, head_size]. `bias` is added to the scores, and is -inf for a masked key."""
+    # An ISA with bfloat16 dot instructions rounds the softmax weights to bfloat16 before it multiplies them by V.
     weight_roundoff = 2.0**-8 if query.dtype == torch.bfloat16 and ops._rounds_softmax_weights() else 0.0
     query, key, value = query.double(), key.double(), value.double()
     head_size, length = query.shape[-1], key.shape[-2]
@@ -134,7 +135,7 @@ def _attend(
         total = torch.logaddexp(total, sinks.double()[:, None, None])
     weights = (scores - total).exp().nan_to_num(nan=0.0)
 
-    # An error in a score is a relative error in its weight, and in the sum that all weights are divided by.
+    # An absolute error in a score becomes a relative error in its softmax weight, and in the softmax's denominator.
     score_error = query.abs() @ key.abs().mT * abs(scale) * _sum_roundoff(head_size)
     score_error = score_error + 4 * _FLOAT32_ROUNDOFF * bias.abs().nan_to_num(posinf=0.0)
     weight_error = weights * (score_error + _sum_roundoff(length) + weight_roundoff)
@@ -174,7 +175,7 @@ def paged_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Expected:
-    """Takes each request's tensors [tokens, heads, head_size], since a cache's layout is not part of the meaning."""
+    """Takes each request's tensors as [tokens, heads, head_size], so it does not depend on the layout of a cache."""
     results = []
     for query, key, value in zip(queries, keys, values, strict=True):
         distance = torch.arange(len(key)) - torch.arange(len(key) - len(query), len(key))[:, None]

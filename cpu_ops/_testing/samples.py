@@ -1,4 +1,4 @@
-"""Random operands, which `cpu-ops check`, `cpu-ops bench` and the tests share."""
+"""Random operands, shared by the tests, `cpu-ops check` and `cpu-ops bench`."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from cpu_ops._ops.attention import allocate_kv_cache, paged_attention, write_kv_cache
-from cpu_ops._testing import reference as _reference
+from cpu_ops._testing import reference
 
 
 class PagedBatch:
-    """Requests of (queries, context) lengths, in scattered blocks of a cache whose unused slots hold NaN."""
+    """A random batch for `paged_attention`, with one request for each (queries, context) pair in `lengths`.
+
+    Its blocks are scattered over the cache. Unused slots hold NaN, so a kernel that reads one spoils its result.
+    """
 
     def __init__(
         self,
@@ -56,11 +59,12 @@ class PagedBatch:
         options |= self.scales
         return paged_attention(*self.arguments(), **options)
 
-    def expected(self, **options: Any) -> _reference.Expected:
+    def expected(self, **options: Any) -> reference.Expected:
         keys, values = self._stored(self.keys, "k_scale"), self._stored(self.values, "v_scale")
-        return _reference.paged_attention(self.queries, keys, values, **options)
+        return reference.paged_attention(self.queries, keys, values, **options)
 
     def _stored(self, tensors: list[Tensor], name: str) -> list[Tensor]:
+        """The values that the cache holds for `tensors`, after any rounding to float8."""
         if not self.scales:
             return tensors
         scale, limit = torch.tensor(self.scales[name]), torch.finfo(self.cache.dtype).max
@@ -88,12 +92,12 @@ def quantized_weight(
     scale_dtype: torch.dtype = torch.bfloat16,
     **options: Any,
 ) -> dict[str, Any]:
-    """Arguments for `pack_quantized`, with codes over their whole range."""
+    """Random arguments for `pack_quantized`, for a weight [columns, depth] whose values span their whole range."""
     height, width = block or (1, max(depth, 1))
     shape, limit = (-(-columns // height), -(-depth // width)), 1 << (bits - 1)
     values = torch.randint(-limit, limit, (columns, depth), dtype=torch.int8)
     if float8:
-        values = values.where(values & 0x7F != 0x7F, 0).view(torch.float8_e4m3fn)
+        values = values.where(values & 0x7F != 0x7F, 0).view(torch.float8_e4m3fn)  # 0x7F and 0xFF are NaN.
     return {
         "values": values,
         "scales": ((torch.rand(shape) + 0.5) / (4 * limit)).to(scale_dtype),

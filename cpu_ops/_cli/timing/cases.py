@@ -1,16 +1,22 @@
-"""What is measured. Cases are made one at a time, since each holds several times the cache in memory."""
+"""The calls that `cpu-ops bench` times.
+
+Each case cycles through many copies of its weights or KV cache, so that they come from memory, as they do in a real
+model. That takes a lot of memory, so cases are made one at a time.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 import cpu_ops
 from cpu_ops import _providers
+from cpu_ops._cli.output import dtype_name
 from cpu_ops._cli.timing import stock_vllm
-from cpu_ops._cli.timing.measure import Case, cycling, pool_bytes
+from cpu_ops._cli.timing.measure import Case
+from cpu_ops._cli.timing.roofline import cycling, pool_bytes
 from cpu_ops._ops.moe import moe, pack_experts
 from cpu_ops._runtime.library import ops
 from cpu_ops._testing.samples import FORMATS, PagedBatch, quantized_weight
@@ -19,7 +25,7 @@ from cpu_ops._weights.packed_weight import pack
 
 ROWS = (1, 2, 4, 8, 16, 64, 512)
 
-# [N, K], with Q, K and V merged, and gate and up, as vLLM has them.
+# Weight shapes [N, K]. As in vLLM, Q, K and V are one weight, and so are gate and up.
 LAYERS = {
     "granite-3.3-2b qkv": (3072, 2048),
     "granite-3.3-2b out": (2048, 2048),
@@ -35,28 +41,33 @@ LAYERS = {
     "GPT-2 head": (50257, 768),
 }
 
-# Of granite-3.1-1b-a400m: experts, how many a token chooses, and their outer and inner widths.
-MIXTURE = (32, 8, 1024, 512)
+# The MoE layer of granite-3.1-1b-a400m.
+EXPERTS, TOP_K, HIDDEN_SIZE, INTERMEDIATE_SIZE = 32, 8, 1024, 512
 
 KV_HEADS, BLOCK_SIZE = 8, 128
 
-# (head size, heads for each KV head, requests, queries of each, context of each)
-_BATCHES = [(group, 16, 1, 2048) for group in (1, 2, 4, 8)] + [(4, 1, 1, 16384), (4, 1, 2048, 2048)]
-ATTENTION = [(size, *batch) for batch in _BATCHES for size in (64, 128)]
+
+class AttentionShape(NamedTuple):
+    head_size: int
+    gqa_ratio: int
+    requests: int
+    queries: int  # In each request.
+    context: int
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+_BATCHES = [(gqa_ratio, 16, 1, 2048) for gqa_ratio in (1, 2, 4, 8)] + [(4, 1, 1, 16384), (4, 1, 2048, 2048)]
+ATTENTION = [AttentionShape(head_size, *batch) for batch in _BATCHES for head_size in (64, 128)]
 
 
 def _copies(nbytes: int) -> range:
+    """Counts enough copies of `nbytes` to overflow the caches."""
     return range(max(2, -(-pool_bytes() // nbytes)))
 
 
 def linear_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int]) -> Iterator[Case]:
     for label in layers:
-        columns, depth = LAYERS[label]
-        weight = torch.randn(columns, depth, dtype=dtype)
+        n, k = LAYERS[label]
+        weight = torch.randn(n, k, dtype=dtype)
         transposed = weight.T.contiguous().T
         pools: dict[str, list[Any]] = {
             "packed": [pack(weight, provider="native", compress=False) for _ in _copies(weight.nbytes)],
@@ -70,61 +81,61 @@ def linear_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int])
             pools["zentorch"] = [
                 pack(weight, provider="zentorch", for_linear_only=True) for _ in _copies(weight.nbytes)
             ]
-        for count in rows:
-            x = torch.randn(count, depth, dtype=dtype)
+        for m in rows:
+            x = torch.randn(m, k, dtype=dtype)
             yield Case(
                 table=f"Linear, {dtype_name(dtype)}",
                 label=label,
                 dtype=dtype,
-                rows=count,
-                flops=2 * count * columns * depth,
-                bytes=weight.nbytes + count * (columns + depth) * dtype.itemsize,
+                rows=m,
+                flops=2 * m * n * k,
+                bytes=weight.nbytes + m * (n + k) * dtype.itemsize,
                 ours={name: cycling(partial(cpu_ops.linear, x), pool) for name, pool in pools.items()},
                 peers={"PyTorch": cycling(partial(F.linear, x), pools["plain"])},
             )
 
 
 def quantized_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int]) -> Iterator[Case]:
-    """Each format is a table, with our kernel for float weights as its peer."""
+    """Each format gets a table of its own, in which the peer is our kernel for packed float weights."""
     for name, options in FORMATS.items():
         for label in layers:
-            columns, depth = LAYERS[label]
-            codes, plain = quantized_weight(columns, depth, **options), torch.randn(columns, depth, dtype=dtype)
+            n, k = LAYERS[label]
+            codes, plain = quantized_weight(n, k, **options), torch.randn(n, k, dtype=dtype)
             first = cpu_ops.pack_quantized(**codes)
             pool = [_copy(first) for _ in _copies(first.nbytes)]
             floats = [pack(plain, provider="native", compress=False) for _ in _copies(plain.nbytes)]
-            for count in rows:
-                run = partial(cpu_ops.linear, torch.randn(count, depth, dtype=dtype))
+            for m in rows:
+                run = partial(cpu_ops.linear, torch.randn(m, k, dtype=dtype))
                 yield Case(
                     table=f"Linear, {name}, {dtype_name(dtype)}",
                     label=label,
                     dtype=dtype,
-                    rows=count,
-                    flops=2 * count * columns * depth,
-                    bytes=first.nbytes + count * (columns + depth) * dtype.itemsize,
+                    rows=m,
+                    flops=2 * m * n * k,
+                    bytes=first.nbytes + m * (n + k) * dtype.itemsize,
                     ours={name: cycling(run, pool)},
                     peers={dtype_name(dtype): cycling(run, floats)},
                 )
 
 
 def moe_cases(dtype: torch.dtype, rows: Sequence[int]) -> Iterator[Case]:
-    """The roofline counts each expert that a token has chosen."""
-    experts, choices, width, inner = MIXTURE
-    gate_up, down = (torch.randn(experts, n, k, dtype=dtype) * k**-0.5 for n, k in ((2 * inner, width), (width, inner)))
+    """The roofline counts the bytes of only those experts to which some token is routed."""
+    shapes = (2 * INTERMEDIATE_SIZE, HIDDEN_SIZE), (HIDDEN_SIZE, INTERMEDIATE_SIZE)
+    gate_up, down = (torch.randn(EXPERTS, n, k, dtype=dtype) * k**-0.5 for n, k in shapes)
     nbytes = gate_up.nbytes + down.nbytes
-    copies = _copies(nbytes * choices // experts)
+    copies = _copies(nbytes * TOP_K // EXPERTS)
     pool = [(pack_experts(gate_up), pack_experts(down)) for _ in copies]
-    stock = stock_vllm.mixtures(gate_up, down, copies) if this_host().has_stock_cpu_build else None
-    for count in rows:
-        weights, ids = torch.randn(count, experts).softmax(-1).topk(choices)
-        batch = (torch.randn(count, width, dtype=dtype), ids.int(), weights)
+    stock = stock_vllm.moe_layers(gate_up, down, copies) if this_host().has_stock_cpu_build else None
+    for m in rows:
+        weights, ids = torch.randn(m, EXPERTS).softmax(-1).topk(TOP_K)
+        batch = (torch.randn(m, HIDDEN_SIZE, dtype=dtype), ids.int(), weights)
         yield Case(
             table=f"Experts, {dtype_name(dtype)}",
             label="granite-3.1-1b-a400m",
             dtype=dtype,
-            rows=count,
-            flops=6 * count * choices * width * inner,
-            bytes=nbytes * len(ids.unique()) // experts + 2 * batch[0].nbytes,
+            rows=m,
+            flops=6 * m * TOP_K * HIDDEN_SIZE * INTERMEDIATE_SIZE,
+            bytes=nbytes * len(ids.unique()) // EXPERTS + 2 * batch[0].nbytes,
             ours={"packed": _in_turn([partial(moe, *batch, *layers, "silu") for layers in pool])},
             peers={"stock vLLM": _in_turn([partial(layer, *batch) for layer in stock])} if stock else {},
         )
@@ -135,22 +146,27 @@ def _in_turn(functions: list[Any]) -> Callable[[], object]:
 
 
 def _copy(weight: cpu_ops.PackedWeight) -> cpu_ops.PackedWeight:
-    data = ops._allocate_streamed(weight.nbytes).copy_(weight._data)
-    return cpu_ops.PackedWeight(data, weight.shape[0], weight.shape[1], weight.dtype, "native")
+    """Copies the packed bytes to huge pages, which is faster than packing the weight again."""
+    return weight._with_data(ops._allocate_streamed(weight.nbytes).copy_(weight._data))
 
 
-def attention_case(dtype: torch.dtype, head_size: int, group: int, requests: int, queries: int, context: int) -> Case:
-    heads = group * KV_HEADS
+def attention_case(
+    dtype: torch.dtype, head_size: int, gqa_ratio: int, requests: int, queries: int, context: int
+) -> Case:
+    heads = gqa_ratio * KV_HEADS
     batch = PagedBatch([(queries, context)] * requests, heads, KV_HEADS, head_size, dtype, BLOCK_SIZE)
     query, key, value = (torch.stack(x).transpose(1, 2).contiguous() for x in (batch.queries, batch.keys, batch.values))
     copies = _copies(batch.cache.nbytes)
+    cache_shape = (len(batch.cache), BLOCK_SIZE, KV_HEADS, head_size)
+    caches = [cpu_ops.allocate_kv_cache(*cache_shape, dtype).copy_(batch.cache) for _ in copies]
+    metadata = (batch.block_table, batch.query_start_loc, batch.seq_lens)
     dense = [(query, key.clone(), value.clone()) for _ in copies]
     options: dict[str, Any] = {"is_causal": queries > 1, "enable_gqa": True}
     peers = {"PyTorch": cycling(lambda qkv: F.scaled_dot_product_attention(*qkv, **options), dense)}
     if this_host().has_stock_cpu_build:
         peers["stock vLLM"] = stock_vllm.attention(batch, copies)
     kind = "prefill" if queries > 1 else "decode"
-    pairs = queries * context - queries * (queries - 1) // 2
+    pairs = queries * context - queries * (queries - 1) // 2  # The query-key pairs that the causal mask leaves.
     return Case(
         table=f"Attention, {dtype_name(dtype)}",
         label=f"{kind} {requests} x {context}, heads {heads}/{KV_HEADS}, size {head_size}",
@@ -158,15 +174,7 @@ def attention_case(dtype: torch.dtype, head_size: int, group: int, requests: int
         flops=4 * requests * pairs * heads * head_size,
         bytes=2 * (key.nbytes + query.nbytes),
         ours={
-            "paged": cycling(
-                lambda cache: cpu_ops.paged_attention(batch.query, cache, *batch.arguments()[2:]),
-                [
-                    cpu_ops.allocate_kv_cache(len(batch.cache), BLOCK_SIZE, KV_HEADS, head_size, dtype).copy_(
-                        batch.cache
-                    )
-                    for _ in copies
-                ],
-            ),
+            "paged": cycling(lambda cache: cpu_ops.paged_attention(batch.query, cache, *metadata), caches),
             "dense": cycling(lambda qkv: cpu_ops.attention(*qkv, **options), dense),
         },
         peers=peers,

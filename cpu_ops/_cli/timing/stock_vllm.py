@@ -1,16 +1,16 @@
-"""The kernels of vLLM's own CPU build, as peers."""
+"""Calls the kernels of vLLM's own CPU build, so that they can be timed beside ours."""
 
 import importlib
 from collections.abc import Callable
 
 import torch
 
-from cpu_ops._cli.timing.measure import cycling
+from cpu_ops._cli.timing.roofline import cycling
 from cpu_ops._testing.samples import PagedBatch
 
 
 def attention(batch: PagedBatch, copies: range) -> Callable[[], object]:
-    """Its plan is made once, outside the timing, as vLLM shares one between layers."""
+    """Returns a call on the next copy of the cache. Scheduling is not timed, since vLLM does it once for all layers."""
     backend = importlib.import_module("vllm.v1.attention.backends.cpu_attn")
     blocks, kv_heads, block_size, _ = batch.cache.shape
     _, heads, head_size = batch.query.shape
@@ -50,12 +50,12 @@ def attention(batch: PagedBatch, copies: range) -> Callable[[], object]:
         )
 
     run(cache.chunk(2, dim=2))
-    torch.testing.assert_close(out, batch.run(), atol=0.05, rtol=0.05)  # Both do the same work.
+    torch.testing.assert_close(out, batch.run(), atol=0.05, rtol=0.05)  # Guards against timing a different call.
     return cycling(run, [cache.clone().chunk(2, dim=2) for _ in copies])
 
 
-def mixtures(gate_up: torch.Tensor, down: torch.Tensor, copies: range) -> list[Callable[..., object]]:
-    """Each takes x, ids and weights."""
+def moe_layers(gate_up: torch.Tensor, down: torch.Tensor, copies: range) -> list[Callable[..., object]]:
+    """Returns a function of x, the expert ids and the routing weights, for each copy of the experts."""
     stock = importlib.import_module("vllm.v1.attention.backends.cpu_attn").ops
     isa = "amx" if torch.cpu._is_amx_tile_supported() and down.dtype == torch.bfloat16 else "vec"
 

@@ -1,7 +1,9 @@
-"""The four pieces of work, and how fast the machine could do each. All figures are in tokens a second."""
+"""The four workloads, and the fastest that the machine could run each. All figures are in tokens a second."""
 
 from dataclasses import dataclass
 from typing import Any
+
+from cpu_ops._cli.timing.rounds import Figures
 
 LONG_PROMPT, PROMPT, OUTPUT, REQUESTS = 512, 128, 32, 16
 
@@ -9,18 +11,16 @@ PREFILL = f"Prefill of {LONG_PROMPT} tokens"
 DECODE_ONE = "Decode, one request"
 DECODE_MANY = f"Decode, {REQUESTS} requests"
 SERVE = f"{REQUESTS} prompts, {PROMPT} in and {OUTPUT} out"
-WORKS = (PREFILL, DECODE_ONE, DECODE_MANY, SERVE)
-
-Figures = dict[str, float]
+WORKLOADS = (PREFILL, DECODE_ONE, DECODE_MANY, SERVE)
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of a dense model with a gated MLP, in multiply-adds for one token."""
+    """The multiply-adds that one token costs, in a dense model with a gated MLP."""
 
     layers: int
     head: int
-    attention: int  # For each token that it sees.
+    attention: int  # For each token of context.
 
     @classmethod
     def of(cls, config: Any) -> "Sizes":
@@ -31,11 +31,12 @@ class Sizes:
         return cls(count * layer, width * config.vocab_size, count * 2 * heads * head_size)
 
     def flops(self, first: int, tokens: int, sampled: int) -> int:
+        """The cost of `tokens` tokens from position `first` on, of which `sampled` go through the LM head."""
         seen = sum(range(first + 1, first + tokens + 1))
         return 2 * (tokens * self.layers + sampled * self.head + seen * self.attention)
 
     def limits(self, flops_per_second: float, bytes_per_second: float) -> Figures:
-        """One request's decode reads every weight once a step, in 16 bits. The others are bound by arithmetic."""
+        """Decoding one request is bound by reading every 16-bit weight in each step. The rest are bound by compute."""
         return {
             PREFILL: flops_per_second * LONG_PROMPT / self.flops(0, LONG_PROMPT, 1),
             DECODE_ONE: bytes_per_second / (2 * (self.layers + self.head)),
