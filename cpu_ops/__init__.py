@@ -2,10 +2,12 @@
 
 from cpu_ops._ops.attention import allocate_kv_cache, attention, paged_attention, write_kv_cache
 from cpu_ops._ops.linear import linear
+from cpu_ops._ops.pack import pack_quantized, pack_weight
 from cpu_ops._prepack import prepack
 from cpu_ops._runtime.library import active_isa, available_isas
-from cpu_ops._weights.packed_weight import PackedWeight, pack_weight
-from cpu_ops._weights.quantized import pack_quantized
+from cpu_ops._weights.packed_weight import PackedWeight
+
+__version__ = "0.1.0"
 
 __all__ = [
     "PackedWeight",

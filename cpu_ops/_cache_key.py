@@ -1,11 +1,11 @@
-"""Names all of ours that can change a compiled graph. Inductor's own key leaves out lowerings."""
+"""The cache key of compiled graphs. Inductor's own key does not cover lowerings, the ISA or our settings."""
 
 import functools
 import hashlib
 from pathlib import Path
 
 from cpu_ops import _providers
-from cpu_ops._runtime import settings as _settings
+from cpu_ops._runtime import settings
 from cpu_ops._runtime.library import FLOAT_DTYPES, active_isa, ops
 
 
@@ -17,6 +17,7 @@ def _python_digest() -> str:
 
 
 def cache_key() -> str:
+    """Changes whenever anything of ours changes that a compiled graph depends on."""
     providers = (_providers.for_packing(dtype) for dtype in FLOAT_DTYPES)
-    settings = (str(_settings.zentorch_prepacks()), _settings.compress())
-    return "-".join((_python_digest(), ops._release(), active_isa(), *providers, *settings))
+    packing = (str(settings.zentorch_prepacks()), settings.compress())
+    return "-".join((_python_digest(), ops._release(), active_isa(), *providers, *packing))

@@ -13,7 +13,7 @@ from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
 from cpu_ops._runtime.library import ops
-from inductor_lowerings._graph import aten, is_call, only_user
+from inductor_lowerings._fx.graph import aten, is_call, only_user
 
 _LOWERED = (ops._linear, ops._unpack_rows, ops.attention, ops.paged_attention, ops.write_kv_cache)
 _C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "bool": "bool", "ScalarType": "int32_t"}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cpu_ops
-from cpu_ops._runtime import machine as _machine
+from cpu_ops._runtime import machine
 from cpu_ops._runtime.library import FLOAT_DTYPES, use_isa
 
 hypothesis.settings.register_profile(
@@ -20,13 +20,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.register_profile("emulated", hypothesis.settings.get_profile("seeded"), max_examples=5)
 
-os.environ["CPU_OPS_PROVIDER"] = "native"  # Also on a Zen 4, where `auto` would take zentorch.
-
 # vLLM gives each model a compile cache of its own, in which Inductor would probe the compiler again for 20 seconds.
-if not _machine.has_amx():  # GCC 12 lacks some of AMX.
+if not machine.has_amx():  # With AMX the probe is needed, since GCC 12 cannot compile all of it.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
-# Triton chooses its interpreter when it is first imported, which Inductor does too.
+# Triton reads TRITON_INTERPRET when it is first imported. Import it here, before Inductor does so without that setting.
 with pytest.MonkeyPatch.context() as patch, contextlib.suppress(ImportError):
     patch.setenv("TRITON_INTERPRET", "1")
     importlib.import_module("triton")

@@ -14,16 +14,12 @@ MAX_HEAD_SIZE = 576
 FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-def _on_triton() -> bool:
-    return not torch.compiler.is_exporting() and _providers.triton_is_active()
-
-
 def allocate_kv_cache(
     num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, dtype: torch.dtype
 ) -> Tensor:
     """An uninitialised cache [num_blocks, num_kv_heads, block_size, 2 * head_size].
 
-    The order inside a block belongs to the active ISA, so fill it with `write_kv_cache` only.
+    The layout inside a block depends on the active ISA, so fill it with `write_kv_cache` only.
     """
     for name, value, valid, expected in (
         ("num_blocks", num_blocks, num_blocks >= 0, "at least 0"),
@@ -58,8 +54,13 @@ def write_kv_cache(
     A token's slot is `block * block_size + offset`. A slot of -1 skips the token.
     A float8 cache holds `key / k_scale` and `value / v_scale`, rounded and saturated.
     """
-    op = ops._triton_write_kv_cache if _on_triton() else ops.write_kv_cache
-    op.default(key, value, kv_cache, slot_mapping, k_scale, v_scale)
+    op = _providers.for_plain_operands().write_kv_cache_op
+    op(key, value, kv_cache, slot_mapping, k_scale, v_scale)
+
+
+@fake("write_kv_cache", returns_floats=False)
+def _(*args: Any, **kwargs: Any) -> None:
+    return None
 
 
 def paged_attention(
@@ -82,7 +83,7 @@ def paged_attention(
 
     Args:
         query: [tokens, heads, head_size]. Tokens past the last request are padding, and give zeros.
-        kv_cache: Holds all keys and values of the requests, those of the queries too.
+        kv_cache: Holds all keys and values of the requests, including those of the query tokens.
         block_table: [requests, blocks], the cache blocks of each request in order.
         query_start_loc: [requests + 1], where each request's queries start, and where the last ones end.
         seq_lens: [requests], the tokens that each request has in the cache.
@@ -91,15 +92,18 @@ def paged_attention(
         sliding_window: A query sees `sliding_window - 1` tokens back, and as many ahead if not causal.
         softcap: Scores become `softcap * tanh(score / softcap)`.
         alibi_slopes: [heads]. Adds `slope * (key position - query position)`, after the cap.
-        sinks: [heads], the score of one more token, whose value is zero.
+        sinks: [heads]. Each is the score of an extra token that joins the softmax, and whose value is zero.
         k_scale: What the keys of a float8 cache were divided by.
-        v_scale: Likewise, its values.
+        v_scale: What its values were divided by.
     """
     batch = (block_table, query_start_loc, seq_lens)
-    op = ops._triton_paged_attention if _on_triton() else ops.paged_attention
-    return op.default(
-        query, kv_cache, *batch, scale, causal, sliding_window, softcap, alibi_slopes, sinks, k_scale, v_scale
-    )
+    op = _providers.for_plain_operands().paged_attention_op
+    return op(query, kv_cache, *batch, scale, causal, sliding_window, softcap, alibi_slopes, sinks, k_scale, v_scale)
+
+
+@fake("paged_attention")
+def _(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return query.new_empty(query.shape)
 
 
 def attention(
@@ -114,16 +118,6 @@ def attention(
 ) -> Tensor:
     """As `torch.nn.functional.scaled_dot_product_attention`, with no dropout. A mask and `is_causal` combine."""
     return ops.attention.default(query, key, value, attn_mask, is_causal, scale, enable_gqa)
-
-
-@fake("write_kv_cache", returns_floats=False)
-def _(*args: Any, **kwargs: Any) -> None:
-    return None
-
-
-@fake("paged_attention")
-def _(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return query.new_empty(query.shape)
 
 
 @fake("attention")

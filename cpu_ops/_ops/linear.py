@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from cpu_ops import _providers
+from cpu_ops._providers import PROVIDERS, for_plain_operands
 from cpu_ops._runtime.library import constant_in_graphs, fake, ops
-from cpu_ops._weights.packed_weight import PLAIN, PackedWeight, exported
+from cpu_ops._runtime.linear_args import ACTIVATIONS, PLAIN, LinearArgs
+from cpu_ops._weights.packed_weight import PackedWeight
 
-# An op takes an activation as its index here.
-ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
+__all__ = ["ACTIVATIONS", "linear"]
 
 
 def linear(
@@ -38,50 +39,37 @@ def linear(
     if activation not in ACTIVATIONS:
         raise ValueError(f"cpu_ops.linear: activation is {activation!r}, but must be one of {ACTIVATIONS}")
     epilogue = (bias, ACTIVATIONS.index(activation), gated, out_scale, residual)
-    if isinstance(weight, PackedWeight):
-        return _exported(x, weight, *epilogue) if torch.compiler.is_exporting() else _packed(x, weight, *epilogue)
-    if not torch.compiler.is_exporting() and _providers.triton_is_active():
-        return ops._triton_linear.default(x, weight, PLAIN, *epilogue)
-    return ops.linear.default(x, weight, *epilogue)
-
-
-def _packed(x: Tensor, weight: PackedWeight, *epilogue: Any) -> Tensor:
-    op = getattr(ops, _providers.LINEAR_OPS[weight._provider]).default
-    if weight._kind and torch.compiler.is_compiling():
-        return op(x, weight._data, weight._columns, *epilogue, fusion_key=_number(weight._kind))
-    return op(x, weight._data, weight._columns, *epilogue)
+    if not isinstance(weight, PackedWeight):
+        return for_plain_operands().plain_linear(x, weight, *epilogue)
+    format = weight._format
+    if torch.compiler.is_exporting():
+        return getattr(ops, format.exported_op).default(x, *_exported_operands(weight), *epilogue)
+    op = PROVIDERS[format.provider].linear_op
+    if torch.compiler.is_compiling():
+        return op(x, weight._data, format.out_features, *epilogue, fusion_key=_as_integer(weight._fusion_key))
+    return op(x, weight._data, format.out_features, *epilogue)
 
 
 @constant_in_graphs
-def _number(kind: str) -> int:
-    return zlib.crc32(kind.encode())
+def _as_integer(fusion_key: str) -> int:
+    """A schema must hold no strings, which Inductor's C++ wrapper can pass only by calling into Python."""
+    return zlib.crc32(fusion_key.encode())
 
 
-def _exported(x: Tensor, weight: PackedWeight, *epilogue: Any) -> Tensor:
-    if weight._scheme is None:
-        return ops.linear.default(x, exported(weight), *epilogue)
-    codes = [exported(weight, part) for part in range(3)]
-    return ops.quantized_linear.default(x, *codes, *weight._scheme, *epilogue)
+@constant_in_graphs
+def _exported_operands(weight: PackedWeight) -> tuple[Any, ...]:
+    """Unpacks outside the trace, so that the program holds plain values as constants and no ISA's layout."""
+    with _disable_current_modes():
+        return weight._format.export(weight._data)
 
 
 @fake("_linear")
-def _output(
-    x: Tensor,
-    weight: Tensor,
-    columns: int,
-    bias: Tensor | None = None,
-    activation: int = 0,
-    gated: bool = False,
-    out_scale: float = 1.0,
-    residual: Tensor | None = None,
-    up: Tensor | None = None,
-    *norm: Any,
-    **options: Any,
-) -> Tensor:
-    width = weight.shape[0] if columns == PLAIN else columns
-    return x.new_empty((*x.shape[:-1], width // 2 if gated and up is None else width))
+def _result(*args: Any, **kwargs: Any) -> Tensor:
+    call: LinearArgs[Tensor] = LinearArgs(*args, **kwargs)
+    n = call.weight.shape[0] if call.out_features == PLAIN else call.out_features
+    return call.x.new_empty((*call.x.shape[:-1], n // 2 if call.gated and call.up is None else n))
 
 
 @fake("linear")
 def _(x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return _output(x, weight, PLAIN, *args, **kwargs)
+    return _result(x, weight, PLAIN, *args, **kwargs)

@@ -1,25 +1,27 @@
-"""A mixture of experts, each a gated MLP."""
+"""The MoE (mixture of experts) op, in which each expert is a gated MLP."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cpu_ops._ops.linear import ACTIVATIONS as _LINEAR_ACTIVATIONS
+from cpu_ops._ops.pack import pack_quantized
+from cpu_ops._providers import NATIVE
+from cpu_ops._runtime import linear_args
 from cpu_ops._runtime.library import fake, ops
 from cpu_ops._weights.packed_weight import PackedWeight, pack
-from cpu_ops._weights.quantized import pack_quantized
 
-# The last is gpt-oss's: g * sigmoid(1.702 g) * (u + 1), with g and |u| at most 7.
-ACTIVATIONS = (*_LINEAR_ACTIVATIONS, "clamped_swiglu")
+# "clamped_swiglu" is gpt-oss's: gate * sigmoid(1.702 * gate) * (up + 1), with gate and |up| clamped to at most 7.
+ACTIVATIONS = (*linear_args.ACTIVATIONS, "clamped_swiglu")
 
+# A packed weight is stored in panels of 16 rows, and a compressed one in bands of 4 panels. The kernel can only start
+# an expert at the start of one.
 _PANEL, _BAND = 16, 64
 
 
 class Experts(NamedTuple):
-    """One layer of every expert."""
+    """The same projection of all experts, stacked into one weight."""
 
     weight: PackedWeight
     experts: int
@@ -27,18 +29,19 @@ class Experts(NamedTuple):
 
 
 def _stack(tensor: Tensor) -> Tensor:
-    """From [experts, N, ...] to one matrix in which each expert starts on a panel."""
+    """Turns [experts, N, ...] into one matrix, padding each expert to whole panels."""
     padding = -tensor.shape[1] % _PANEL
     return (F.pad(tensor, (0, 0, 0, padding)) if padding else tensor).flatten(0, 1)
 
 
 def pack_experts(values: Tensor, *codes: Tensor | None, bias: Tensor | None = None, **scheme: Any) -> Experts:
     """Takes the arguments of `pack_weight` or of `pack_quantized`, each tensor with the experts as a first axis."""
-    packer: Callable[..., PackedWeight] = pack_quantized if codes else pack
-    stacked = (None if tensor is None else _stack(tensor) for tensor in (values, *codes))
-    if not codes:  # Compressed experts have to start on a band.
-        scheme = {"provider": "native", "compress": None if values.shape[1] % _BAND == 0 else False}
-    return Experts(packer(*stacked, **scheme), len(values), bias)
+    if codes:
+        stacked: Any = (None if tensor is None else _stack(tensor) for tensor in (values, *codes))
+        weight = pack_quantized(*stacked, **scheme)
+    else:
+        weight = pack(_stack(values), provider=NATIVE, compress=None if values.shape[1] % _BAND == 0 else False)
+    return Experts(weight, len(values), bias)
 
 
 def moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Experts, down: Experts, activation: str) -> Tensor:
@@ -47,7 +50,7 @@ def moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Experts, down: Experts
     An id of -1 is skipped. The rows of `gate_up` are `cat([gate, up])`.
     """
     layers = (gate_up.weight._data, down.weight._data, gate_up.bias, down.bias)
-    sizes = (down.experts, down.weight._depth)
+    sizes = (down.experts, down.weight._format.in_features)
     return ops._moe.default(x, ids, weights, *layers, *sizes, ACTIVATIONS.index(activation))
 
 

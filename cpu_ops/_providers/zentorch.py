@@ -1,128 +1,166 @@
 """Linear layers on zentorch.
 
-zentorch has calls that crash or give wrong numbers on a CPU that they were not made for, so `start` finds out what is
-safe here, and only `pack` makes weights that reach it.
+Some zentorch calls crash or give wrong numbers on a CPU that they were not made for. So `load` tests which dtypes are
+safe here, and a weight reaches zentorch only if it was packed in one of those.
 
-A weight [N, K] is held as rows of K: zentorch's layout, which may be longer than N rows, a spare row, and then the
-plain values, since zentorch cannot unpack. A weight that is not prepacked is just its N rows.
+A prepacked weight [N, K] is held in one tensor, in rows of K elements:
+
+    | zentorch's layout: N rows or more, padded to at least N + 1 | the plain values: N rows |
+
+The plain values are there because zentorch cannot unpack, and are left out if the weight is for `linear` only. A weight
+that is not prepacked is just its N plain rows, so the number of rows tells the two apart.
 """
 
-import importlib
+import functools
+import importlib.util
 import os
+import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from cpu_ops._ops.linear import ACTIVATIONS
-from cpu_ops._providers.shared import check, op_like, refuse_fusions
-from cpu_ops._runtime import machine as _machine
-from cpu_ops._runtime.library import ops
-from cpu_ops._testing import reference as _reference
-from cpu_ops._weights.packed_weight import PLAIN
+from cpu_ops._providers.base import TORCH_ACTIVATIONS, Fusion, Provider, check_arguments, op_like, refuse_operands
+from cpu_ops._runtime import machine, settings
+from cpu_ops._runtime.forks import serial_after_fork
+from cpu_ops._runtime.library import available_isas, ops
+from cpu_ops._runtime.linear_args import ACTIVATIONS, PLAIN, LinearArgs
 
 _zen = torch.ops.zentorch
-_POST_OPS = ("none", "relu", "silu", "gelu_erf", "gelu_tanh")  # In the order of ACTIVATIONS.
+_POST_OPS = ("none", "relu", "silu", "gelu_erf", "gelu_tanh")  # zentorch's names for ACTIVATIONS, in the same order.
 _NEEDED = ("zentorch_linear_unary", "zentorch_linear_unary_binary", "zentorch_linear_binary_binary")
 
 
-def start(prepacks: bool) -> tuple[torch.dtype, ...]:
-    """Loads zentorch, and returns the dtypes that it can take. Raises if it does not work."""
+def is_installed() -> bool:
+    """Whether the package is there, and this CPU can import it."""
+    return importlib.util.find_spec("zentorch") is not None and "avx2" in available_isas()
+
+
+@functools.cache
+def _safe_dtypes(prepacks: bool) -> tuple[torch.dtype, ...]:
+    if not is_installed():
+        raise ValueError(
+            "CPU_OPS_PROVIDER is 'zentorch', which needs an x86 CPU with AVX2 and the `zen` extra of cpu-ops; "
+            "install that, or use one of: auto, native"
+        )
+    try:
+        return _import_and_test(prepacks)
+    except Exception as error:  # A broken install may raise anything.
+        warnings.warn(f"cpu-ops uses its own kernels, since zentorch does not work: {error!r}", stacklevel=2)
+        return ()
+
+
+def _import_and_test(prepacks: bool) -> tuple[torch.dtype, ...]:
     if not prepacks:
-        # ZenDNN would keep a packed copy of each weight under its address, and use it for the next weight there.
+        # ZenDNN caches a packed copy of each weight by its address, and would reuse it for a new weight there.
         os.environ["ZENDNNL_MATMUL_WEIGHT_CACHE"] = "0"
     importlib.import_module("zentorch")
     for name in (*_NEEDED, *(["zentorch_weight_prepack_for_linear"] if prepacks else [])):
         if not hasattr(_zen, name):
             raise RuntimeError(f"it lacks the op {name}")
-    bfloat16 = _machine.is_zen_with_avx512() and _zen.zentorch_is_bf16_supported()
+    bfloat16 = machine.is_zen_with_avx512() and _zen.zentorch_is_bf16_supported()
     dtypes = (torch.float32, torch.bfloat16) if bfloat16 else (torch.float32,)
-    with torch.utils._python_dispatch._disable_current_modes(), torch.no_grad(), torch.device("cpu"):
+    # The first use may come in the middle of a trace, but the test needs real tensors.
+    with _disable_current_modes(), torch.no_grad(), torch.device("cpu"):
         for dtype in dtypes:
-            _check_numbers(dtype, prepacks)
+            _compare_with_native(dtype, prepacks)
     return dtypes
 
 
-def _check_numbers(dtype: torch.dtype, prepacks: bool) -> None:
-    """Each form of call, on weights that follow each other at one address."""
+def _compare_with_native(dtype: torch.dtype, prepacks: bool) -> None:
+    """Tries each activation. Every weight is put at the same address, to expose a cache that goes by address."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=dtype)
 
-    data = pack(random(80, 96), prepacks)
-    for rows, activation, gated in ((1, 0, False), (40, 1, False), (3, 2, True), (40, 3, False), (3, 4, True)):
-        x, weight, bias, residual = random(rows, 96), random(80, 96) / 8, random(80), random(rows, 40 if gated else 80)
-        data.copy_(pack(weight, prepacks))
-        actual = _linear(x, data, 80, bias, activation, gated, 1.0, residual).double()
-        options = {"activation": ACTIVATIONS[activation], "gated": gated, "residual": residual}
-        exact = _reference.linear(x, weight, bias, **options).value  # type: ignore[arg-type]
-        if not (actual - exact).norm() <= max(1e-4, 4 * torch.finfo(dtype).eps) * exact.norm():
+    data = _pack(random(80, 96), prepacks)
+    for m, activation, gated in ((1, 0, False), (40, 1, False), (3, 2, True), (40, 3, False), (3, 4, True)):
+        x, weight, bias, residual = random(m, 96), random(80, 96) / 8, random(80), random(m, 40 if gated else 80)
+        data.copy_(_pack(weight, prepacks))
+        actual = _linear(x, data, 80, bias, activation, gated, 1.0, residual).float()
+        expected = ops.linear.default(x.float(), weight.float(), bias.float(), activation, gated, 1.0, residual.float())
+        if not (actual - expected).norm() <= max(1e-4, 4 * torch.finfo(dtype).eps) * expected.norm():
             raise RuntimeError(f"its {dtype} linear layer gave wrong numbers")
 
 
-def pack(weight: Tensor, prepacks: bool, keep_values: bool = True) -> Tensor:
+def _pack(weight: Tensor, prepacks: bool, keep_values: bool = True) -> Tensor:
     if not prepacks:
         return weight.clone(memory_format=torch.contiguous_format)
-    columns, depth = weight.shape
+    n, k = weight.shape
     layout = _zen.zentorch_weight_prepack_for_linear(weight.contiguous())
+    # The result has the shape [N, K], but the layout fills its whole storage, which may be longer.
     layout = layout.as_strided((layout.untyped_storage().nbytes() // layout.itemsize,), (1,))
-    rows = len(layout) // depth + 1
-    data = weight.new_zeros(rows + (columns if keep_values else 0), depth)
+    layout_rows = len(layout) // k + 1
+    data = weight.new_zeros(layout_rows + (n if keep_values else 0), k)
     data.view(-1)[: len(layout)] = layout
     if keep_values:
-        data[rows:] = weight
+        data[layout_rows:] = weight
     return data
 
 
 @op_like("_linear", "_zentorch_linear")
-def _linear(
-    x: Tensor,
-    weight: Tensor,
-    columns: int,
-    bias: Tensor | None = None,
-    activation: int = 0,
-    gated: bool = False,
-    out_scale: float = 1.0,
-    residual: Tensor | None = None,
-    up: Tensor | None = None,
-    up_bias: Tensor | None = None,
-    *others: object,
-) -> Tensor:
-    refuse_fusions("zentorch", *others)
-    prepacked = {"is_weight_prepacked": len(weight) > columns}
-    weight, up = weight[:columns], None if up is None else up[:columns]
-    out = check(ops._linear.default, x, weight, PLAIN, bias, activation, gated, out_scale, residual, up, up_bias)
-    if out.numel() == 0:
-        return out
-    x = x.contiguous().view(-1, x.shape[-1])
-    bias, up_bias = (None if vector is None else vector.contiguous() for vector in (bias, up_bias))
-    residual = None if residual is None else residual.contiguous().view(len(x), -1)
-    post_op = _POST_OPS[activation]
+def _linear(*arguments: Any) -> Tensor:
+    call: LinearArgs[Tensor] = LinearArgs(*arguments)
+    refuse_operands(Zentorch.name, call, "norm", "late_scale", "late_eps")
+    n = call.out_features
+    is_prepacked = len(call.weight) > n
+    # Both the native checks and zentorch take the first N rows as if they were a plain weight.
+    call.weight, call.up, call.out_features = call.weight[:n], None if call.up is None else call.up[:n], PLAIN
+    out = check_arguments(ops._linear.default, *call.positional())
+    return out if out.numel() == 0 else _run(call, is_prepacked).view(out.shape).detach()
 
-    if up is not None:
-        factor = _zen.zentorch_linear_unary.default(x, up, up_bias, **prepacked)
+
+def _run(call: LinearArgs[Tensor], is_prepacked: bool) -> Tensor:
+    """Picks the zentorch op that fuses most of the epilogue, and does the rest in torch."""
+    prepacked = {"is_weight_prepacked": is_prepacked}
+    x, weight, out_scale = call.x.contiguous().view(-1, call.x.shape[-1]), call.weight, call.out_scale
+    bias, up_bias = (None if vector is None else vector.contiguous() for vector in (call.bias, call.up_bias))
+    residual = None if call.residual is None else call.residual.contiguous().view(len(x), -1)
+    post_op = _POST_OPS[call.activation]
+
+    if call.up is not None:
+        up = _zen.zentorch_linear_unary.default(x, call.up, up_bias, **prepacked)
         y = _zen.zentorch_linear_unary_binary.default(
-            x, weight, factor, bias, post_op_1=post_op, post_op_2="mul", **prepacked
+            x, weight, up, bias, post_op_1=post_op, post_op_2="mul", **prepacked
         )
-    elif gated:
-        gate, factor = _zen.zentorch_linear_unary.default(x, weight, bias, **prepacked).chunk(2, -1)
-        y = _reference.ACTIVATIONS[ACTIVATIONS[activation]](gate) * factor
+    elif call.gated:
+        gate, up = _zen.zentorch_linear_unary.default(x, weight, bias, **prepacked).chunk(2, -1)
+        y = TORCH_ACTIVATIONS[ACTIVATIONS[call.activation]](gate) * up
     elif residual is not None and out_scale == 1:
-        y = _zen.zentorch_linear_unary_binary.default(
+        return _zen.zentorch_linear_unary_binary.default(
             x, weight, residual, bias, post_op_1=post_op, post_op_2="add", **prepacked
         )
-        residual = None
-    elif residual is not None and activation == 0 and x.dtype == torch.float32:
+    elif residual is not None and call.activation == 0 and x.dtype == torch.float32:
         scales = torch.full_like(residual, out_scale)
-        y = _zen.zentorch_linear_binary_binary.default(
+        return _zen.zentorch_linear_binary_binary.default(
             x, weight, scales, residual, bias, post_op_1="mul", post_op_2="add", **prepacked
         )
-        residual, out_scale = None, 1
     else:
         y = _zen.zentorch_linear_unary.default(x, weight, bias, post_op=post_op, **prepacked)
 
     if residual is not None:
-        y = torch.add(residual, y, alpha=out_scale, out=y)
-    elif out_scale != 1:
-        y *= out_scale
-    return y.view(out.shape).detach()
+        return torch.add(residual, y, alpha=out_scale, out=y)
+    return y if out_scale == 1 else y.mul_(out_scale)
+
+
+class Zentorch(Provider):
+    name = "zentorch"
+    linear_op = ops._zentorch_linear.default
+    missing_fusions = frozenset({Fusion.MERGED_GATE, Fusion.NORM, Fusion.LATE_SCALE})
+
+    def load(self) -> tuple[torch.dtype, ...]:
+        return _safe_dtypes(settings.zentorch_prepacks())
+
+    def can_pack(self, weight: Tensor) -> bool:
+        # Leave empty weights to the native packer, which handles them. Leave weights to it while tracing too, since
+        # the size of zentorch's buffer is unknown until it runs.
+        return super().can_pack(weight) and not torch.compiler.is_dynamo_compiling() and weight.numel() > 0
+
+    def pack(self, weight: Tensor, *, compress: bool, for_linear_only: bool) -> Tensor:
+        with serial_after_fork():
+            return _pack(weight, settings.zentorch_prepacks(), keep_values=not for_linear_only)
+
+    def rows(self, data: Tensor, indices: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+        return torch.embedding(data[len(data) - shape[0] :], indices)

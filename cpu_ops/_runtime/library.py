@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from cpu_ops._runtime import settings as _settings
+from cpu_ops._runtime import settings
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -27,16 +27,19 @@ def _find() -> Path:
 PATH = _find()
 torch.ops.load_library(str(PATH))
 if sys.platform == "darwin":
-    # There, compiled code finds our C functions in the global scope. On Linux this would put torch's libraries into
-    # that scope too, and zentorch would bind to a copy of cpuinfo that is never filled in.
+    # On macOS, compiled code looks our C functions up in the global symbol scope. Linux must not do this: it would
+    # make torch's libraries global too, and zentorch would then bind to a copy of cpuinfo that is never initialised.
     ctypes.CDLL(str(PATH), ctypes.RTLD_GLOBAL)
 ops = torch.ops.cpu_ops
-if _requested := _settings.isa():
+if _requested := settings.isa():
     ops._select_isa(_requested)
 
 
 def constant_in_graphs(function: _Function) -> _Function:
-    """As `torch.compiler.assume_constant_result`, which would import Dynamo and Inductor."""
+    """Makes Dynamo call the function while tracing, and keep the result as a constant.
+
+    `torch.compiler.assume_constant_result` does the same, but imports Dynamo and Inductor.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -59,7 +62,7 @@ def _available_isas() -> str:
 
 @contextlib.contextmanager
 def use_isa(name: str) -> Iterator[None]:
-    """Switches the whole process. Packed weights and KV caches do not carry over."""
+    """Switches the ISA of the whole process. Weights and KV caches made under one ISA are not valid under another."""
     before = active_isa()
     ops._select_isa(name)
     try:
@@ -68,11 +71,12 @@ def use_isa(name: str) -> Iterator[None]:
         ops._select_isa(before)
 
 
+# Each op's fake, by the op's name. A fake gives the shape and dtype of the result while tracing.
 FAKES: dict[str, Callable[..., Any]] = {}
 
 
 def fake(name: str, *, returns_floats: bool = True) -> Callable[[_Function], _Function]:
-    """Registers an op's shape function, and a backward that says there is none."""
+    """Registers a function as an op's fake. An op that returns floats also gets an error for autograd."""
 
     def backward(*_: Any) -> NoReturn:
         raise RuntimeError(
@@ -82,7 +86,8 @@ def fake(name: str, *, returns_floats: bool = True) -> Callable[[_Function], _Fu
 
     def register(function: _Function) -> _Function:
         def checked(*args: Any, **kwargs: Any) -> Any:
-            # One meta tensor among real ones lands here too, and must not pass for a result.
+            # The dispatcher also comes here for a real call in which one tensor is on the meta device. That must
+            # raise, and not return an uninitialised result.
             names = (argument.name for argument in getattr(ops, name).default._schema.arguments)
             devices = {key: x.device for key, x in zip(names, args, strict=False) if isinstance(x, torch.Tensor)}
             for key, device in devices.items():

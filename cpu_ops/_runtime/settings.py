@@ -16,7 +16,7 @@ def isa() -> str | None:
 
 
 def provider() -> str:
-    """Whose kernels the user wants."""
+    """The name of the provider that the user asks for, or "auto"."""
     return _choice("CPU_OPS_PROVIDER", "auto", "native", "zentorch", "triton")
 
 
@@ -26,11 +26,12 @@ def compress() -> str:
 
 
 def zentorch_prepacks() -> bool:
+    """Whether zentorch reorders a weight ahead of time. The setting is vLLM's."""
     return _choice("VLLM_ZENTORCH_WEIGHT_PREPACK", "1", "0") == "1"
 
 
 def int4_takes_int8() -> bool:
-    """vLLM's own default is 1, but nothing lossy happens here unless it is asked for."""
+    """Whether 4-bit weights get int8 activations. vLLM defaults to 1, but that is lossy, so we default to 0."""
     return _choice("VLLM_CPU_INT4_W4A8", "0", "1") == "1"
 
 
@@ -40,7 +41,7 @@ def vllm() -> str:
 
 
 def vllm_forced_to_stock_cpu() -> bool:
-    """Under this setting of its own, vLLM asks no platform plugin."""
+    """Whether VLLM_TARGET_DEVICE makes vLLM take its own CPU platform without asking any plugin."""
     return os.environ.get("VLLM_TARGET_DEVICE", "").lower() == "cpu"
 
 

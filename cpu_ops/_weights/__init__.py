@@ -1,1 +1,1 @@
-"""Packed weights: their formats, their stored forms, and `prepack`."""
+"""`PackedWeight`, and the formats that it can hold."""

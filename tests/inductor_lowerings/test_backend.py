@@ -220,7 +220,7 @@ model = torch._inductor.aoti_load_package(sys.argv[1])
 with torch.profiler.profile() as profile:
     torch.testing.assert_close(model(x), expected)
 print(sorted(event.name for event in profile.events() if event.name.startswith("cpu_ops")), flush=True)
-cpu_ops._library.ops._select_isa("portable")
+torch.ops.cpu_ops._select_isa("portable")
 model(x)
 """
     result = python(script, package, tmp_path / "io.pt")

@@ -8,7 +8,7 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.utils import run_and_get_code
 
 from inductor_lowerings._backend import compile_graph, with_our_pass
-from inductor_lowerings._linear import Linear, is_linear
+from inductor_lowerings._fx.linear import Linear, is_linear
 
 _MOVES_NO_DATA = {"reshape", "view", "permute", "slice", "expand", "unsqueeze", "split", "sym_size", "getitem"}
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpu_ops
-from cpu_ops._testing import reference as _reference
+from cpu_ops._testing import reference
 
 
 def make_mask(kind, shape, dtype):
@@ -37,7 +37,7 @@ def test_any_call_matches_float64(isa, dtype, batch, group, queries, length, hea
         (query, key, value, make_mask(mask, shape, dtype)),
         {"is_causal": is_causal, "enable_gqa": True},
     )
-    assert _reference.attention(*arguments, **options).error(cpu_ops.attention(*arguments, **options)) <= 1
+    assert reference.attention(*arguments, **options).error(cpu_ops.attention(*arguments, **options)) <= 1
 
 
 @pytest.mark.parametrize(

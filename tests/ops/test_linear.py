@@ -6,7 +6,7 @@ from hypothesis import given
 
 import cpu_ops
 from cpu_ops._ops.linear import ACTIVATIONS
-from cpu_ops._testing import reference as _reference
+from cpu_ops._testing import reference
 from tests.ops import strategies
 
 
@@ -20,7 +20,7 @@ def test_every_form_of_a_weight_gives_the_same_right_bits(isa, dtype, layer):
     x, weight, options = layer(dtype)
     first, *others = (cpu_ops.linear(x, form, **options) for form in forms(weight))
     assert first.dtype == dtype
-    assert _reference.linear(x, weight, **options).error(first) <= 1
+    assert reference.linear(x, weight, **options).error(first) <= 1
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -28,7 +28,7 @@ def test_every_form_of_a_weight_gives_the_same_right_bits(isa, dtype, layer):
 def test_a_row_is_the_same_in_any_batch_on_any_threads(isa, dtype, set_threads):
     x, weight = torch.randn(200, 2100, dtype=dtype), torch.randn(300, 2100, dtype=dtype)
     whole = cpu_ops.linear(x, cpu_ops.pack_weight(weight))
-    assert _reference.linear(x, weight).error(whole) <= 1
+    assert reference.linear(x, weight).error(whole) <= 1
     for threads, rows in [(1, 1), (3, 2), (7, 5), (2, 16), (3, 97)]:
         set_threads(threads)
         for form in forms(weight):
@@ -60,7 +60,7 @@ def test_operands_may_have_any_strides(view):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_hold_over_the_whole_range(isa, activation):
     x = torch.cat([torch.linspace(-12, 12, 20001), torch.tensor([-1e30, -200, -1e-30, 1e-30, 200, 1e30])])[:, None]
-    expected = _reference.linear(x, torch.ones(1, 1), activation=activation)
+    expected = reference.linear(x, torch.ones(1, 1), activation=activation)
     assert expected.error(cpu_ops.linear(x, torch.ones(1, 1), activation=activation)) <= 1
     assert cpu_ops.linear(torch.tensor([torch.nan]), torch.ones(1, 1), activation=activation).isnan()
 
@@ -72,7 +72,7 @@ def test_float16_sums_may_pass_its_range_on_the_way(isa):
 
 def test_the_tolerance_rejects_truncation_and_sums_in_bfloat16():
     x, weight = torch.randn(64, 512).bfloat16(), torch.randn(64, 512).bfloat16()
-    expected = _reference.linear(x, weight)
+    expected = reference.linear(x, weight)
     truncated = (expected.value.float().view(torch.int32) & -65536).view(torch.float32).bfloat16()
     halves = cpu_ops.linear(x[:, :256], weight[:, :256]) + cpu_ops.linear(x[:, 256:], weight[:, 256:])
     assert expected.error(expected.value.bfloat16()) <= 1 < min(expected.error(truncated), expected.error(halves))

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 
 import cpu_ops
-from cpu_ops._testing import reference as _reference
+from cpu_ops._testing import reference
 from cpu_ops._testing.samples import PagedBatch
 from tests.inductor_lowerings.tools import DecoderLayer, generated
 from tests.ops import strategies, test_compile
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 def _interpreted(monkeypatch):
     monkeypatch.setenv("CPU_OPS_PROVIDER", "triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert cpu_ops._providers.triton_is_active()
+    assert cpu_ops._providers.active() == "triton"
     with torch.no_grad():
         yield
 
@@ -30,7 +30,7 @@ def _interpreted(monkeypatch):
 @given(strategies.layers)
 def test_linear(dtype, layer):
     x, weight, options = layer(dtype)
-    expected = _reference.linear(x, weight, **options)
+    expected = reference.linear(x, weight, **options)
     for form in (cpu_ops.pack_weight(weight), weight.T.contiguous().T):
         assert expected.error(cpu_ops.linear(x, form, **options)) <= 1
 

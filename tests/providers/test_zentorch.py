@@ -12,10 +12,10 @@ from expecttest import assert_expected_inline
 from torch._inductor import config
 
 import cpu_ops
-from cpu_ops import _providers
 from cpu_ops._ops.linear import ACTIVATIONS
-from cpu_ops._runtime import machine as _machine
-from cpu_ops._testing import reference as _reference
+from cpu_ops._providers import zentorch as provider
+from cpu_ops._runtime import machine
+from cpu_ops._testing import reference
 from tests.inductor_lowerings.tools import DecoderLayer, fused, generated
 
 pytestmark = pytest.mark.skipif("avx2" not in cpu_ops.available_isas(), reason="zentorch needs AVX2")
@@ -24,10 +24,10 @@ pytestmark = pytest.mark.skipif("avx2" not in cpu_ops.available_isas(), reason="
 @pytest.fixture(autouse=True)
 def _forced(monkeypatch):
     monkeypatch.setenv("CPU_OPS_PROVIDER", "zentorch")
-    _providers._zentorch_dtypes.cache_clear()
+    provider._safe_dtypes.cache_clear()
     with torch.no_grad():
         yield
-    _providers._zentorch_dtypes.cache_clear()
+    provider._safe_dtypes.cache_clear()
 
 
 def calls(function):
@@ -55,7 +55,7 @@ def test_every_epilogue_is_right(activation, gated):
         options = {"activation": activation, "gated": gated, "out_scale": scale}
         if extras:
             options |= {"bias": torch.randn(columns), "residual": torch.randn(*shape[:-1], columns // (1 + gated))}
-        expected = _reference.linear(x, weight, **options).value.float()
+        expected = reference.linear(x, weight, **options).value.float()
         torch.testing.assert_close(cpu_ops.linear(x, cpu_ops.pack_weight(weight), **options), expected)
 
 
@@ -70,7 +70,7 @@ def test_every_epilogue_is_right_in_bfloat16(activation, gated):
         options = {"activation": activation, "gated": gated, "out_scale": scale}
         options |= {"bias": torch.randn(columns).bfloat16()}
         for residual in (None, torch.randn(rows, columns // (1 + gated)).bfloat16()):
-            exact = _reference.linear(x, weight, residual=residual, **options).value
+            exact = reference.linear(x, weight, residual=residual, **options).value
             actual = cpu_ops.linear(x, cpu_ops.pack_weight(weight), residual=residual, **options)
             assert (actual - exact).norm() <= torch.finfo(torch.bfloat16).eps * exact.norm()
 
@@ -106,27 +106,28 @@ def test_bad_input_never_reaches_it():
 
 def test_what_is_unfit_or_unsafe_runs_on_our_kernels():
     assert [kernel(), kernel(torch.float16), kernel(shape=(0, 24))] == ["zentorch", "native", "native"]
-    takes_bfloat16 = _machine.is_zen_with_avx512() and torch.ops.zentorch.zentorch_is_bf16_supported()
+    takes_bfloat16 = machine.is_zen_with_avx512() and torch.ops.zentorch.zentorch_is_bf16_supported()
     assert (kernel(torch.bfloat16) == "zentorch") == takes_bfloat16
 
 
 @pytest.mark.parametrize(
-    ("cpuinfo", "expected"),
-    [("AuthenticAMD avx2 avx512f", "zentorch"), ("AuthenticAMD avx2", "native"), ("GenuineIntel avx512f", "native")],
+    "cpuinfo",
+    ["AuthenticAMD avx2 avx512f avx512_bf16", "AuthenticAMD avx2", "GenuineIntel avx512f"],
+    ids=["Zen 4 or 5", "Zen 3", "Xeon"],
 )
-def test_auto_takes_it_on_zen_with_avx512_only(cpuinfo, expected, monkeypatch, tmp_path):
+def test_it_runs_only_when_asked_for_by_name(cpuinfo, monkeypatch, tmp_path):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/cpuinfo").write_text(cpuinfo)
-    monkeypatch.setattr(_machine, "_ROOT", tmp_path)
-    monkeypatch.setenv("CPU_OPS_PROVIDER", "auto")
-    assert [kernel(), kernel(torch.float16)] == [expected, "native"]
-    monkeypatch.setenv("CPU_OPS_PROVIDER", "native")
-    assert kernel() == "native"
+    monkeypatch.setattr(machine, "_ROOT", tmp_path)
+    assert machine.is_zen_with_avx512() == ("AMD avx2 avx512f" in cpuinfo)
+    assert [kernel(), kernel(torch.float16)] == ["zentorch", "native"]
+    for setting in ("auto", "", "native"):
+        monkeypatch.setenv("CPU_OPS_PROVIDER", setting)
+        assert [kernel(), kernel(torch.bfloat16), kernel(torch.float16)] == ["native"] * 3
 
 
 @pytest.mark.parametrize("fault", ["wrong numbers", "lacks the op"])
 def test_a_faulty_one_costs_one_warning(fault, monkeypatch):
-    provider = _providers.module("zentorch")
     if fault == "wrong numbers":
         monkeypatch.setattr(provider, "_POST_OPS", ("none",) * 5)
     else:

@@ -1,4 +1,4 @@
-"""What the passes need of Inductor's private names. Check this file and _lowerings.py first against a new torch."""
+"""Every private name of Inductor that the passes use. With a new torch, check this file and _lowerings.py first."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, record_original_output_strides
 from torch._inductor.custom_graph_pass import CustomGraphPass as GraphPass
 from torch._inductor.freezing_utils import maybe_set_is_frozen_param
 from torch._inductor.fx_passes import freezing_patterns
@@ -20,11 +20,12 @@ __all__ = ["GraphPass"]
 
 JOINT_PASSES = "joint_custom_post_pass"
 
-# What a new node inherits from the one that it replaces.
+# The metadata that says where in the model a node came from. A new node inherits it from the one that it replaces.
 PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
 
 
 def checked_options(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """Expands `mode` and validates `options`, as the stock back end does."""
     return torch._TorchCompileInductorWrapper(mode, options, None).config
 
 
@@ -49,7 +50,13 @@ def is_freezing() -> bool:
     return config.freezing
 
 
+def keep_output_strides(graph: fx.Graph) -> None:
+    """Makes Inductor give each output the strides that it has now. Under freezing it would look only after our pass."""
+    record_original_output_strides(graph.owning_module)  # type: ignore[arg-type]
+
+
 def keep_in_memory(node: fx.Node) -> None:
+    """Makes Inductor store this value once, and not recompute it inside each kernel that reads it."""
     node.meta["inductor_realize_to_strides"] = True
 
 
@@ -64,18 +71,19 @@ def fake_mode() -> Iterator[None]:
 
 
 def real_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Suspends fake mode, so that a pass can compute with real values."""
     return _disable_current_modes()
 
 
 def after_freezing(run: Callable[[fx.Graph], None], when: Callable[[], bool]) -> None:
-    """At this point weights are constants, and the cache key is not yet taken.
+    """Registers `run` at the point where weights have become constants, but the cache key is not yet computed.
 
-    The key leaves out the values of frozen constants, so one that a later pass derived from them would be served from
-    the cache to a model with other weights.
+    It must not run later. The key leaves out the values of frozen constants, so a packed weight that a later pass made
+    would be cached with the graph, and then be served to a model with other weights.
     """
 
     class Pass(PatternMatcherPass):
-        """Inductor may yet register patterns of its own at this place in the list."""
+        """A real pattern pass, because Inductor may later register its own patterns at this index of the list."""
 
         def apply(self, graph: Any) -> int:
             count = super().apply(graph)

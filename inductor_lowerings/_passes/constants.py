@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from cpu_ops._weights.packed_weight import PLAIN, pack
-from inductor_lowerings import _internals
-from inductor_lowerings._graph import aten, insert, log, replace, value
-from inductor_lowerings._linear import Linear, linears
+from cpu_ops._providers.base import Fusion
+from cpu_ops._runtime.linear_args import PLAIN
+from cpu_ops._weights.packed_weight import pack
+from inductor_lowerings._fx import internals
+from inductor_lowerings._fx.graph import aten, insert, log, replace, value
+from inductor_lowerings._fx.linear import Linear, linears
+from inductor_lowerings._fx.strides import is_returned, strides_matter
 
 
 def _is_constant(linear: Linear) -> bool:
@@ -17,25 +20,28 @@ def _is_constant(linear: Linear) -> bool:
     return linear.out_features == PLAIN and all(node is None or node.op == "get_attr" for node in operands)
 
 
+def _can_merge(node: Node, linear: Linear) -> bool:
+    """After merging, the result is a slice of a wider tensor. Nothing must be able to see that."""
+    return linear.ends_before_activation and not is_returned(node) and not strides_matter(node)
+
+
 def pack_constants(graph: Graph) -> None:
-    groups: dict[Any, list[Node]] = {}
+    by_input: dict[Any, list[Node]] = {}
     for node in linears(graph):
         linear = Linear.of(node)
         if _is_constant(linear):
-            siblings = (
-                (linear.x, linear.norm, linear.norm_eps, linear.late_eps) if linear.ends_before_activation else node
-            )
-            groups.setdefault(siblings, []).append(node)
+            key = (linear.x, linear.norm, linear.norm_eps, linear.late_eps) if _can_merge(node, linear) else node
+            by_input.setdefault(key, []).append(node)
         elif linear.out_features == PLAIN:
             log.debug("%s: not packed, since its weight or bias is no constant", node.name)
 
-    pack_once = functools.cache(functools.partial(_pack, graph))  # A layer may be called again.
-    for nodes in groups.values():
+    pack_once = functools.cache(functools.partial(_pack, graph))  # A model may call one layer several times.
+    for nodes in by_input.values():
         first = Linear.of(nodes[0])
         pairs = [(linear.weight, linear.bias) for linear in map(Linear.of, nodes)]
         if first.up is None:
             merged = first.but(**pack_once(*pairs))
-        elif first.takes("merged gate", nodes[0]):
+        elif first.can_fuse(Fusion.MERGED_GATE, nodes[0]):
             merged = first.but(**pack_once(*pairs, (first.up, first.up_bias)), up=None, up_bias=None)
         else:
             up = pack_once((first.up, first.up_bias))
@@ -47,24 +53,25 @@ def pack_constants(graph: Graph) -> None:
 
 
 def _pack(graph: Graph, *pairs: tuple[Node, Node | None]) -> dict[str, Any]:
-    """The arguments that stand for these weights and biases, one under the other."""
-    with _internals.real_tensors():
-        weights = [_internals.constant_of(weight) for weight, _ in pairs]
+    """Concatenates (weight, bias) pairs along N and packs them. Returns the arguments that replace the plain ones."""
+    with internals.real_tensors():
+        weights = [internals.constant_of(weight) for weight, _ in pairs]
         packed = pack(torch.cat(weights) if len(weights) > 1 else weights[0], for_linear_only=True)
         biases = [
-            weight.new_zeros(len(weight)) if bias is None else _internals.constant_of(bias)
+            weight.new_zeros(len(weight)) if bias is None else internals.constant_of(bias)
             for weight, (_, bias) in zip(weights, pairs, strict=True)
         ]
         bias = torch.cat(biases) if any(bias for _, bias in pairs) else None
     return {
-        "provider": packed._provider,
-        "weight": _internals.add_constant(graph, packed._data),
+        "provider": packed._format.provider,
+        "weight": internals.add_constant(graph, packed._data),
         "out_features": packed.shape[0],
-        "bias": None if bias is None else _internals.add_constant(graph, bias),
+        "bias": None if bias is None else internals.add_constant(graph, bias),
     }
 
 
 def _split(merged: Node, nodes: list[Node]) -> None:
+    """Replaces each of `nodes` with its columns of the merged op's result."""
     log.debug("%s: merges %s", merged.name, ", ".join(map(str, nodes)))
     start = 0
     for node in nodes:

@@ -1,4 +1,4 @@
-"""Replaces scaled_dot_product_attention, and undoes what was done to its operands for the stock kernel's sake."""
+"""Replaces scaled_dot_product_attention, and drops the copies of K, V and the mask that only the stock kernel needs."""
 
 import operator
 from typing import Any
@@ -8,7 +8,7 @@ from torch.fx import Graph
 
 from cpu_ops._ops.attention import MAX_HEAD_SIZE
 from cpu_ops._runtime.library import ops
-from inductor_lowerings._graph import (
+from inductor_lowerings._fx.graph import (
     RESHAPES,
     arguments,
     aten,
@@ -22,6 +22,7 @@ from inductor_lowerings._graph import (
     value,
     why_not_ours,
 )
+from inductor_lowerings._fx.strides import strides_matter
 
 
 def replace_attention(graph: Graph) -> None:
@@ -33,10 +34,11 @@ def replace_attention(graph: Graph) -> None:
         keys, values = _before_repeat(call["key"]), _before_repeat(call["value"])
         if not equal(value(keys).shape[1], value(values).shape[1]):
             keys, values = call["key"], call["value"]
-        operands = (call["query"], keys, values, _before_addition(call["attn_mask"]), call["is_causal"], call["scale"])
+        operands = (call["query"], keys, values, _boolean_mask(call["attn_mask"]), call["is_causal"], call["scale"])
         new = insert(result, ops.attention.default, *operands, True)
         log.debug("%s: is now %s, with %s KV heads", node.name, new.name, value(keys).shape[1])
-        # Views of the result were traced for the stock kernel's strides. Inductor soon makes them reshapes.
+        # Views of the result were traced with the stock kernel's strides, and may be invalid with ours. So keep the
+        # old fake value until Inductor has turned those views into reshapes.
         new.meta["val"] = value(result)
         replace(result, new)
 
@@ -47,14 +49,19 @@ def _why_not(call: dict[str, Any], result: Any) -> str | None:
         return "it has dropout"
     if not is_call(result, operator.getitem) or result.args[1] != 0:
         return "its log-sum-exp is used"
-    # Lengths are equal too, but may be two symbols.
+    if strides_matter(result):
+        return "a later op reads the strides of its result"
+    # Compare heads and head sizes only. The lengths are equal, but may have a symbol each.
     if not equal(key.shape[1::2], values.shape[1::2]) or query.shape[-1] > MAX_HEAD_SIZE:
         return f"its heads are larger than {MAX_HEAD_SIZE}, or values differ from keys in shape"
     return why_not_ours(call["query"], call["key"], call["value"])
 
 
 def _before_repeat(heads: Any) -> Any:
-    """Matches [B, G, L, D] -> [B, G, 1, L, D] -> [B, G, R, L, D] -> [B, G * R, L, D]."""
+    """Returns K or V as it was before its H heads were repeated by the GQA ratio R, or else `heads` itself.
+
+    The repeat is [B, H, L, D] -> [B, H, 1, L, D] -> [B, H, R, L, D] -> [B, H * R, L, D].
+    """
     node = heads.args[0] if is_call(heads, *RESHAPES) else None
     node = node.args[0] if is_call(node, aten.clone.default) else node  # type: ignore[union-attr]
     if not is_call(node, aten.expand.default) or not is_call(spread := node.args[0], aten.unsqueeze.default):  # type: ignore[union-attr]
@@ -62,18 +69,19 @@ def _before_repeat(heads: Any) -> Any:
     source = spread.args[0]
     if value(source).dim() != 4 or spread.args[1] not in (2, -3) or value(node).dim() != 5:
         return heads
-    batch, groups, length, size = value(source).shape
-    return source if equal(value(heads).shape, (batch, groups * value(node).shape[2], length, size)) else heads
+    batch, kv_heads, length, size = value(source).shape
+    return source if equal(value(heads).shape, (batch, kv_heads * value(node).shape[2], length, size)) else heads
 
 
 def _number(node: Any) -> Any:
+    """The value of a constant scalar tensor, or None."""
     if is_call(node, aten.full.default) and value(node).dim() == 0:
         return node.args[1]
     return node.args[0] if is_call(node, aten.scalar_tensor.default) else None
 
 
-def _before_addition(mask: Any) -> Any:
-    """The stock kernel takes a boolean mask as where(mask, 0, -inf)."""
+def _boolean_mask(mask: Any) -> Any:
+    """Undoes where(mask, 0, -inf), which is how the stock kernel is given a boolean mask."""
     if is_call(mask, aten.where.self) and [_number(operand) for operand in mask.args[1:]] == [0, -torch.inf]:
         return mask.args[0]
     return mask

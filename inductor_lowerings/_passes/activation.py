@@ -1,7 +1,9 @@
 """Recognises an activation by its values.
 
-Each torch release decomposes SiLU and GELU a little differently, and models write out their own. So the arithmetic that
-depends on one tensor alone is run on probes. All ops allowed here are analytic, so a match there holds everywhere.
+Each torch release decomposes SiLU and GELU a little differently, and some models write out their own, so no fixed
+pattern finds them all. Instead, the elementwise ops that depend on one tensor alone are run on sample points, and the
+results are compared with each activation's. Only analytic ops are allowed, which have no kinks or branches that could
+hide between the points.
 """
 
 from typing import Any
@@ -9,17 +11,17 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from cpu_ops._ops.linear import ACTIVATIONS
-from cpu_ops._testing import reference as _reference
-from inductor_lowerings import _internals
-from inductor_lowerings._graph import CONVERT, aten, is_call, value
+from cpu_ops._providers.base import TORCH_ACTIVATIONS
+from cpu_ops._runtime.linear_args import ACTIVATIONS
+from inductor_lowerings._fx import internals
+from inductor_lowerings._fx.graph import CONVERT, aten, is_call, value
 
 _ANALYTIC = (
     *(op.Tensor for op in (aten.add, aten.sub, aten.mul, aten.div)),
     *(op.default for op in (aten.neg, aten.reciprocal, aten.exp, aten.erf, aten.erfc, aten.tanh, aten.sigmoid)),
     *(op.default for op in (aten.silu, aten.gelu)),
 )
-_MOST_OPS = 16
+_MAX_OPS = 16
 
 
 def _is_elementwise(node: Any, dtype: torch.dtype) -> bool:
@@ -29,17 +31,20 @@ def _is_elementwise(node: Any, dtype: torch.dtype) -> bool:
 
 
 def find_activation(source: Node) -> tuple[int, Any]:
-    """The activation that follows `source`, and its last node; or 0. Nothing else may read a step of it."""
+    """Returns the index of the activation that follows `source` and its last node, or (0, None).
+
+    There is no match if any other op reads `source` or an intermediate value of the activation.
+    """
     if len(source.users) == 1 and is_call(user := next(iter(source.users)), aten.relu.default):
         return ACTIVATIONS.index("relu"), user
 
     dtype = value(source).dtype
-    with _internals.real_tensors():
-        probes = torch.linspace(-4, 4, 33, dtype=torch.float64, device="cpu").add(0.01).sinh()
-        values = {source: probes}
+    with internals.real_tensors():
+        points = torch.linspace(-4, 4, 33, dtype=torch.float64, device="cpu").add(0.01).sinh()
+        values = {source: points}
         waiting = set(source.users)
-        while waiting and len(values) <= _MOST_OPS:
-            node: Any = min(waiting)  # The first in the graph.
+        while waiting and len(values) <= _MAX_OPS:
+            node: Any = min(waiting)  # Nodes compare by their order in the graph.
             if not _is_elementwise(node, dtype) or not all(operand in values for operand in node.all_input_nodes):
                 break
             args = map_arg(node.args, values.__getitem__)
@@ -47,7 +52,7 @@ def find_activation(source: Node) -> tuple[int, Any]:
             waiting.remove(node)
             if not waiting and value(node).dtype == dtype:
                 for name in ("silu", "gelu", "gelu_tanh"):
-                    if torch.allclose(values[node], _reference.ACTIVATIONS[name](probes), rtol=1e-8, atol=1e-8):
+                    if torch.allclose(values[node], TORCH_ACTIVATIONS[name](points), rtol=1e-8, atol=1e-8):
                         return ACTIVATIONS.index(name), node
             waiting |= set(node.users)
     return 0, None

@@ -2,7 +2,6 @@ import copy
 import io
 import pickle
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ import cpu_ops
 from cpu_ops._ops.attention import FLOAT8_DTYPES
 from cpu_ops._ops.linear import ACTIVATIONS
 from cpu_ops._runtime.library import FLOAT_DTYPES, use_isa
-from cpu_ops._testing import reference as _reference
+from cpu_ops._testing import reference
 from cpu_ops._testing.samples import FORMATS, PagedBatch, quantized_weight
 
 each_format = pytest.mark.parametrize("options", FORMATS.values(), ids=FORMATS)
@@ -50,8 +49,8 @@ def test_any_scheme_matches_float64(isa, dtype, scheme, block, scale_dtype, rows
     x, bias, residual = (torch.randn(shape, dtype=dtype) for shape in ((rows, depth), (columns,), (rows, half)))
     epilogue = {"bias": bias, "activation": activation, "gated": gated, "out_scale": 0.22, "residual": residual}
     packed = cpu_ops.pack_quantized(**weight)
-    assert _reference.quantized_linear(x, weight, **epilogue).error(cpu_ops.linear(x, packed, **epilogue)) <= 1
-    exact = _reference.dequantize(weight["values"], weight["scales"], weight["zero_points"], block)
+    assert reference.quantized_linear(x, weight, **epilogue).error(cpu_ops.linear(x, packed, **epilogue)) <= 1
+    exact = reference.dequantize(weight["values"], weight["scales"], weight["zero_points"], block)
     assert torch.equal(packed.unpack(torch.float64), exact)
     assert (packed.shape, packed.dtype, packed.unpack().dtype) == ((columns, depth), scale_dtype, scale_dtype)
 
@@ -62,7 +61,7 @@ def test_a_row_is_the_same_in_any_batch_on_any_threads(isa, dtype, options, set_
     weight, x = quantized_weight(300, 4200, **options), torch.randn(200, 4200, dtype=dtype)
     packed = cpu_ops.pack_quantized(**weight)
     whole = cpu_ops.linear(x, packed)
-    assert _reference.quantized_linear(x, weight).error(whole) <= 1
+    assert reference.quantized_linear(x, weight).error(whole) <= 1
     for threads, rows in [(1, 1), (3, 2), (2, 4), (7, 5), (2, 16), (3, 97)]:
         set_threads(threads)
         assert torch.equal(cpu_ops.linear(x[-rows:], packed), whole[-rows:])
@@ -131,13 +130,6 @@ def test_the_exported_op_sees_a_changed_weight():
     for tensor, expected in ((values, 8), (scales, 16), (values, 32)):
         tensor.mul_(2)
         assert torch.ops.cpu_ops.quantized_linear(x, values, scales, None, 8, 4, 0, None, 0).tolist() == [expected] * 3
-
-
-def test_a_pickle_of_format_2_opens():
-    with torch.serialization.safe_globals([cpu_ops.PackedWeight]):
-        packed = torch.load(Path(__file__).with_name("stored") / "packed_weight_2.pt")
-    assert torch.equal(packed.unpack(), (torch.arange(-8.0, 7).view(3, 5) - 1).half() / 4)
-    assert cpu_ops.linear(torch.tensor([0.0, 0, 0, 0, 1.2]), packed).tolist() == [-1.25, 0, 1.25]
 
 
 @pytest.mark.parametrize(

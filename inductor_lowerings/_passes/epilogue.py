@@ -1,6 +1,6 @@
-"""Moves what follows a linear op into its store: bias, activation, gate, scale and residual, in that order.
+"""Fuses the ops that follow a linear op into its epilogue: bias, activation, gate, scale and residual, in that order.
 
-A rule takes a linear node, and returns the node that replaces it, or None.
+Each rule takes a linear node and its arguments. It returns the node that replaces it, or None if it does not match.
 """
 
 import operator
@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from inductor_lowerings import _norm
-from inductor_lowerings._activation import find_activation
-from inductor_lowerings._graph import (
+from cpu_ops._providers.base import Fusion
+from inductor_lowerings._fx.graph import (
     CONVERT,
     arguments,
     aten,
@@ -27,11 +26,14 @@ from inductor_lowerings._graph import (
     replace,
     value,
 )
-from inductor_lowerings._linear import Linear, is_linear, linears
+from inductor_lowerings._fx.linear import Linear, is_linear, linears
+from inductor_lowerings._fx.strides import is_dense, strides_matter
+from inductor_lowerings._passes.activation import find_activation
+from inductor_lowerings._passes.norm import only_normalize
 
 
 def fuse_epilogues(graph: Graph) -> None:
-    # All biases go first, so that a gate finds its partner whole.
+    # Each round covers the whole graph. A gate can then rely on its up projection having its bias already.
     for rules in (
         [_bias],
         [_activation, _merged_gate, _separate_gate],
@@ -50,11 +52,18 @@ def _is_sum(node: Any) -> bool:
 
 
 def _is_like(operand: Any, node: Node, shape: Any) -> bool:
+    """Whether `operand` has this shape and the dtype of `node`, so that nothing is promoted or broadcast."""
     tensor = value(operand)
     return isinstance(tensor, Tensor) and tensor.dtype == value(node).dtype and equal(tensor.shape, shape)
 
 
+def _can_be_dense(total: Node) -> bool:
+    """A sum may take its strides from the residual, but the fused op's result is always contiguous."""
+    return is_dense(total) or not strides_matter(total)
+
+
 def _bias(node: Node, linear: Linear) -> Node | None:
+    """y + bias"""
     user = only_user(node)
     if linear.bias is None and linear.ends_before_activation and _is_sum(user):
         bias = other_operand(user, node)
@@ -64,6 +73,7 @@ def _bias(node: Node, linear: Linear) -> Node | None:
 
 
 def _activation(node: Node, linear: Linear) -> Node | None:
+    """activation(y)"""
     if not linear.ends_before_activation:
         return None
     activation, last = find_activation(node)
@@ -71,9 +81,11 @@ def _activation(node: Node, linear: Linear) -> Node | None:
 
 
 def _half(part: Any, whole: Node) -> int | None:
-    """Which half of the columns of `whole` a node is."""
+    """0 if `part` is the first half of the columns of `whole`, 1 if it is the second half, and otherwise None."""
     width, last = value(whole).shape[-1], value(whole).dim() - 1
-    if not is_call(part, aten.slice.Tensor, operator.getitem) or not equal(2 * value(part).shape[-1], width):
+    if not is_call(part, aten.slice.Tensor, operator.getitem) or not isinstance(value(part), Tensor):
+        return None
+    if not equal([2 * size for size in value(part).shape[-1:]], [width]):
         return None
     if is_call(part, aten.slice.Tensor):
         cut = arguments(part)
@@ -100,7 +112,7 @@ def _merged_gate(node: Node, linear: Linear) -> Node | None:
         activation
         and is_call(product, aten.mul.Tensor)
         and only_user(last) is product
-        and linear.takes("merged gate", node)
+        and linear.can_fuse(Fusion.MERGED_GATE, node)
     ):
         return linear.but(activation=activation, gated=True).replace(product)
     return None
@@ -118,12 +130,13 @@ def _separate_gate(node: Node, linear: Linear) -> Node | None:
     same_kind = (up.provider, up.fusion_key) == (linear.provider, linear.fusion_key) and equal(
         value(up.out_features), value(linear.out_features)
     )
-    if up.x is linear.x and same_kind and up.ends_before_activation and linear.takes("gate", node):
+    if up.x is linear.x and same_kind and up.ends_before_activation and linear.can_fuse(Fusion.GATE, node):
         return linear.but(gated=True, up=up.weight, up_bias=up.bias).replace(product)
     return None
 
 
 def _scale(node: Node, linear: Linear) -> Node | None:
+    """y * c or y / c, for a constant that float32 can hold, and whose reciprocal it can hold."""
     user = only_user(node)
     if not linear.ends_before_scale or not is_call(user, aten.mul.Tensor, aten.div.Tensor) or user.args[0] is not node:
         return None
@@ -134,16 +147,20 @@ def _scale(node: Node, linear: Linear) -> Node | None:
 
 
 def _late_scale(node: Node, linear: Linear) -> Node | None:
+    """y * c, for a Python float that is known only at run time."""
     product = only_user(node)
     if not linear.ends_before_scale or not is_call(product, aten.mul.Tensor):
         return None
     factor = late_number(other_operand(product, node))
-    return linear.but(late_scale=factor).replace(product) if factor and linear.takes("late scale", node) else None
+    return (
+        linear.but(late_scale=factor).replace(product) if factor and linear.can_fuse(Fusion.LATE_SCALE, node) else None
+    )
 
 
 def _residual(node: Node, linear: Linear) -> Node | None:
+    """y + residual"""
     user = only_user(node)
-    if linear.residual is not None or not _is_sum(user):
+    if linear.residual is not None or not _is_sum(user) or not _can_be_dense(user):
         return None
     residual = other_operand(user, node)
     if _is_like(residual, node, value(node).shape):
@@ -153,20 +170,22 @@ def _residual(node: Node, linear: Linear) -> Node | None:
 
 
 def _float32_residual(node: Node, linear: Linear) -> Node | None:
-    """vLLM's fused_add_rms_norm adds in float32, and both rounds that sum and normalises it.
+    """y.float() + residual.float(), as in vLLM's fused_add_rms_norm.
 
-    Here the norm reads the rounded sum, as it does in Transformers.
+    That sum has two readers: a conversion back to the model's dtype, and an RMSNorm. After fusing, the norm reads the
+    rounded sum, as it does in Transformers.
     """
     wide = only_user(node)
     if linear.residual is not None or not is_call(wide, CONVERT) or before_converts(wide) is not node:
         return None
     total = only_user(wide)
-    if not _is_sum(total) or not _is_like(
-        residual := before_converts(other_operand(total, wide)), node, value(node).shape
-    ):
+    if not _is_sum(total) or not _can_be_dense(total):
+        return None
+    residual = before_converts(other_operand(total, wide))
+    if not _is_like(residual, node, value(node).shape):
         return None
     rounded = [user for user in total.users if is_call(user, CONVERT) and user.args[1] == value(node).dtype]
-    if not _norm.are_one_norm(set(total.users) - set(rounded), total):
+    if not only_normalize(set(total.users) - set(rounded), total):
         log.debug("%s: no residual, since the sum is used in float32", node.name)
         return None
     fused = linear.but(residual=residual).insert(total)

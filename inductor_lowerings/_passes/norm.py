@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from inductor_lowerings._graph import (
+from cpu_ops._providers.base import Fusion
+from inductor_lowerings._fx.graph import (
     CONVERT,
     arguments,
     aten,
@@ -17,7 +18,7 @@ from inductor_lowerings._graph import (
     log,
     value,
 )
-from inductor_lowerings._linear import Linear, is_linear, linears
+from inductor_lowerings._fx.linear import Linear, is_linear, linears
 
 
 def _unscaled_norm(node: Any) -> tuple[Any, Any, Any] | None:
@@ -25,9 +26,10 @@ def _unscaled_norm(node: Any) -> tuple[Any, Any, Any] | None:
     if not is_call(node, aten.mul.Tensor):
         return None
     x, inverse = node.args if is_call(node.args[1], aten.rsqrt.default) else reversed(node.args)
-    if not is_call(inverse, aten.rsqrt.default) or not is_call(
-        total := inverse.args[0], aten.add.Tensor, aten.add.Scalar
-    ):
+    if not isinstance(value(x), Tensor) or not is_call(inverse, aten.rsqrt.default):
+        return None
+    total = inverse.args[0]
+    if not is_call(total, aten.add.Tensor, aten.add.Scalar):
         return None
     mean, eps, alpha = arguments(total).values()
     if alpha != 1 or not is_call(mean, aten.mean.dim):
@@ -40,7 +42,7 @@ def _unscaled_norm(node: Any) -> tuple[Any, Any, Any] | None:
     return None
 
 
-def are_one_norm(users: set[Node], x: Node) -> bool:
+def only_normalize(users: set[Node], x: Node) -> bool:
     """Whether these users of x, if any, do nothing but normalise it."""
     return not users or any(
         (match := _unscaled_norm(user)) and match[0] is x and users == {user, match[1]} for user in users
@@ -48,8 +50,8 @@ def are_one_norm(users: set[Node], x: Node) -> bool:
 
 
 def _norm(node: Any) -> dict[str, Any] | None:
-    """Matches a whole RMSNorm, with roundings in between or without. Returns its arguments for a linear op."""
-    dtype, depth = value(node).dtype, value(node).shape[-1:]
+    """Matches a whole RMSNorm, with or without dtype conversions inside. Returns the linear op's arguments for it."""
+    dtype, row_shape = value(node).dtype, value(node).shape[-1:]
 
     def unrounded(operand: Any) -> Any:
         while is_call(operand, CONVERT) and operand.args[1] in (dtype, torch.float32):
@@ -63,25 +65,33 @@ def _norm(node: Any) -> dict[str, Any] | None:
         if match := _unscaled_norm(unrounded(normed)):
             x, weight, eps = before_converts(match[0]), before_converts(weight), match[2]
             eps = {"norm_eps": eps} if isinstance(eps, float) else {"late_eps": late_number(eps)}
-            fits = isinstance(value(weight), Tensor) and equal(value(weight).shape, depth) and None not in eps.values()
+            fits = (
+                isinstance(value(weight), Tensor) and equal(value(weight).shape, row_shape) and None not in eps.values()
+            )
             if fits and value(x).dtype == value(weight).dtype == dtype and equal(value(x).shape, value(node).shape):
                 return {"x": x, "norm": weight, **eps}
             log.debug("%s: not folded, since its input or weight has another dtype, or eps is no number", node.name)
     return None
 
 
-def _only_projects(user: Node, normed: Node) -> bool:
+def _can_absorb(user: Node, normed: Node) -> bool:
+    """Whether `user` is a linear op that reads `normed` as x alone, and that can compute the norm itself."""
     if not is_linear(user):
         return False
     linear = Linear.of(user)
-    return linear.x is normed and user.args.count(normed) == 1 and linear.norm is None and linear.takes("norm", user)
+    return (
+        linear.x is normed
+        and user.args.count(normed) == 1
+        and linear.norm is None
+        and linear.can_fuse(Fusion.NORM, user)
+    )
 
 
 def fold_norms(graph: Graph) -> None:
     for normed in dict.fromkeys(Linear.of(node).x for node in linears(graph)):
         if normed._erased or not (norm := _norm(normed)):
             continue
-        if not all(_only_projects(user, normed) for user in normed.users):
+        if not all(_can_absorb(user, normed) for user in normed.users):
             log.debug("%s: not folded, since more than linear ops read it", normed.name)
             continue
         for user in list(normed.users):

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cpu_ops._ops.linear import linear
+from cpu_ops._ops.pack import pack_weight
 from cpu_ops._runtime.library import FLOAT_DTYPES
-from cpu_ops._weights.packed_weight import PackedWeight, pack_weight
+from cpu_ops._weights.formats.floating import FloatFormat
+from cpu_ops._weights.packed_weight import PackedWeight
 
 aten = torch.ops.aten
 
@@ -37,10 +39,10 @@ class PackedTensor(Tensor):
 
     @staticmethod
     def of(weight: PackedWeight) -> "PackedTensor":
-        return PackedTensor(weight._data, weight._provider, weight.shape, weight.dtype)
+        return PackedTensor(weight._data, weight._format.provider, weight.shape, weight.dtype)
 
     def packed(self) -> PackedWeight:
-        return PackedWeight(self._data, self.shape[0], self.shape[1], self.dtype, self._provider)
+        return PackedWeight(FloatFormat(self.shape[0], self.shape[1], self.dtype, self._provider), self._data)
 
     def unpack_once(self, among: Iterable[Any]) -> Tensor:
         """A plain copy, or the one that `among` has already, so that tied weights stay tied."""
@@ -100,8 +102,10 @@ class PackedTensor(Tensor):
         if plain.shape != self.shape:
             raise ValueError(f"a prepacked weight of {list(self.shape)} cannot become {list(plain.shape)} in place")
         weight = pack_weight(plain)
-        if weight._provider != self._provider:
-            raise ValueError(f"this weight was packed for {self._provider}, but the provider is now {weight._provider}")
+        if weight._format.provider != self._provider:
+            raise ValueError(
+                f"this weight was packed for {self._provider}, but the provider is now {weight._format.provider}"
+            )
         self._data.set_(weight._data)  # type: ignore[call-overload]
 
     @property

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from cpu_ops._runtime.library import FLOAT_DTYPES
-from inductor_lowerings import _internals
+from inductor_lowerings._fx import internals
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
@@ -29,19 +29,19 @@ def is_call(node: Any, *targets: Any) -> bool:
 
 
 def calls(graph: Graph, *targets: Any) -> Iterator[Node]:
-    """In order, without those that are erased on the way."""
+    """The calls of these ops, in graph order. It skips nodes that the caller erases while iterating."""
     return (node for node in list(graph.nodes) if is_call(node, *targets) and not node._erased)
 
 
 def arguments(node: Any) -> dict[str, Any]:
-    """By name, with defaults."""
+    """A call's arguments by their names in the schema, with defaults filled in."""
     formals = node.target._schema.arguments
     given = dict(zip((formal.name for formal in formals), node.args, strict=False)) | node.kwargs
     return {formal.name: given.get(formal.name, formal.default_value) for formal in formals}
 
 
 def equal(a: Any, b: Any) -> bool:
-    """Of sizes or shapes, for every value of their symbols. It adds no guard, and so costs no recompilation."""
+    """Whether two sizes or shapes are equal for every value of their symbols. It adds no guard that could recompile."""
     if isinstance(a, Sequence):
         return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
     return statically_known_true(a == b)
@@ -56,21 +56,21 @@ def other_operand(node: Node, operand: Node) -> Any:
 
 
 def before_converts(node: Any) -> Any:
-    """The same values in their narrowest dtype."""
+    """Skips back over conversions that only widen a float to float32."""
     while is_call(node, CONVERT) and node.args[1] == torch.float32 and value(node.args[0]).dtype in FLOAT_DTYPES:
         node = node.args[0]
     return node
 
 
 def late_number(node: Any) -> Any:
-    """Under dynamic=True, a Python float arrives as a float64 tensor with no axes. Returns that, or None."""
+    """Matches a Python float under dynamic=True, which arrives as a float64 scalar tensor. Returns that, or None."""
     source = node.args[0] if is_call(node, CONVERT) and node.args[1] == torch.float32 else None
     tensor = value(source)
     return source if isinstance(tensor, Tensor) and tensor.dtype == torch.float64 and tensor.dim() == 0 else None
 
 
 def why_not_ours(*nodes: Any) -> str | None:
-    """Our kernels take dense CPU tensors of one float dtype."""
+    """Why our kernels cannot take these operands, or None. They take strided CPU tensors of one float dtype."""
     tensors = [value(node) for node in nodes]
     if not all(isinstance(x, Tensor) and x.is_cpu and x.layout == torch.strided for x in tensors):
         return "it is not on dense CPU tensors"
@@ -80,16 +80,20 @@ def why_not_ours(*nodes: Any) -> str | None:
 
 
 def insert(before: Node, target: Any, *args: Any, **constants: Any) -> Node:
+    """Adds a call to the graph, with its fake value."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, constants)
-    node.meta = {key: before.meta[key] for key in _internals.PROVENANCE if key in before.meta}
-    with _internals.fake_mode():
+    node.meta = {key: before.meta[key] for key in internals.PROVENANCE if key in before.meta}
+    with internals.fake_mode():
         node.meta["val"] = target(*map_arg(args, value), **constants)
     return node
 
 
 def reshape(before: Node, node: Any, sizes: Sequence[Any]) -> Node:
-    """Goes back to an earlier tensor if that has the shape, so that equal inputs are one node."""
+    """Reshapes `node`. If it is itself a reshape of a tensor with the wanted shape, returns that tensor instead.
+
+    Linear ops that read the same input then read the same node, which is how the later passes recognise them.
+    """
     result = insert(before, aten.reshape.default, node, list(sizes))
     found, source = result, node
     while True:
@@ -104,7 +108,7 @@ def reshape(before: Node, node: Any, sizes: Sequence[Any]) -> Node:
 
 
 def replace(old: Node, new: Node) -> None:
-    """Also erases all that only `old` needed, so that counts of users stay true."""
+    """Also erases the nodes that only `old` needed, since the passes decide by the number of a node's users."""
     old.replace_all_uses_with(new)
     unused = [old]
     while unused:

@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from cpu_ops._ops.pack import pack_weight
+from cpu_ops._prepack.packed_tensor import PackedTensor
 from cpu_ops._runtime.library import FLOAT_DTYPES
-from cpu_ops._weights.packed_tensor import PackedTensor
-from cpu_ops._weights.packed_weight import pack_weight
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -36,12 +35,6 @@ def test_a_pickle_is_packed_again_for_the_isa_that_loads_it(isa, dtype):
     with use_isa("portable"):
         stored = pickle.dumps(cpu_ops.pack_weight(weight))
     assert torch.equal(cpu_ops.linear(x, pickle.loads(stored)), cpu_ops.linear(x, weight))
-
-
-def test_a_pickle_of_format_1_opens():
-    with torch.serialization.safe_globals([cpu_ops.PackedWeight]):
-        packed = torch.load(Path(__file__).with_name("stored") / "packed_weight_1.pt")
-    assert torch.equal(packed.unpack(), torch.arange(15.0).view(3, 5).bfloat16())
 
 
 def test_a_pickle_from_a_later_release_is_refused():

@@ -1,12 +1,12 @@
-"""Rewrites Transformers' rotary embedding, so that Inductor makes one loop of it, and takes each cosine once."""
+"""Rewrites Transformers' rotary embedding, so that Inductor makes one loop of it and computes each cosine once."""
 
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from inductor_lowerings import _internals
-from inductor_lowerings._graph import (
+from inductor_lowerings._fx import internals
+from inductor_lowerings._fx.graph import (
     CONVERT,
     arguments,
     aten,
@@ -18,12 +18,13 @@ from inductor_lowerings._graph import (
     value,
     why_not_ours,
 )
+from inductor_lowerings._fx.strides import strides_matter
 
 prims = torch.ops.prims
 
 
 def _half(node: Any, second: bool) -> Node | None:
-    """The tensor of whose last axis this is a half."""
+    """If `node` is the first (or second) half of a tensor's last axis, returns that tensor."""
     if not is_call(node, aten.slice.Tensor):
         return None
     whole, axis, start, _, step = arguments(node).values()
@@ -42,7 +43,10 @@ def _rotated(node: Node) -> Node | None:
 
 
 def _by_indexing(before: Node, x: Node) -> Node:
-    """A concatenation costs a buffer, two views and two loops of its own. This has its values for an index."""
+    """Computes the same rotation by flipping the two halves and multiplying them by (-1, 1).
+
+    Inductor fuses that into the loop that reads it, while a concatenation gets a buffer and two loops of its own.
+    """
     tensor = value(x)
     size = int(tensor.shape[-1])
     leading = [
@@ -59,16 +63,16 @@ def _by_indexing(before: Node, x: Node) -> Node:
 
 
 def _compute_once(factor: Any) -> None:
-    """Inductor takes sines for cheap, and would compute them again for every head of every layer."""
+    """Inductor treats sin and cos as cheap, and would compute them again for every head of every layer."""
     while isinstance(factor, Node) and factor.args and not is_call(factor, aten.sin.default, aten.cos.default):
         factor = factor.args[0]
     if is_call(factor, aten.sin.default, aten.cos.default):
-        _internals.keep_in_memory(factor)
+        internals.keep_in_memory(factor)
 
 
 def rewrite_rotations(graph: Graph) -> None:
     for node in calls(graph, aten.cat.default):
-        if (x := _rotated(node)) and not why_not_ours(x):
+        if (x := _rotated(node)) and not why_not_ours(x) and not strides_matter(node):
             for product in (user for user in (*node.users, *x.users) if is_call(user, aten.mul.Tensor)):
                 _compute_once(product.args[1])
             replace(node, _by_indexing(node, x))

@@ -1,0 +1,71 @@
+"""`cpu_ops::quantized_linear`, the op that an exported program calls for a quantised weight.
+
+The program holds plain codes and scales, so the op packs them on its first call and caches the result.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cpu_ops._runtime.library import FAKES, define, ops
+from cpu_ops._weights.formats.quantized import Scheme
+
+
+class _Entry(NamedTuple):
+    data: Tensor
+    # The ISA and the operands' version counters at the time of packing.
+    versions: tuple[Any, ...]
+    # Once one of these has been freed, another tensor may have its address.
+    storages: list[weakref.ref[torch.UntypedStorage]]
+    code_count: int
+
+
+# The weights that were packed from each storage of `values`, oldest first, by their scheme and their operands' views.
+_cache: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, _Entry]] = weakref.WeakKeyDictionary()
+
+# Overlapping slices, or one set of codes under many scales, may cache a storage's codes at most this many times.
+_MAX_COPIES = 4
+
+
+def _is_alive(entry: _Entry) -> bool:
+    return all(storage() is not None for storage in entry.storages)
+
+
+def _packed(values: Tensor, scales: Tensor, zero_points: Tensor | None, scheme: tuple[Any, ...]) -> Tensor:
+    tensors = [tensor for tensor in (values, scales, zero_points) if tensor is not None]
+    key = (scheme, *((t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors))
+    # An inference tensor has no version counter, so a change to one goes unnoticed.
+    versions = (ops._active_isa(), *(None if t.is_inference() else t._version for t in tensors))
+    storage = values.untyped_storage()
+    entries = _cache.get(storage, {})
+    entry = entries.get(key)
+    if entry is not None and entry.versions == versions and _is_alive(entry):
+        return entry.data
+
+    data = ops._pack_quantized.default(values, scales, zero_points, *scheme)
+    # A new dictionary is built, since other threads may be reading the old one.
+    entries = {other: entry for other, entry in entries.items() if other != key and _is_alive(entry)}
+    room = _MAX_COPIES * storage.nbytes() - values.numel()
+    while entries and sum(entry.code_count for entry in entries.values()) > room:
+        del entries[next(iter(entries))]
+    entries[key] = _Entry(data, versions, [weakref.ref(t.untyped_storage()) for t in tensors], values.numel())
+    _cache[storage] = entries
+    return data
+
+
+def _result(x: Tensor, values: Tensor, scales: Tensor, zero_points: Tensor | None, *args: Any) -> Tensor:
+    return FAKES["linear"](x, values, *args[len(Scheme._fields) :])
+
+
+@define(
+    "quantized_linear",
+    "(Tensor x, Tensor values, Tensor scales, Tensor? zero_points, int bits, int group, int activations, "
+    "float? input_scale, int input_zero_point, Tensor? bias=None, int activation=0, bool gated=False, "
+    "float out_scale=1.0, Tensor? residual=None) -> Tensor",
+    _result,
+)
+def _quantized_linear(x: Tensor, values: Tensor, scales: Tensor, zero_points: Tensor | None, *args: Any) -> Tensor:
+    scheme, epilogue = args[: len(Scheme._fields)], args[len(Scheme._fields) :]
+    return ops._linear.default(x, _packed(values, scales, zero_points, scheme), values.shape[0], *epilogue)
