@@ -46,6 +46,11 @@ class Expected:
         return torch.maximum(shares.abs().max(), bias).nan_to_num(nan=torch.inf).item()
 
 
+def exact_error(actual: Tensor, expected: Tensor) -> float:
+    """As `Expected.error`, for a result that has no tolerance."""
+    return 0.0 if torch.equal(actual, expected) else torch.inf
+
+
 def _sum_roundoff(terms: int) -> float:
     """Bounds the error of a float32 sum, relative to the sum of its terms' magnitudes.
 

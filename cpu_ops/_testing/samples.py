@@ -71,6 +71,17 @@ class PagedBatch:
         return [(x.float() / scale).clamp(-limit, limit).to(self.cache.dtype).double() * scale for x in tensors]
 
 
+def compressible_weight(n: int, k: int) -> Tensor:
+    """A bfloat16 weight with values like a trained one's, and a few outliers that compression must store apart.
+
+    It compresses only if padding adds little: n should be close to a multiple of 64, and k in the hundreds or more.
+    """
+    weight = torch.randn(n, k) * 0.02
+    outliers = torch.tensor([3.0, -20.0, 1e-12, -1e-20]).repeat(4)
+    weight.view(-1)[torch.randperm(n * k)[: len(outliers)]] = outliers
+    return weight.bfloat16()
+
+
 # The arguments of `pack_quantized` that make each format.
 FORMATS: dict[str, dict[str, Any]] = {
     "W8A8": {"bits": 8, "activations": "int8"},

@@ -1,0 +1,64 @@
+"""Checks of the MoE op.
+
+The reference runs each expert through `linear`, which has checks of its own. A float64 reference would round the
+intermediate activations differently, and so need a far wider tolerance.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import cpu_ops
+from cpu_ops._ops.moe import Experts, moe, pack_experts
+from cpu_ops._testing.reference import Expected
+from cpu_ops._testing.samples import FORMATS, compressible_weight, quantized_weight
+from cpu_ops._weights.packed_weight import pack
+
+_EXPERTS, _TOP_K = 3, 2
+
+
+def _projection(name: str, n: int, k: int, dtype: torch.dtype) -> tuple[Experts, list[tuple[Any, torch.Tensor]]]:
+    """Returns one projection of all experts, and also each expert's own weight and bias."""
+    bias = torch.randn(_EXPERTS, n, dtype=dtype)
+    if name in FORMATS:
+        codes = [quantized_weight(n, k, **FORMATS[name]) for _ in range(_EXPERTS)]
+        stacked = {key: torch.cat([expert[key] for expert in codes]) for key in ("values", "scales")}
+        together = Experts(cpu_ops.pack_quantized(**codes[0] | stacked), _EXPERTS, bias)
+        return together, [(cpu_ops.pack_quantized(**expert), b) for expert, b in zip(codes, bias, strict=True)]
+    values = compressible_weight(_EXPERTS * n, k).to(dtype).view(_EXPERTS, n, k)
+    if name == "compressed":
+        together = Experts(pack(values.flatten(0, 1), compress=True), _EXPERTS, bias)
+    else:
+        together = pack_experts(values, bias=bias)
+    return together, list(zip(values, bias, strict=True))
+
+
+def moe_layers(dtype: torch.dtype) -> Iterator[float]:
+    for name in ("packed", *["compressed"] * (dtype == torch.bfloat16), *FORMATS):
+        hidden, intermediate = (70, 37) if name == "packed" else (256, 128)
+        gate_up, each_gate_up = _projection(name, 2 * intermediate, hidden, dtype)
+        down, each_down = _projection(name, hidden, intermediate, dtype)
+        for tokens in (1, 23):
+            x, weights = torch.randn(tokens, hidden, dtype=dtype), torch.rand(tokens, _TOP_K)
+            ids = torch.randint(_EXPERTS, (tokens, _TOP_K))
+            ids[1::5, 0] = -1  # This choice is skipped. In the reference, it picks the zeros at the end.
+            outputs = [
+                cpu_ops.linear(cpu_ops.linear(x, *first, activation="silu", gated=True), *second)
+                for first, second in zip(each_gate_up, each_down, strict=True)
+            ]
+            chosen = torch.stack([*outputs, torch.zeros_like(x)]).double()[ids, torch.arange(tokens)[:, None]]
+            terms = chosen * weights[..., None]
+            expected = Expected(terms.sum(1), terms.abs().sum(1) * 2**-22)
+            yield expected.error(moe(x, ids, weights, gate_up, down, "silu"))
+    yield _clamped_swiglu(dtype)
+
+
+def _clamped_swiglu(dtype: torch.dtype) -> float:
+    """Only MoE has this activation. With identity weights, the output is the activation itself."""
+    x = torch.randn(500, 2, dtype=dtype) * 5
+    layers = pack_experts(torch.eye(2, dtype=dtype)[None]), pack_experts(torch.ones(1, 2, 1, dtype=dtype))
+    out = moe(x, torch.zeros(len(x), 1, dtype=torch.int32), torch.ones(len(x), 1), *layers, "clamped_swiglu")
+    gate, up = x[:, 0].double().clamp(max=7), x[:, 1].double().clamp(-7, 7)
+    expected = Expected(gate * torch.sigmoid(1.702 * gate) * (up + 1), gate.abs() * (up.abs() + 1) * 2**-20)
+    return expected.error(out[:, 0])
