@@ -31,7 +31,7 @@ def _report() -> dict[str, Any]:
         "architecture": platform.machine(),
         "cores": len(machine.cores(cpus)),
         "threads": torch.get_num_threads(),
-        "caches": {"l1": l1, "l2": l2, "l3": machine.last_level_cache(cpus) or None},
+        "caches": {"l1": l1, "l2": l2, "l3": machine.cache_bytes(3, cpus) or None},
         "isa": cpu_ops.active_isa(),
         "available_isas": cpu_ops.available_isas(),
         "provider": _providers.active(),

@@ -56,11 +56,11 @@ def _cpu_folder(cpu: int, root: Path) -> Path:
     return root / f"sys/devices/system/cpu/cpu{cpu}"
 
 
-def last_level_cache(cpus: list[int], root: Path = _ROOT) -> int:
-    """The total bytes of the L3 caches that serve `cpus`, or 0 if that is unknown."""
+def cache_bytes(level: int, cpus: list[int], root: Path = _ROOT) -> int:
+    """The total size of the caches of level 2 or 3 that serve `cpus`, or 0 if Linux lists none."""
     caches = {}
     for cpu in cpus:
-        folder = _cpu_folder(cpu, root) / "cache/index3"
+        folder = _cpu_folder(cpu, root) / f"cache/index{level}"  # Indices 0 and 1 are both L1.
         if match := re.fullmatch(r"(\d+)K", read(folder / "size")):
             caches[read(folder / "shared_cpu_list")] = int(match[1]) << 10
     return sum(caches.values())

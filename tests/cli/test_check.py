@@ -12,7 +12,7 @@ from cpu_ops._runtime.library import PATH, ops
 
 # These ops describe or configure the machine, and compute nothing for a model.
 NOT_KERNELS = {
-    *("_active_isa", "_available_isas", "_select_isa", "_cache_sizes", "_tuning_name", "_release"),
+    *("_active_isa", "_available_isas", "_select_isa", "_cache_sizes", "_tuning_name", "_compression_pays", "_release"),
     *("_bind_threads", "_peak_multiply_add", "_peak_read", "_set_checks_only", "_rounds_softmax_weights"),
 }
 

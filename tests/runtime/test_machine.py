@@ -94,4 +94,4 @@ def test_the_caches_of_all_threads_count_when_each_is_pinned(tmp_path):
     files |= each_cpu(6, "cache/index3/shared_cpu_list", lambda cpu: f"{cpu // 2 * 2}-{cpu // 2 * 2 + 1}")
     root = tree(tmp_path, files)
     assert machine.process_cpus(root) == [0, 1, 3]
-    assert machine.last_level_cache([0, 1, 3], root) == 2 * 96 << 20
+    assert machine.cache_bytes(3, [0, 1, 3], root) == 2 * 96 << 20

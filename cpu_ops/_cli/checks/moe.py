@@ -23,7 +23,7 @@ def _projection(name: str, n: int, k: int, dtype: torch.dtype) -> tuple[Experts,
     bias = torch.randn(_EXPERTS, n, dtype=dtype)
     if name in FORMATS:
         codes = [quantized_weight(n, k, **FORMATS[name]) for _ in range(_EXPERTS)]
-        stacked = {key: torch.cat([expert[key] for expert in codes]) for key in ("values", "scales")}
+        stacked: dict[str, Any] = {key: torch.cat([expert[key] for expert in codes]) for key in ("values", "scales")}
         together = Experts(cpu_ops.pack_quantized(**codes[0] | stacked), _EXPERTS, bias)
         return together, [(cpu_ops.pack_quantized(**expert), b) for expert, b in zip(codes, bias, strict=True)]
     values = compressible_weight(_EXPERTS * n, k).to(dtype).view(_EXPERTS, n, k)

@@ -26,7 +26,9 @@ def claim_cores() -> None:
 
 def pool_bytes() -> int:
     """How much data to cycle through, so that none of it is still in a cache when its turn comes again."""
-    return max(256 << 20, 8 * machine.last_level_cache(threads.pool_cpus()))
+    cpus = threads.pool_cpus()
+    # On many-core ARM CPUs, the L2 caches together are larger than the L3.
+    return max(256 << 20, *(8 * machine.cache_bytes(level, cpus) for level in (2, 3)))
 
 
 def cycling(function: Callable[[_T], object], pool: Iterable[_T]) -> Callable[[], object]:
