@@ -10,10 +10,11 @@ from torch import Tensor
 
 import cpu_ops
 from cpu_ops._runtime.library import ops
+from cpu_ops._runtime.linear_args import PLAIN
 from cpu_ops._testing import reference
 from cpu_ops._testing.reference import exact_error
 from cpu_ops._testing.samples import FORMATS, compressible_weight, quantized_weight
-from cpu_ops._weights.packed_weight import PLAIN, pack
+from cpu_ops._weights.packed_weight import pack
 
 # The up half of a gated weight starts inside a panel. N is nearly whole bands, or padding would rule compression out.
 N, K = 250, 603
