@@ -12,8 +12,6 @@ PYTEST := OMP_WAIT_POLICY=passive .venv/bin/pytest --numprocesses 2 --dist loadf
 
 install: .venv/.installed
 
-# .venv holds zentorch for the tests, and on a Zen 4 `auto` would take that.
-serve: export CPU_OPS_PROVIDER ?= native
 serve: install
 	VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=$(if $(filter Darwin,$(shell uname)),lo0,lo) \
 		.venv/bin/vllm serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(ARGS)
@@ -39,6 +37,7 @@ lint: install
 	.venv/bin/ruff format --check .
 	.venv/bin/clang-format --dry-run --Werror $$(find csrc tests -name '*.h' -o -name '*.cpp')
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo
 	.venv/bin/python -m tests.isas.tidy
 
 .venv/bin/uv:
