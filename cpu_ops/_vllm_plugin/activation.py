@@ -1,15 +1,16 @@
-"""Whether the plugin takes over. A platform plugin wins over vLLM's own platforms, so it must know when not to."""
+"""Decides whether the plugin takes over. It would win over vLLM's own platforms, so it must know when not to."""
 
+import functools
 import importlib.metadata
+import importlib.util
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from cpu_ops._runtime import machine, settings
 
 SUPPORTED_VLLM = ("0.34", "0.35")
-
-# Device files, since asking a driver takes time and may initialise it.
-_ACCELERATORS = ("nvidia[0-9]*", "dxg", "kfd", "accel/accel*", "accel[0-9]*", "neuron[0-9]*", "davinci[0-9]*")
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,17 @@ class Host:
     vllm_version: str | None
     accelerator: str | None = None
     amx: bool = False
+    has_other_plugin: bool = False
 
     @property
     def has_stock_cpu_build(self) -> bool:
         return "cpu" in (self.vllm_version or "")
+
+    @property
+    def can_use_accelerator(self) -> bool:
+        """vLLM's CPU build cannot, and nor can its build with no kernels, unless another plugin supplies them."""
+        is_empty = "+empty" in (self.vllm_version or "")
+        return not self.has_stock_cpu_build and (not is_empty or self.has_other_plugin)
 
     @property
     def version_mismatch(self) -> str | None:
@@ -29,13 +37,38 @@ class Host:
         return f"vLLM is {self.vllm_version}, and cpu-ops is made for {' and '.join(SUPPORTED_VLLM)}"
 
 
+def _has_other_plugin() -> bool:
+    """Gaudi, Neuron and Ascend each need a platform plugin of their own, and a TPU needs its library."""
+    plugins = importlib.metadata.entry_points(group="vllm.platform_plugins")
+    return bool(plugins.names - {"cpu_ops"} or importlib.util.find_spec("libtpu"))
+
+
+def find_accelerator(root: Path = Path("/")) -> str | None:
+    """Returns the device file of an accelerator that the installed software could serve on.
+
+    A device alone proves nothing: laptops have integrated GPUs and NPUs, and every WSL2 machine has /dev/dxg. This goes
+    by files, since asking a driver takes time and may initialise it.
+    """
+    patterns = []
+    if torch.version.cuda:
+        # Under WSL2, Windows puts this library there only if it has an NVIDIA driver.
+        patterns += ["nvidia[0-9]*", "dxg"] if any(root.glob("usr/lib/wsl/lib/libcuda.so*")) else ["nvidia[0-9]*"]
+    if torch.version.hip:
+        patterns += ["kfd", "dxg"]
+    if torch.version.xpu:
+        patterns += ["dri/renderD*", "dxg"]
+    if _has_other_plugin():
+        patterns += ["accel/accel*", "accel[0-9]*", "neuron[0-9]*", "davinci[0-9]*"]
+    return next((str(path) for pattern in patterns for path in (root / "dev").glob(pattern)), None)
+
+
+@functools.cache
 def this_host() -> Host:
     try:
         version = importlib.metadata.version("vllm")
     except importlib.metadata.PackageNotFoundError:
         version = None
-    devices = (str(path) for pattern in _ACCELERATORS for path in Path("/dev").glob(pattern))
-    return Host(version, next(devices, None), machine.has_amx())
+    return Host(version, find_accelerator(), machine.has_amx(), _has_other_plugin())
 
 
 def reason_to_stand_aside(host: Host) -> str | None:
@@ -50,7 +83,7 @@ def reason_to_stand_aside(host: Host) -> str | None:
         return None
     if host.version_mismatch:
         reason = host.version_mismatch
-    elif host.accelerator and not host.has_stock_cpu_build:
+    elif host.accelerator and host.can_use_accelerator:
         reason = f"this host has an accelerator ({host.accelerator})"
     elif host.amx and host.has_stock_cpu_build:
         reason = "this CPU has AMX, which vLLM's own CPU build uses"

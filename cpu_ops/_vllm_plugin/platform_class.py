@@ -3,11 +3,12 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+import psutil
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from cpu_ops._cache_key import cache_key
-from cpu_ops._vllm_plugin import logger, stock_build, stock_ops
+from cpu_ops._vllm_plugin import activation, log, logger, refusals, stock_build, stock_ops
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -41,6 +42,25 @@ class CpuOpsPlatform(CpuPlatform):
         stock_ops.define_missing()
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        """vLLM calls this with the parser of its command line, and again without one before it reads the model."""
+        if parser is not None:
+            refusals.shorten_in_cli()
+            return
+        log.announce(activation.this_host())
+        if not stock_build.is_installed():
+            # We have no kernel for multi-head latent attention, but vLLM can expand it into ordinary attention.
+            os.environ.setdefault("VLLM_MLA_DISABLE", "1")
+        # Unless this is set, SIGTERM gives the engine no time to exit. vLLM then kills it, and warns of a leak.
+        os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "10")
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        """For the line "Model loading took". vLLM's figure is the whole machine's, so other programs move it."""
+        usage = psutil.Process().memory_info()
+        return usage.rss - getattr(usage, "shared", 0)  # Only Linux counts mapped files, such as the checkpoint, apart.
+
+    @classmethod
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
@@ -51,18 +71,21 @@ class CpuOpsPlatform(CpuPlatform):
             backend = resolve_obj_by_qualname(path)
             return ", ".join(backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()))
 
+        is_stock_wanted = selected_backend and selected_backend.name == "CPU_ATTN" and stock_build.is_installed()
         # The Triton runner builds a draft's metadata ahead of its use, and our layers hold only one step's at a time.
-        if cls._uses_triton_runner:
+        if cls._uses_triton_runner or is_stock_wanted:
             return super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
         ours = "cpu_ops._vllm_plugin.attention.backend.PagedAttentionBackend"
         if not (missing := objections(ours)):
             if selected_backend and selected_backend.name != "CUSTOM":
-                logger.warning("cpu-ops uses its own attention, not --attention-backend %s", selected_backend.name)
+                logger.warning("Cannot use %s backend: cpu-ops runs its own attention", selected_backend.name)
             return ours
+        layer = f"an attention layer with heads of {attn_selector_config.head_size}"
+        layer += f" and blocks of {size}" if (size := attn_selector_config.block_size) else ""
         stock = super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
         if not attn_selector_config.use_mla and objections(stock):
-            raise ValueError(f"neither cpu-ops nor vLLM's own CPU build serves this attention layer: {missing}")
-        stock_build.require(f"this attention layer ({missing})")
+            raise ValueError(f"cpu-ops does not serve {layer} ({missing}), and nor does vLLM's own CPU build")
+        stock_build.require(f"{layer} ({missing})")
         return stock
 
     @classmethod
@@ -80,6 +103,15 @@ class CpuOpsPlatform(CpuPlatform):
         # `additional_config` is part of the key under which vLLM saves a compiled graph.
         if isinstance(vllm_config.additional_config, dict):
             vllm_config.additional_config["cpu_ops"] = cache_key()
+            # vLLM later tells each data-parallel rank of a dense model that it is alone, so keep the real number.
+            if (replicas := vllm_config.parallel_config.data_parallel_size_local) > 1:
+                vllm_config.additional_config["cpu_ops_local_replicas"] = replicas
+
+
+def ranks_on_this_host(config: "VllmConfig") -> int:
+    parallel, extra = config.parallel_config, config.additional_config
+    replicas = extra.get("cpu_ops_local_replicas", 1) if isinstance(extra, dict) else parallel.data_parallel_size_local
+    return parallel.local_world_size * max(1, replicas)
 
 
 def _apply_stock_defaults(config: "VllmConfig") -> None:

@@ -4,6 +4,7 @@ A layer is borrowed by itself: its neighbours stay on our kernels. The attention
 quantised kernels each call `require` for the one layer that they cannot run.
 """
 
+import importlib.metadata
 from typing import TYPE_CHECKING
 
 from cpu_ops._vllm_plugin import activation
@@ -41,7 +42,12 @@ def require(feature: str, *, triton: bool = False) -> None:
 
 def features_of_triton_runner(config: "VllmConfig") -> list[str]:
     """Returns the features of this configuration that only vLLM's Triton runner has."""
-    return config._get_standalone_cpu_model_runner_unsupported_features()
+    features = config._get_standalone_cpu_model_runner_unsupported_features()
+    # vLLM's list covers --logits-processors, but not those that are installed, which its other runner would ignore.
+    if config.model_config and config.model_config.runner_type == "generate":
+        installed = importlib.metadata.entry_points(group="vllm.logits_processors")
+        features += [f"the installed logits processor {plugin.name} ({plugin.value})" for plugin in installed]
+    return features
 
 
 def check_config(config: "VllmConfig") -> None:
@@ -54,7 +60,7 @@ def check_config(config: "VllmConfig") -> None:
         return
     if model.quantization not in _OUR_QUANTIZATIONS:
         require(f"checkpoints quantised with {model.quantization}")
-    if model.use_mla:
+    if model.use_mla or hasattr(model.hf_text_config, "index_topk"):  # The sparse kind has no form but the latent one.
         require("multi-head latent attention")
     # `has_inner_state` describes the model's class, and is also true of a Granite 4.0 that has only attention layers.
     if model.is_hybrid or (model.has_inner_state and model.is_attention_free):

@@ -1,56 +1,58 @@
 """vLLM's CPU worker, which here also sets up our runner, places the threads and sizes the KV cache."""
 
-import math
 from typing import Any
 
 import torch
-from vllm import envs
-from vllm.utils.cpu_resource_utils import get_memory_node_info, get_visible_memory_node, parse_id_list
+from vllm.utils.cpu_resource_utils import get_visible_memory_node
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from cpu_ops._runtime import machine, settings, threads
-from cpu_ops._vllm_plugin import allocator, log, patches
-from cpu_ops._vllm_plugin.platform_class import CpuOpsPlatform
+from cpu_ops._runtime import threads
+from cpu_ops._vllm_plugin import allocator, log, logger, memory, patches, placement, refusals
+from cpu_ops._vllm_plugin.patches import available_memory
+from cpu_ops._vllm_plugin.platform_class import CpuOpsPlatform, ranks_on_this_host
 from cpu_ops._vllm_plugin.runner.model_runner import ModelRunner, TritonModelRunner
 from inductor_lowerings._backend import with_our_pass
 
 
 class Worker(CPUWorker):
+    @refusals.shortened_in_child_process()
     def init_device(self) -> None:
         CpuOpsPlatform.choose_runner(self.vllm_config)  # The configuration may have been checked in another process.
-        # Under the other executors, vLLM has started this process with its threads already placed.
-        self._cpus: list[int] = []
-        if self.parallel_config.distributed_executor_backend == "uni" and not settings.openmp_binds_threads():
-            binding = envs.VLLM_CPU_OMP_THREADS_BIND
-            cpus = (
-                machine.cores(machine.allowed_cpus())
-                if binding in ("auto", "nobind")
-                else parse_id_list(binding.split("|")[0])
-            )
-            torch.set_num_threads(threads.count(cpus))
-            self._cpus = [] if binding == "nobind" else cpus
+        self._placement = placement.choose(self.parallel_config)
+        if self._placement.threads:
+            torch.set_num_threads(self._placement.threads)  # vLLM's `init_device` disables this function.
+        # Inductor's `cpp_wrapper` stays off: for SmolLM2-360M it saves 0.6 ms a step, and adds 67 s of compiling.
         options = self.compilation_config.inductor_compile_config
         options.update(with_our_pass(options))
-        patches.apply_permanent()
-        log.drop_untrue_lines()
+        patches.apply(patches.IN_EVERY_WORKER)
         super().init_device()
         # vLLM has no hook for the runner's class, and has just built its own. That one holds no model yet.
         runner = ModelRunner if CpuOpsPlatform.uses_standalone_cpu_model_runner() else TritonModelRunner
         self.model_runner = runner(self.vllm_config, self.device)
 
+    @refusals.shortened_in_child_process()
     def load_model(self, **options: Any) -> None:
-        threads.bind(self._cpus)  # Bind before packing, so that each thread's panels land on its own NUMA node.
+        # Bind before packing, so that each thread's panels land on its own NUMA node.
+        threads.bind(self._placement.cpus, explicit=self._placement.explicit)
         super().load_model(**options)
         log.summarise_model(self.model_runner.layer_counts, self.model_config.dtype)
 
     def determine_available_memory(self) -> int:
-        cache = self.cache_config
+        """Returns the size of the KV cache. vLLM's method also compiles the model, by warming it up."""
+        cache, cpus = self.cache_config, self._placement.cpus or threads.pool_cpus()
+        nodes = placement.memory_nodes(cpus, self.parallel_config.assigned_physical_gpu_ids)
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
             # vLLM's default is a share of all memory, as if it were a GPU's, and fails if others use some of it.
-            nodes = get_visible_memory_node()
-            free = min(get_memory_node_info(node).available_memory for node in nodes)
-            cache.kv_cache_memory_bytes = free // 2 // math.ceil(self.parallel_config.local_world_size / len(nodes))
-        return super().determine_available_memory()
+            size = memory.default_kv_cache_bytes(
+                nodes, len(get_visible_memory_node()), ranks_on_this_host(self.vllm_config)
+            )
+            cache.kv_cache_memory_bytes = size
+            logger.info(
+                "The KV cache may grow to %.1f GiB, half of this worker's free memory; --kv-cache-memory-bytes sets it",
+                size / (1 << 30),
+            )
+        with available_memory.PATCH.applied(lambda: memory.available(nodes)):
+            return super().determine_available_memory()
 
     def compile_or_warm_up_model(self) -> Any:
         with self.model_runner.warm_up_mode():

@@ -1,16 +1,10 @@
 """Runs a model in vLLM's offline engine, in a process of its own."""
 
 import os
-import pickle
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 
-from benchmarks.server import LOOPBACK_ONLY
+from tests.vllm_plugin.process import in_process
 
 SHAPE = {
     "vocab_size": 256,
@@ -30,22 +24,9 @@ OPTIONS = {
 STEPS = 6
 
 
-class Result(SimpleNamespace):
-    def __getattr__(self, name):
-        raise AssertionError(f"the engine gave no {name}:\n{self.log[-6000:]}")
-
-
 def in_engine(job, folder, *arguments, env=None, launcher=(), **options):
-    """Calls `job(llm, *arguments)`, which returns a dict. The result has its entries, and the engine's `log`."""
-    direct = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
-    env = os.environ | LOOPBACK_ONLY | direct | (env or {})
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "job")
-        path.write_bytes(pickle.dumps((job, str(folder), arguments, OPTIONS | options)))
-        command = [*launcher, sys.executable, "-m", __name__, path]
-        process = subprocess.run(command, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[2])
-        facts = pickle.loads(path.read_bytes()) if process.returncode == 0 else {}
-    return Result(log=process.stdout + process.stderr, **facts)
+    """Calls `job(llm, *arguments)`, which returns a dict. The result has its entries, the `graph` and the `log`."""
+    return in_process(_with_engine, job, str(folder), arguments, OPTIONS | options, env=env, launcher=launcher)
 
 
 def generate(llm, prompts, **request):
@@ -96,7 +77,7 @@ def assert_logprobs_match(model, result, tolerance):
     assert logprob_errors(model, result).max() <= tolerance
 
 
-def _main(path):
+def _with_engine(job, folder, arguments, options):
     import vllm
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
@@ -109,14 +90,8 @@ def _main(path):
             graphs.append(describe(graph))
 
         def uuid(self):
-            return key  # Which keeps the graph from coming out of the cache.
+            return key  # A new key keeps the graph from coming out of a cache, undescribed.
 
-    job, folder, arguments, options = pickle.loads(path.read_bytes())
     if options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1) == 1:
         options["compilation_config"] = {"inductor_compile_config": {"post_grad_custom_pre_pass": Describe()}}
-    facts = job(vllm.LLM(folder, **options), *arguments)
-    path.write_bytes(pickle.dumps(facts | {"graph": "\n".join(graphs)}))
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]))
+    return job(vllm.LLM(folder, **options), *arguments) | {"graph": "\n".join(graphs)}

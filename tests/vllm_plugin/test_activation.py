@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+from cpu_ops._vllm_plugin import activation
 from cpu_ops._vllm_plugin.activation import Host, reason_to_stand_aside
 
 
@@ -26,3 +28,36 @@ def test_the_plugin_stands_aside_when_it_should(host, env, words, monkeypatch):
         monkeypatch.setenv(name, env.get(name, ""))
     reason = reason_to_stand_aside(host)
     assert reason is None if words is None else words in reason
+
+
+def test_a_vllm_with_no_kernels_is_taken_over_unless_another_plugin_can_drive_the_accelerator(monkeypatch):
+    monkeypatch.delenv("CPU_OPS_VLLM", raising=False)
+    assert reason_to_stand_aside(Host("0.35.0+empty", accelerator="/dev/nvidia0")) is None
+    assert "davinci0" in reason_to_stand_aside(Host("0.35.0+empty", accelerator="/dev/davinci0", has_other_plugin=True))
+
+
+@pytest.mark.parametrize(
+    ("files", "software", "found"),
+    [
+        (["dev/nvidia0"], "cuda", True),
+        (["dev/nvidia0"], None, False),
+        (["dev/kfd", "dev/dri/renderD128"], "cuda", False),  # An integrated Radeon.
+        (["dev/kfd"], "hip", True),
+        (["dev/accel/accel0"], "cuda", False),  # A laptop's NPU.
+        (["dev/accel/accel0"], "plugin", True),
+        (["dev/dxg"], "cuda", False),  # WSL2.
+        (["dev/dxg", "usr/lib/wsl/lib/libcuda.so.1"], "cuda", True),
+        (["dev/dri/renderD128"], "xpu", True),
+        ([], "xpu", False),
+    ],
+)
+def test_an_accelerator_counts_only_if_the_installed_software_can_drive_it(
+    files, software, found, tmp_path, monkeypatch
+):
+    for name in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    for build in ("cuda", "hip", "xpu"):
+        monkeypatch.setattr(torch.version, build, "1.0" if build == software else None)
+    monkeypatch.setattr(activation, "_has_other_plugin", lambda: software == "plugin")
+    assert activation.find_accelerator(tmp_path) == (str(tmp_path / files[0]) if found else None)

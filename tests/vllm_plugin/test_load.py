@@ -8,8 +8,6 @@ from benchmarks import load
 from benchmarks.server import serve
 from tests.vllm_plugin.test_models import build
 
-pytestmark = pytest.mark.slow
-
 VOCABULARY = 256
 
 

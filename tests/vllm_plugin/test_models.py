@@ -40,11 +40,25 @@ FAMILIES = {
     # A shared expert.
     "qwen2_moe": DENSE
     | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 56},
+    # A class for hybrids, but with only attention layers.
+    "granitemoehybrid": DENSE
+    | {"layer_types": 2 * ["attention"], "num_local_experts": 0, "shared_intermediate_size": 136}
+    | {"mamba_n_heads": 6, "position_embedding_type": "rope", "attention_multiplier": 0.2},
+    # Multi-head latent attention, which runs as ordinary attention, and a router that first chooses groups of experts.
+    "deepseek_v3": DENSE
+    | {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 48, "first_k_dense_replace": 0}
+    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 16}
+    | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
 
 
+def configure(family, **changes):
+    return transformers.AutoConfig.for_model(family, **FAMILIES[family] | changes)
+
+
 def build(family, **changes):
-    config = transformers.AutoConfig.for_model(family, **FAMILIES[family] | changes)
+    config = configure(family, **changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if name.endswith(("bias", "sinks")):  # They start at or near zero, where a fault would not show.
@@ -52,9 +66,7 @@ def build(family, **changes):
     return model
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[] if name == "granitemoe" else pytest.mark.slow) for name in FAMILIES]
-)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_match(family, tmp_path):
     model = build(family)
     result = run_engine(model, tmp_path, dtype="float32", max_model_len=512)

@@ -2,8 +2,10 @@
 
 import json
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -46,6 +48,16 @@ def test_one_line_says_what_runs(server):
     assert lines == [
         f"cpu-ops: ISA {cpu_ops.active_isa()}, provider native, {layers}, {torch.get_num_threads()} threads"
     ]
+
+
+def test_the_log_says_what_was_chosen_and_has_no_useless_warning(server):
+    text = server.log.read_text()
+    steps = ["cpu-ops runs this model", "Resolved architecture", "cpu-ops: ISA", "The KV cache may grow", "Compiling"]
+    assert re.findall("|".join(steps), text) == steps
+    warnings = re.findall(r".*(?:WARNING|Warning|^W\d{4} ).*", text, re.MULTILINE)
+    # These are about the machine, or this test's profiler, and each says what to do.
+    assert [line for line in warnings if not re.search("ulimit|has AMX|HF_TOKEN|[Pp]rofiler", line)] == []
+    assert float(re.search(r"Model loading took (\S+) GiB", text)[1]) < 0.6  # The checkpoint has 0.25 GiB.
 
 
 def test_it_answers_a_chat(server):
@@ -144,3 +156,13 @@ def test_structured_output_follows_its_schema(server):
     )
     assert reply["colour"] in ("red", "green")
     assert isinstance(reply["ripe"], bool)
+
+
+def test_sigterm_lets_the_engine_exit_by_itself(server):
+    """This ends the module's server, so it must stay last."""
+    process = psutil.Process(server.pid)
+    process.send_signal(signal.SIGTERM)
+    process.wait(120)
+    text = server.log.read_text()
+    assert "EngineCore: exiting busy loop" in text
+    assert re.findall(r".*(?:force killing|leaked).*", text) == []

@@ -1,16 +1,18 @@
 """What needs vLLM's own CPU build: served where that is the installed vLLM, and otherwise refused."""
 
+import platform
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from cpu_ops._vllm_plugin import activation, stock_build
-from tests.vllm_plugin.engine import SHAPE, assert_logprobs_match, run_engine
+from cpu_ops._vllm_plugin import stock_build
+from tests.vllm_plugin.engine import HEADS, OPTIONS, SHAPE, assert_logprobs_match, generate, run_engine, some_prompts
+from tests.vllm_plugin.process import in_process
+from tests.vllm_plugin.test_platform_class import OURS, outcome, pretend_installed
 
-OUR_ATTENTION = "cpu_ops._vllm_plugin.attention.backend.PagedAttentionBackend"
-STOCK_ATTENTION = "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend"
 LATENT = {"kv_lora_rank": 512, "q_lora_rank": None, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
 MODELS = {
     "multi-head latent attention": ("deepseek_v2", LATENT | {"num_attention_heads": 4, "first_k_dense_replace": 2}),
@@ -21,9 +23,9 @@ MODELS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("feature", MODELS)
-def test_it_is_borrowed_or_refused_with_the_way_out(feature, tmp_path):
+def test_it_is_borrowed_or_refused_with_the_way_out(feature, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "0")  # Insists on the latent form. test_models.py serves the other.
     family, shape = MODELS[feature]
     config = transformers.AutoConfig.for_model(family, **SHAPE | shape)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
@@ -35,29 +37,50 @@ def test_it_is_borrowed_or_refused_with_the_way_out(feature, tmp_path):
         assert f"cpu-ops does not serve {feature} by itself; install vLLM's own CPU build beside it" in result.log
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("version", "triton"), [("0.35.0", False), ("0.35.0+cpu", False), ("0.35.0+cpu", True)])
-def test_speculative_decoding_gets_the_triton_runner_where_there_is_one(version, triton, monkeypatch):
+def choose_with_and_without_speculation(version, triton):
+    import vllm.triton_utils
     from vllm.config import VllmConfig
+    from vllm.platforms import current_platform
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-    from cpu_ops._vllm_plugin.platform_class import CpuOpsPlatform
-
     config = VllmConfig()
-    monkeypatch.setattr(activation, "this_host", lambda: activation.Host(version))
-    monkeypatch.setattr("vllm.triton_utils.HAS_TRITON", triton)
-    monkeypatch.setattr(CpuOpsPlatform, "_uses_triton_runner", None)
+    pretend_installed(version)
+    vllm.triton_utils.HAS_TRITON = triton
     layer = AttentionSelectorConfig(head_size=64, dtype=torch.float32, kv_cache_dtype="auto", block_size=None)
 
     def choices():
         stock_build.check_config(config)
-        CpuOpsPlatform.choose_runner(config)
-        return CpuOpsPlatform.uses_standalone_cpu_model_runner(), CpuOpsPlatform.get_attn_backend_cls(None, layer)
+        current_platform.choose_runner(config)
+        return current_platform.uses_standalone_cpu_model_runner(), current_platform.get_attn_backend_cls(None, layer)
 
-    assert choices() == (True, OUR_ATTENTION)
+    plain = choices()
     config.speculative_config = SimpleNamespace()
+    return {"plain": plain, "speculative": outcome(choices)}
+
+
+@pytest.mark.parametrize(("version", "triton"), [("0.35.0", False), ("0.35.0+cpu", False), ("0.35.0+cpu", True)])
+def test_speculative_decoding_gets_the_triton_runner_where_there_is_one(version, triton):
+    result = in_process(choose_with_and_without_speculation, version, triton)
+    assert result.plain == (True, OURS)
     if triton:
-        assert choices() == (False, STOCK_ATTENTION)
+        assert result.speculative == (False, "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend")
     else:
-        with pytest.raises(ValueError, match=r"speculative decoding by itself; install .* build and triton-cpu"):
-            choices()
+        assert re.search(r"refused: .*speculative decoding by itself; install .* and triton-cpu", result.speculative)
+
+
+def serve_as_if_beside_the_stock_build(folder, prompts):
+    import vllm
+
+    stock_build.is_installed, platform.machine = lambda: True, lambda: "aarch64"
+    return generate(vllm.LLM(folder, dtype="float32", enforce_eager=True, **OPTIONS), prompts)
+
+
+def test_a_hybrid_borrows_its_state_layers_and_keeps_our_attention(tmp_path):
+    """On ARM, vLLM runs LFM2's convolutions as plain torch code. So they run here without its CPU build."""
+    config = transformers.Lfm2Config(**SHAPE, **HEADS, layer_types=["conv", "full_attention"])
+    config.conv_dim = config.block_dim = config.hidden_size  # vLLM reads these, which published checkpoints have.
+    model = transformers.Lfm2ForCausalLM(config).eval()
+    model.save_pretrained(tmp_path)
+    result = in_process(serve_as_if_beside_the_stock_build, str(tmp_path), some_prompts())
+    assert_logprobs_match(model, result, 2e-4)
+    assert "linear layers, 1 attention layers" in result.log

@@ -8,8 +8,13 @@ import importlib
 
 from cpu_ops._vllm_plugin.patches.mechanism import Patch
 
-# The worker applies these as it starts, and they stay for the life of its process.
-PERMANENT = (
+# vLLM's call of `register` applies these, and they stay for the life of the process.
+IN_EVERY_PROCESS = (
+    "gguf_error",  # A GGUF model is refused by name.
+)
+
+# The worker applies these as it starts, and they too stay.
+IN_EVERY_WORKER = (
     "encoder_attention",  # Image and audio encoders use our attention.
     "fp8_scales",  # Merged FP8 layers keep the scale of each part.
     "linear_kernel_order",  # Our quantised kernels come before vLLM's.
@@ -18,6 +23,7 @@ PERMANENT = (
 
 # The code that needs one of these applies it for the length of a `with` block.
 SCOPED = (
+    "available_memory",  # A KV cache that fits is not refused.
     "kv_cache_allocation",  # The KV cache is on huge pages, which are not touched until they are used.
     "moe_kernel_search",  # A MoE method can be built although vLLM has no kernel for it.
     "moe_method",  # We choose the method of each MoE layer.
@@ -32,6 +38,6 @@ def load(name: str) -> Patch:
     return importlib.import_module(f"{__name__}.{name}").PATCH
 
 
-def apply_permanent() -> None:
-    for name in PERMANENT:
+def apply(names: tuple[str, ...]) -> None:
+    for name in names:
         load(name).apply()

@@ -17,11 +17,13 @@ class Target:
         parameters: The names of vLLM's parameters, as in "layer, remove_weight", or None if it is not a function.
             A test compares them with the installed vLLM.
         replace: Takes vLLM's value, followed by the arguments of `Patch.applied`, and returns ours.
+        optional: Whether one of the supported versions of vLLM lacks the name, and so needs no replacement.
     """
 
     path: str
     parameters: str | None
     replace: Callable[..., Any]
+    optional: bool = False
 
     def locate(self) -> tuple[Any, str]:
         """Returns the object that holds the name, and the name."""
@@ -32,6 +34,8 @@ class Target:
     def install(self, *arguments: Any) -> Callable[[], None]:
         """Returns a function that undoes the replacement. Raises AttributeError if vLLM no longer has the name."""
         owner, name = self.locate()
+        if self.optional and not hasattr(owner, name):
+            return lambda: None
         stock, is_own = getattr(owner, name), name in vars(owner)
         setattr(owner, name, self.replace(stock, *arguments))
         # A name that came from a class or from `__getattr__` must go on doing so.
@@ -40,7 +44,8 @@ class Target:
 
 @dataclass
 class Patch:
-    """
+    """A set of replacements that serve one purpose.
+
     Attributes:
         reason: What goes wrong without the patch, and why no hook of vLLM's will do.
         way_out: The change to vLLM that would let us delete the patch.

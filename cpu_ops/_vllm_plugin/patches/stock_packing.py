@@ -6,6 +6,7 @@ from torch import nn
 
 from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
 
+_LAYERS, _NAME = "vllm.model_executor.layers", "dispatch_cpu_unquantized_gemm"
 _Dispatch = Callable[[nn.Module, bool], None]
 
 
@@ -22,7 +23,8 @@ PATCH = Patch(
     "we can pack it. Registering our own linear layers would miss some twenty subclasses of vLLM's.",
     way_out="A platform can supply the method of unquantised layers.",
     targets=[
-        Target(f"vllm.model_executor.layers.{module}:dispatch_cpu_unquantized_gemm", "layer, remove_weight", _skip_ours)
-        for module in ("vocab_parallel_embedding", "utils")
+        # vLLM 0.35 imports the function into this module by name. 0.34 looks it up in `utils` on each call.
+        Target(f"{_LAYERS}.vocab_parallel_embedding:{_NAME}", "layer, remove_weight", _skip_ours, optional=True),
+        Target(f"{_LAYERS}.utils:{_NAME}", "layer, remove_weight", _skip_ours),
     ],
 )

@@ -1,13 +1,16 @@
 """The model runner, which loads the model and runs each step. docs/internals/decode-step.md follows a step through."""
 
-import contextlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import nn
+from vllm.config import CompilationMode
 from vllm.v1.worker.cpu.model_runner import CPUModelRunner
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+from cpu_ops._vllm_plugin import log, logger
 from cpu_ops._vllm_plugin.attention import impl
 from cpu_ops._vllm_plugin.layers import linear, moe
 from cpu_ops._vllm_plugin.patches import kv_cache_allocation, moe_method, saved_graph, stock_packing
@@ -41,6 +44,16 @@ class _RunnerOverrides(_VllmRunner):
         }
         if self._can_reuse_saved_graph():
             self.vllm_config.additional_config["cpu_ops_model"] = fingerprint.of(model)
+        self._log_substitutions()
+
+    def _log_substitutions(self) -> None:
+        """Says where the model runs differently from what its configuration or the user's flags name."""
+        if self.model_config.is_deepseek_mla and not self.model_config.use_mla:
+            logger.info(
+                "Multi-head latent attention runs as ordinary attention, whose KV cache is several times larger"
+            )
+        if self.layer_counts["expert"] and (backend := self.vllm_config.kernel_config.moe_backend) != "auto":
+            logger.warning("Cannot use %s MoE backend: cpu-ops runs its own MoE kernels", backend)
 
     def _can_reuse_saved_graph(self) -> bool:
         """A saved graph is safe to load only if its key holds the model's fingerprint, which needs a dict to go in."""
@@ -55,10 +68,25 @@ class _RunnerOverrides(_VllmRunner):
             super().initialize_kv_cache(*args, **kwargs)
 
     def warming_up_model(self) -> None:
-        with self.warm_up_mode():
+        compiles = self.compilation_config.mode != CompilationMode.NONE
+        with self.warm_up_mode(), self._obey_enforce_eager(), log.compile_progress() if compiles else nullcontext():
             super().warming_up_model()
 
-    @contextlib.contextmanager
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        """The first half of a step: prepares the batch and runs the model."""
+        with self._obey_enforce_eager():
+            return super().execute_model(*args, **kwargs)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        """The second half of a step: runs the LM head and the sampler."""
+        with self._obey_enforce_eager():
+            return super().sample_tokens(*args, **kwargs)
+
+    def _obey_enforce_eager(self) -> AbstractContextManager[Any]:
+        """vLLM compiles some helpers, such as the grouped top-k router, even in eager mode. That needs a compiler."""
+        return torch.compiler.set_stance("force_eager") if self.model_config.enforce_eager else nullcontext()
+
+    @contextmanager
     def warm_up_mode(self) -> Iterator[None]:
         """Lowers the limits from which vLLM sizes its warm-up batches, and lets it load a saved graph."""
         scheduler = self.scheduler_config
@@ -66,7 +94,7 @@ class _RunnerOverrides(_VllmRunner):
         small = _WARM_UP_TOKENS, _WARM_UP_REQUESTS, _WARM_UP_REQUESTS
         self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = map(min, limits, small)
         try:
-            with saved_graph.PATCH.applied() if self._can_reuse_saved_graph() else contextlib.nullcontext():
+            with saved_graph.PATCH.applied() if self._can_reuse_saved_graph() else nullcontext():
                 yield
         finally:
             self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = limits

@@ -1,0 +1,54 @@
+"""Shows a refusal as its one sentence, which vLLM would bury under the tracebacks of two or three processes.
+
+A refusal is a ValueError whose message names cpu-ops or one of its settings. Programs that use vLLM as a library still
+get the exception with its traceback, and so does anyone who sets VLLM_LOGGING_LEVEL=DEBUG.
+"""
+
+import contextlib
+import logging
+import multiprocessing
+import re
+import sys
+from collections.abc import Iterator
+from types import TracebackType
+
+from cpu_ops._vllm_plugin.log import logger
+
+# What the API server raises after the engine's process has logged the real cause.
+ENGINE_FAILED = "Engine core initialization failed. See root cause above."
+
+
+def find(error: BaseException) -> str | None:
+    """Returns the message, if `error` is a refusal. pydantic wraps one that is raised while vLLM builds its config."""
+    from pydantic import ValidationError
+
+    if isinstance(error, ValidationError):
+        error = error.errors()[0].get("ctx", {}).get("error")
+    is_refusal = isinstance(error, ValueError) and re.search(r"(?<![\w/])(cpu-ops |CPU_OPS_)", str(error))
+    return str(error) if is_refusal else None
+
+
+def shorten_in_cli() -> None:
+    """Makes the `vllm` command end with the refusal, in place of a traceback."""
+    print_traceback = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        message = ENGINE_FAILED if str(error).startswith(ENGINE_FAILED) else find(error)
+        if message and not logger.isEnabledFor(logging.DEBUG):
+            print(f"error: {message}", file=sys.stderr)
+        else:
+            print_traceback(kind, error, traceback)
+
+    sys.excepthook = excepthook
+
+
+@contextlib.contextmanager
+def shortened_in_child_process() -> Iterator[None]:
+    """A refusal ends the engine's or the worker's process, so it is safe to turn that process's tracebacks off."""
+    try:
+        yield
+    except ValueError as error:
+        is_vllms_process = multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker"))
+        if find(error) and is_vllms_process and not logger.isEnabledFor(logging.DEBUG):
+            sys.tracebacklimit = 0
+        raise

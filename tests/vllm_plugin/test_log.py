@@ -1,0 +1,60 @@
+"""Our lines in vLLM's log. test_serve.py reads the whole log of a real server."""
+
+import importlib.util
+import logging
+import threading
+from pathlib import Path
+
+import pytest
+
+from cpu_ops._vllm_plugin import log
+from cpu_ops._vllm_plugin.activation import Host
+
+
+class Lines(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.messages, self.third = [], threading.Event()
+
+    def emit(self, record):
+        self.messages.append(record.getMessage())
+        if len(self.messages) == 3:
+            self.third.set()
+
+
+@pytest.fixture
+def lines(caplog):
+    caplog.set_level(logging.INFO, log.logger.name)
+    log.logger.addHandler(handler := Lines())
+    yield handler
+    log.logger.removeHandler(handler)
+
+
+@pytest.mark.parametrize(("module", "words"), log.MISLEADING_LINES)
+def test_each_dropped_line_is_still_in_its_module(module, words):
+    package, *rest = module.split(".")
+    assert words in Path(importlib.util.find_spec(package).origin).parent.joinpath(*rest).with_suffix(".py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("host", "hints"),
+    [
+        (Host("0.35.0", amx=True), 1),
+        (Host("0.35.0+empty", amx=True), 1),
+        (Host("0.35.0+cpu", amx=True), 0),
+        (Host("0.35.0"), 0),
+    ],
+)
+def test_a_cpu_with_amx_is_told_once_of_the_faster_build(host, hints, lines):
+    log.announce.cache_clear()
+    log.announce(host)
+    log.announce(host)
+    assert len(lines.messages) == 1 + hints
+    assert sum("has AMX" in message for message in lines.messages) == hints
+
+
+def test_a_long_compile_keeps_reporting(lines):
+    with log.compile_progress(interval=0.001):
+        assert lines.third.wait(60)
+    assert [message.split()[0] for message in lines.messages[:3]] == ["Compiling", "Still", "Still"]
+    assert "cpu-ops compile progress" not in [thread.name for thread in threading.enumerate()]

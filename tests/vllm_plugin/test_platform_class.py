@@ -1,0 +1,111 @@
+"""What the platform decides from a configuration or from one layer's description, with no engine."""
+
+import sys
+
+import pytest
+import torch
+
+from tests.vllm_plugin.process import in_process
+from tests.vllm_plugin.test_models import configure
+
+OURS = "cpu_ops._vllm_plugin.attention.backend.PagedAttentionBackend"
+ORDINARY, STOCK = "0.35.0", "0.35.0+cpu"
+
+
+def pretend_installed(version):
+    from cpu_ops._vllm_plugin import activation
+
+    activation.this_host = lambda: activation.Host(version)
+
+
+def outcome(function, *arguments, **options):
+    try:
+        return function(*arguments, **options)
+    except ValueError as error:
+        return f"refused: {error}"
+
+
+def choose_backends(version, layers, selected=None):
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    pretend_installed(version)
+    plain = AttentionSelectorConfig(head_size=64, dtype=torch.bfloat16, kv_cache_dtype="auto", block_size=None)
+    choose, backend = current_platform.get_attn_backend_cls, selected and AttentionBackendEnum[selected]
+    return {"choices": [outcome(choose, backend, plain._replace(**layer)) for layer in layers]}
+
+
+@pytest.mark.parametrize("version", [ORDINARY, STOCK])
+def test_an_attention_layer_that_no_back_end_supports_is_refused_by_itself(version):
+    layers = {
+        "R-SWA not supported": {"use_rswa": True},
+        "per-head quant scales not supported": {"use_per_head_quant_scales": True},
+        "heads of 640 (head_size not supported)": {"head_size": 640},
+        "blocks of 8 (block_size not supported)": {"block_size": 8},
+    }
+    *refusals, neighbour = in_process(choose_backends, version, [*layers.values(), {}]).choices
+    for words, refusal in zip(layers, refusals, strict=True):
+        assert refusal.startswith("refused: cpu-ops does not serve")
+        assert words in refusal
+    assert neighbour == OURS
+
+
+def test_an_attention_layer_that_only_vllm_supports_is_borrowed_by_itself():
+    layers = [{"use_non_causal": True}, {"use_mla": True}, {}]
+    non_causal, latent, neighbour = in_process(choose_backends, STOCK, layers).choices
+    assert (non_causal.split(".")[-1], neighbour) == ("CPUAttentionBackend", OURS)
+    assert latent.endswith("MLABackend")
+    *refusals, neighbour = in_process(choose_backends, ORDINARY, layers).choices
+    assert ["install vLLM's own CPU build" in refusal for refusal in refusals] == [True, True]
+    assert neighbour == OURS
+
+
+def test_a_back_end_that_the_user_names_is_used_or_gets_a_message():
+    result = in_process(choose_backends, ORDINARY, [{}], "FLASH_ATTN")
+    assert result.choices == [OURS]
+    assert "Cannot use FLASH_ATTN backend" in result.log
+    assert in_process(choose_backends, STOCK, [{}], "CPU_ATTN").choices[0].endswith("CPUAttentionBackend")
+
+
+def build_config(model, packages=None, **options):
+    from vllm import EngineArgs
+
+    from cpu_ops._vllm_plugin.platform_class import ranks_on_this_host
+
+    def ranks():
+        config = EngineArgs(str(model), skip_tokenizer_init=True, **options).create_engine_config()
+        config.parallel_config.reconfigure_for_independent_dp_rank()  # As each rank's engine does.
+        return ranks_on_this_host(config)
+
+    sys.path += [str(packages)] if packages else []
+    return {"outcome": outcome(ranks)}
+
+
+@pytest.fixture
+def model(tmp_path):
+    configure("qwen3", architectures=["Qwen3ForCausalLM"]).save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_an_installed_logits_processor_is_not_ignored(model, tmp_path):
+    package = tmp_path / "packages/banning-1.0.dist-info"
+    package.mkdir(parents=True)
+    (package / "METADATA").write_text("Name: banning\nVersion: 1.0\n")
+    (package / "entry_points.txt").write_text("[vllm.logits_processors]\nban = banning:Ban\n")
+    refusal = in_process(build_config, model, package.parent).outcome
+    assert "cpu-ops does not serve the installed logits processor ban (banning:Ban)" in refusal
+
+
+def with_two_replicas(model):
+    return build_config(model, data_parallel_size=2)
+
+
+def test_each_data_parallel_rank_knows_of_the_others(model):
+    assert in_process(with_two_replicas, model).outcome == 2
+
+
+@pytest.mark.parametrize("name", ["small.Q4_K_M.gguf", "."])
+def test_gguf_is_refused_by_name(name, tmp_path):
+    (tmp_path / "small.Q4_K_M.gguf").write_bytes(b"GGUF\x03\x00\x00\x00" + bytes(16))
+    assert in_process(build_config, tmp_path / name).outcome.startswith("refused: cpu-ops does not serve GGUF models")

@@ -1,0 +1,30 @@
+"""`vllm serve` ends a refusal with one sentence, whichever of its processes refuses."""
+
+import pytest
+
+from benchmarks.server import serve
+from cpu_ops._vllm_plugin import refusals
+from tests.vllm_plugin.test_models import build
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--enable-prompt-embeds"], "error: cpu-ops does not serve prompt embeddings by itself"),
+        pytest.param(["--kv-cache-dtype", "fp8_inc"], "--kv-cache-dtype is fp8_inc, but", marks=pytest.mark.slow),
+    ],
+    ids=["by the API server", "by the engine"],
+)
+def test_a_refusal_has_no_traceback(flags, words, tmp_path):
+    build("qwen3").save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError), serve(str(tmp_path), ["--skip-tokenizer-init", *flags], tmp_path / "log"):
+        pass
+    text = (tmp_path / "log").read_text()
+    assert words in "\n".join(text.splitlines()[-8:]), text
+    assert 'File "' not in text, text
+
+
+def test_other_errors_keep_their_tracebacks():
+    assert refusals.find(ValueError("cpu-ops takes less")) == "cpu-ops takes less"
+    assert refusals.find(ValueError("/home/me/cpu-ops is not a model")) is None
+    assert refusals.find(KeyError("cpu-ops takes less")) is None
