@@ -1,4 +1,5 @@
-// The kernels behind attention.
+// The kernels behind attention. They compute an online softmax, as FlashAttention does: the context is read one tile
+// of tokens at a time, and each query keeps a running maximum, sum and weighted sum of values.
 #pragma once
 
 #include "contract/types.h"
@@ -7,19 +8,20 @@ namespace cpu_ops {
 
 inline constexpr Index kMaxHeadSize = 576;
 
-// Softmax advances by tiles of this many tokens, which start at multiples of it.
+// The tokens in a tile. Tiles start at multiples of this, so a query's result does not depend on how its prompt was
+// chunked. Changing it changes the bits of results.
 inline constexpr Index kTileTokens = 128;
 
 enum class CacheFormat : std::uint8_t { kLikeQuery, kFloat8E4M3, kFloat8E5M2 };
 inline constexpr int kCacheFormats = 3;
 
-// One head's share of a cache block: 2 * size * head_size elements, in an order that is the ISA's own.
+// The keys and values of one KV head in one cache block: 2 * size * head_size elements. Their order depends on the ISA.
 struct BlockShape {
-  Index size = 0;  // A multiple of kPanel.
+  Index size = 0;  // In tokens. A multiple of kPanel.
   Index head_size = 0;
 };
 
-// Copies `count` tokens of one head to consecutive slots of a block.
+// Copies `count` tokens of one KV head to consecutive slots of a block, from slot `offset` on.
 struct CacheWrite {
   Rows<const std::byte> keys;
   Rows<const std::byte> values;
@@ -31,72 +33,80 @@ struct CacheWrite {
   float value_scale = 1;
 };
 
-// Tokens [start, start + count) of a context, at slots from `offset` on in `block`.
+// Tokens [start, start + count) of a context, which lie in one block from slot `offset` on.
 // `start` and `offset` are multiples of kPanel.
-struct Run {
+struct Segment {
   const std::byte* block = nullptr;
   Index offset = 0;
   Index start = 0;
   Index count = 0;
 };
 
-// Those of one tile, in order.
-struct Runs {
-  Run at[kTileTokens / kPanel];
+// Where the tokens of one tile are, in order. A tile has several segments if blocks are smaller than tiles.
+struct Segments {
+  Segment at[kTileTokens / kPanel];
   Index count = 0;
 };
 
 // A row is one head of one query token.
 struct QueryRow {
-  Index begin = 0;  // The row sees tokens [begin, end). Neither bound falls from one row to the next.
+  Index begin = 0;  // The row attends to tokens [begin, end). Neither bound decreases from one row to the next.
   Index end = 0;
-  Index position = 0;
-  float slope = 0;                  // ALiBi adds slope * (token - position).
-  const std::byte* mask = nullptr;  // An element for each token of the context.
+  Index position = 0;               // Of the query in its context.
+  float slope = 0;                  // ALiBi adds slope * (token - position) to each score.
+  const std::byte* mask = nullptr;  // One element for each token of the context.
 };
 
 enum class MaskKind : std::uint8_t { kNone, kBool, kFloat32, kQueryDtype };
 
+// How the dot product of a query and a key becomes a score.
 struct Scoring {
   float scale = 1;
   float softcap = 0;  // 0 for none.
   MaskKind mask = MaskKind::kNone;
 };
 
-// A row's softmax over some tokens is a row of floats: this header, then the values' sum under the weights
-// exp(score - max), rounded up to whole panels. With no tokens it is {-infinity, 0, zeros}.
+// The softmax state of a row is an array of floats, with these offsets:
+//
+//   | max score | sum of exp(score - max) | unused | sum of exp(score - max) * value, padded to whole panels |
+//
+// Before the first token it is {-infinity, 0, zeros}.
 inline constexpr Index kStateMax = 0;
 inline constexpr Index kStateSum = 1;
 inline constexpr Index kStateValues = kPanel;
 
-// Folds one tile of tokens into the states of `rows` rows.
+// Adds one tile of tokens to the softmax states of `rows` rows.
 struct AttentionTile {
-  Rows<const std::byte> queries;  // As AttentionKernels::stage leaves them.
+  Rows<const std::byte> queries;  // Packed by AttentionKernels::pack_queries.
   const QueryRow* row_info = nullptr;
   Rows<float> states;
   Index rows = 0;
-  Index start = 0;
-  const Runs* runs = nullptr;  // They cover all that the rows see of the tile.
-  const Runs* next = nullptr;  // Where the caller goes on: a hint for prefetching.
+  Index start = 0;                     // The tile's first token.
+  const Segments* segments = nullptr;  // They cover every token of the tile that any of the rows attends to.
+  const Segments* next = nullptr;      // The tile that the caller will pass next, to be prefetched.
   BlockShape shape;
   Scoring scoring;
 };
 
 struct AttentionKernels {
-  Index cache_bytes;  // Of an element.
-  float gain;         // The kernels see each key and value as this many times what the cache holds.
+  Index cache_bytes;  // The size of an element of the cache.
 
-  // As in LinearKernels.
-  Index left_bytes;
-  void (*stage)(Rows<const std::byte> in, Index rows, Index depth, Rows<std::byte> left);
+  // The fastest way to widen float8 leaves its value multiplied by this power of two. The caller divides it out of the
+  // softmax scale and the value scale, where that is free. It is 1 for the other formats.
+  float load_factor;
+
+  // Queries are the A operand of the first GEMM, so these two mean what `a_bytes` and `pack_a` do in GemmKernels.
+  Index query_bytes;
+  void (*pack_queries)(Rows<const std::byte> queries, Index rows, Index head_size, Rows<std::byte> packed);
 
   void (*write)(const CacheWrite&);
   void (*attend)(const AttentionTile&);
 
-  // Folds the state of later tokens into that of earlier ones.
+  // Merges the state of later tokens into the state of the tokens before them.
   void (*merge)(float* state, const float* later, Index head_size);
 
-  // Divides a state out. `sink` is the score of a token whose value is zero; -infinity for none.
+  // Divides a state's weighted values by its sum, and stores the result. `sink` is the score of an extra token whose
+  // value is zero, or -infinity for none.
   void (*normalize)(const float* state, float sink, float value_scale, Index head_size, std::byte* out);
 };
 

@@ -1,4 +1,7 @@
-// Arithmetic on sizes. These have internal linkage, so ISA code may call them, unlike std::min and its kin.
+// Arithmetic on sizes.
+//
+// These functions are static, so that each ISA's object file gets a copy of its own. Kernels must not call std::min and
+// the like: the linker keeps one copy of such a function, which might be the one compiled for AVX-512.
 #pragma once
 
 #include "contract/types.h"

@@ -1,69 +1,48 @@
-// The one table that an ISA exports.
+// The table of kernels that an ISA exports. It is all that the core knows of that ISA.
 #pragma once
 
 #include "contract/attention.h"
-#include "contract/compressed.h"
-#include "contract/quantized.h"
+#include "contract/features.h"
+#include "contract/gemm.h"
+#include "contract/rowwise.h"
 
 namespace cpu_ops {
 
-// The feature words of a CPU, as it or the system reports them. An ISA names the bits that it needs, so its
-// probe is data, and no code built with its flags runs before it is chosen.
-struct Features {
-  std::uint64_t cpuid_1_ecx = 0;
-  std::uint64_t cpuid_7_ebx = 0;
-  std::uint64_t cpuid_7_ecx = 0;
-  std::uint64_t cpuid_7_1_eax = 0;
-  std::uint64_t xcr0 = 0;
-  std::uint64_t hwcap = 0;  // Linux's AT_HWCAP and AT_HWCAP2. What macOS reports is put in the same terms.
-  std::uint64_t hwcap2 = 0;
-  bool is_intel = false;  // No ISA needs this. It bears on which is best.
-};
-
-// A bit of cpuid_7_1_eax.
-inline constexpr std::uint64_t kX86Bf16 = 1U << 5;
-
-// Bits of hwcap.
-inline constexpr std::uint64_t kArmAsimd = 1U << 1;
-inline constexpr std::uint64_t kArmDotProduct = 1U << 20;
-inline constexpr std::uint64_t kPowerVsx = 1U << 7;
-
-// Bits of hwcap2.
-inline constexpr std::uint64_t kArmI8mm = 1U << 13;
-inline constexpr std::uint64_t kArmBf16 = 1U << 14;
-inline constexpr std::uint64_t kPowerMma = 1U << 17;
-inline constexpr std::uint64_t kPowerIsa31 = 1U << 18;
-inline constexpr std::uint64_t kPowerIsa30 = 1U << 23;
-
-// Passes over a row of logits.
-struct SamplingKernels {
-  float (*max)(const std::byte* logits, Index count);
-
-  // weights = exp((logits - max) * scale). Returns their sum.
-  float (*weigh)(const std::byte* logits, Index count, float max, float scale, float* weights);
-};
-
-// Loops that do nothing but reach one limit of the machine. `sink` takes a result, so that the work stays.
+// Loops that only saturate the multipliers or the memory bus, so that benchmarks can measure the machine's limits.
+// Each stores a result in `sink`, or the compiler would remove its work.
 struct RooflineKernels {
-  Index (*multiply_add)(Index rounds, float* sink);  // Returns the operations done.
+  Index (*multiply_add)(Index rounds, float* sink);  // Returns the number of floating-point operations done.
   void (*read)(const std::byte* data, Index bytes, float* sink);
 };
 
+// The kernels for activations of one dtype.
 struct Kernels {
-  Index element_bytes;
-  LinearKernels linear;
-  QuantizedKernels decoding[kCodes];  // For float inputs.
-  QuantizedKernels integer[2];        // For int8 inputs, and integer codes.
+  GemmKernels gemm;
+  RowwiseKernels rowwise;
   AttentionKernels attention[kCacheFormats];
-  SamplingKernels sampling;
   RooflineKernels roofline;
+};
+
+// Each weight format NAME has kernels of its own, which contract/formats/NAME.h declares as NAME::Kernels.
+// formats.inc has a line CPU_OPS_FORMAT(NAME) for each. The build writes it from the table in csrc/CMakeLists.txt.
+#define CPU_OPS_FORMAT(name) \
+  namespace name {           \
+  struct Kernels;            \
+  }
+#include "formats.inc"
+#undef CPU_OPS_FORMAT
+
+struct FormatKernels {
+#define CPU_OPS_FORMAT(name) const cpu_ops::name::Kernels* name;
+#include "formats.inc"
+#undef CPU_OPS_FORMAT
 };
 
 struct Isa {
   const char* name;
   Features needs;
   Kernels kernels[kDtypes];
-  CompressedKernels compressed;
+  FormatKernels formats;
 };
 
 }  // namespace cpu_ops

@@ -1,4 +1,4 @@
-// The element types and array views that every layer shares.
+// The element types and array views that all of the C++ shares.
 #pragma once
 
 #include <cstddef>
@@ -8,9 +8,10 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "cpu-ops needs a little
 
 namespace cpu_ops {
 
-// Every size, stride and offset. Strides count elements unless their name says bytes.
+// The type of every size, stride and offset. Strides count elements, unless their name says bytes.
 using Index = std::int64_t;
 
+// Storage types. They have no arithmetic: kernels convert them to float32 as they load them.
 enum class BFloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
 enum class Float8E4M3 : std::uint8_t {};
@@ -19,17 +20,15 @@ enum class Float8E5M2 : std::uint8_t {};
 enum class Dtype : std::uint8_t { kFloat32, kBFloat16, kFloat16 };
 inline constexpr int kDtypes = 3;
 
-// The values are those of the `activation` argument of torch.ops.cpu_ops.linear, which takes the first kActivations.
-// The last is for experts: g * sigmoid(1.702 g) * (up + 1), with g and |up| at most 7.
-enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu, kGeluTanh, kClampedSwiglu };
-inline constexpr int kActivations = 5;
+static constexpr Index element_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
 inline constexpr Index kCacheLine = 64;
 
-// The right-hand side of every product is cut into panels of this many columns, on every ISA.
+// The B operand of every GEMM is stored as panels of this many columns, on every ISA. See contract/gemm.h.
 inline constexpr Index kPanel = 16;
 
-// Rows whose elements are adjacent.
+// A matrix in which the elements of a row are adjacent. If Element is std::byte, the stride still counts elements of
+// the real type.
 template <class Element>
 struct Rows {
   Element* data = nullptr;

@@ -1,0 +1,23 @@
+// The plain format: a float weight [N, K] with any strides, as PyTorch holds it.
+//
+// Usually each slice of it is packed just before it is multiplied. With very few rows of A that costs more than the
+// multiplication, so there are also kernels that read the weight in place.
+#pragma once
+
+#include "contract/gemm.h"
+
+namespace cpu_ops::plain {
+
+// The in-place kernels advance by this many values of K.
+inline constexpr Index kInPlaceKStep = 8;
+
+// A row-major weight has to be transposed in registers. That beats packing it only up to this many rows of A.
+inline constexpr Index kMaxTransposingRows = 2;
+
+struct Kernels {
+  // Gives the bits of GemmKernels::multiply, but takes B from `weight` and ignores Gemm::b. One stride of the weight
+  // must be 1, and K a multiple of kInPlaceKStep. It is null for a dtype whose GEMM has a k_multiple above 1.
+  void (*multiply_in_place[kDtypes])(const Gemm&, const Matrix& weight);
+};
+
+}  // namespace cpu_ops::plain

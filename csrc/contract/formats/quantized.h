@@ -1,0 +1,100 @@
+// The quantised format: each weight is (code - zero point) * scale, with codes in int8, int4 or float8.
+//
+// A group is a range of K, in one column, that shares a scale and a zero point. The products of a group are summed
+// without the scale: in float32, or exactly in int32 if the activations are int8. One FMA then scales that partial sum
+// and adds it to C. Groups are added in rising order of K.
+#pragma once
+
+#include "contract/gemm.h"
+
+namespace cpu_ops::quantized {
+
+enum class Code : std::uint8_t { kInt8, kInt4, kFloat8 };
+inline constexpr int kCodes = 3;
+inline constexpr int kIntegerCodes = 2;
+
+// The type in which activations are multiplied. The values are those of the ops' `activations` argument.
+enum class Inputs : std::uint8_t { kFloat, kInt8, kInt8Asymmetric };
+
+// Kernels advance along K in chunks of this size. K is padded to a multiple of it, and is cut only at multiples of it.
+inline constexpr Index kChunk = 32;
+
+// A panel starts with one record for each group. Its codes follow, from the next cache line on.
+//
+//   record   | scales[kPanel] | int8 zero points[kPanel] | int32 sums of (code - zero point)[kPanel] |
+//   int8     [K / 4][kPanel][4], the order in which four-way dot product instructions take them
+//   int4     [K / 8][kPanel][4], with four values of K in the low nibbles and the next four in the high nibbles
+//   float8   [K][kPanel]
+struct Layout {
+  Code code = Code::kInt8;
+  Inputs inputs = Inputs::kFloat;
+  Dtype scale_dtype = Dtype::kFloat32;
+  std::int32_t code_offset = 0;  // Added to each code when it is stored, for instructions that take unsigned codes.
+  Index k = 0;                   // Padded to a multiple of kChunk.
+  Index group_size = 0;          // Padded to a multiple of kChunk.
+  Index zero_points_at = 0;      // The offset in a record, or 0 if the weight has no zero points.
+  Index sums_at = 0;             // The offset in a record, or 0. Only asymmetric activations need these sums.
+  Index record_bytes = 0;
+  Index codes_at = 0;  // The offset in a panel.
+  Index panel_bytes = 0;
+};
+
+// c[m, panels * kPanel] += a[m, k_begin:k_end] * dequantised b[k_begin:k_end, panels * kPanel]
+struct QuantizedGemm {
+  const Layout* layout = nullptr;
+  Rows<const std::byte> a;  // Points at k_begin.
+
+  // For int8 activations: the running sum of each row of A at every chunk, from k_begin on. The difference of two is
+  // what a weight's zero point has to be multiplied by.
+  Rows<const std::int32_t> a_prefix_sums;
+  const std::int32_t* a_zero_points = nullptr;  // [m], for asymmetric activations.
+
+  const std::byte* b = nullptr;  // The start of the first panel, not k_begin.
+  Rows<float> c;
+
+  // Carries the unscaled sums of a group that k_end cuts in two over to the next call. It has the stride of `c`.
+  float* partial = nullptr;
+
+  Index m = 0;
+  Index panels = 0;
+  Index k_begin = 0;
+  Index k_end = 0;
+  Prefetch next;
+};
+
+// Packs A for the int8 kernels: a = clamp(round(x * scaling / scale) + zero point), padded with zeros to a whole chunk.
+struct QuantizeA {
+  Rows<const std::byte> x;
+  Scaling scaling;                            // Its pointers may be null.
+  const float* scales = nullptr;              // [m]
+  const std::int32_t* zero_points = nullptr;  // [m]
+  Rows<std::byte> a;
+  Rows<std::int32_t> prefix_sums;  // An output: see QuantizedGemm::a_prefix_sums.
+  Index m = 0;
+  Index k = 0;
+};
+
+// The smallest interval that holds some values, and zero. Both ends are NaN if one of the values is not finite.
+struct Range {
+  float low = 0;
+  float high = 0;
+};
+
+// The kernels for one dtype of activations, one kind of Inputs and one Code.
+struct CodeKernels {
+  Index a_bytes;  // These two mean what they do in GemmKernels.
+  Index (*nr_panels)(Index m);
+  std::int32_t code_offset;  // The Layout::code_offset that `multiply` expects.
+  void (*multiply)(const QuantizedGemm&);
+
+  // These two are for int8 activations only. The range is that of row[k] * by_k[k], where `by_k` may be null.
+  Range (*find_range)(const std::byte* row, const std::byte* by_k, Index k);
+  void (*quantize_a)(const QuantizeA&);
+};
+
+struct Kernels {
+  CodeKernels float_inputs[kDtypes][kCodes];
+  CodeKernels int8_inputs[kDtypes][kIntegerCodes];
+};
+
+}  // namespace cpu_ops::quantized

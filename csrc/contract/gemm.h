@@ -1,0 +1,72 @@
+// The GEMM that does the arithmetic of linear layers and of attention: C[M, N] = A[M, K] * B[K, N].
+//
+// In a linear layer, A is the activations and B the transposed weight. Both are packed before they are multiplied:
+//
+//   A  row-major, converted to the type that the ISA's multiply instruction takes.
+//   B  cut into panels of kPanel columns, each stored as [K][kPanel]. Where one instruction multiplies several values
+//      of K at once, those lie together: [K / k_multiple][kPanel][k_multiple].
+//   C  row-major float32.
+//
+// docs/internals/gemm.md draws the loops around it.
+#pragma once
+
+#include "contract/types.h"
+
+namespace cpu_ops {
+
+// A rectangle of memory that the caller will need next. The kernel prefetches it bit by bit, over its whole running
+// time. It never loads from it, so the rectangle may reach past the end of a buffer.
+struct Prefetch {
+  const std::byte* data = nullptr;
+  Index row_bytes = 0;
+  Index rows = 1;
+  Index stride_bytes = 0;
+};
+
+// c[m, panels * kPanel] = a[m, k] * b[k, panels * kPanel], or += with `accumulate`.
+//
+// Each element of C is summed in rising order of K, in one accumulator. So a GEMM can be cut into smaller ones along
+// any axis without changing a bit of the result.
+struct Gemm {
+  Rows<const std::byte> a;  // Packed by GemmKernels::pack_a.
+  Rows<const std::byte> b;  // The stride is from one panel to the next.
+  Rows<float> c;
+  Index m = 0;
+  Index panels = 0;
+  Index k = 0;
+  bool accumulate = false;
+  Prefetch next;
+};
+
+// Factors that multiply A while it is packed. This is how RMSNorm is fused into a linear layer.
+struct Scaling {
+  const float* by_row = nullptr;    // [M]
+  const std::byte* by_k = nullptr;  // [K], in the dtype of the activations.
+};
+
+// A microkernel keeps a block of MR x NR elements of C in registers. NR is a whole number of panels.
+struct GemmKernels {
+  // The largest MR. A GEMM of up to this many rows reads B only once.
+  Index mr;
+
+  // The size of an element of packed A: 4 for float32, or 2 where the ISA multiplies bfloat16 directly.
+  Index a_bytes;
+
+  // How many values of K one instruction multiplies. A and B are padded with zeros to a multiple of it, and K may be
+  // cut only at multiples of it.
+  Index k_multiple;
+
+  // NR, in panels, of the microkernel that a GEMM of `m` rows uses. Fewer rows leave registers for more columns.
+  Index (*nr_panels)(Index m);
+
+  // Packs x[m, k] as A. It may write each row up to the next multiple of kPanel.
+  void (*pack_a)(Rows<const std::byte> x, Index m, Index k, Rows<std::byte> a);
+  void (*pack_a_scaled)(Rows<const std::byte> x, Index m, Index k, const Scaling&, Rows<std::byte> a);
+
+  // Packs weight[n, k] as the panels of B. The columns that the last panel lacks become zeros.
+  void (*pack_b)(const Matrix& weight, Index n, Index k, Rows<std::byte> b, const Prefetch& next);
+
+  void (*multiply)(const Gemm&);
+};
+
+}  // namespace cpu_ops

@@ -1,0 +1,49 @@
+// Kernels that make one pass over rows: the steps before and after a GEMM, and sampling.
+#pragma once
+
+#include "contract/types.h"
+
+namespace cpu_ops {
+
+// The values are those of the ops' `activation` argument. A linear op takes the first kLinearActivations of them.
+// kClampedSwiglu is for gpt-oss's experts: gate * sigmoid(1.702 * gate) * (up + 1), with gate and |up| clamped to 7.
+enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu, kGeluTanh, kClampedSwiglu };
+inline constexpr int kLinearActivations = 5;
+inline constexpr int kActivations = 6;
+
+// Turns a block of a GEMM's float32 result into output, with a single rounding:
+//
+//   out[m, n] = activation(c * row_scales + bias) * (up * row_scales + up_bias) * scale + residual
+//
+// Operands that are null are left out.
+struct EpilogueBlock {
+  Rows<const float> c;
+  const float* up = nullptr;          // The second half of a gated layer's result. It has the stride of `c`.
+  const float* row_scales = nullptr;  // [m]. They undo the scaling of activations that were quantised to int8.
+  const std::byte* bias = nullptr;
+  const std::byte* up_bias = nullptr;
+  Activation activation = Activation::kNone;
+  float scale = 1;
+  Rows<const std::byte> residual;
+  Rows<std::byte> out;
+  Index m = 0;
+  Index n = 0;
+};
+
+struct RowwiseKernels {
+  // The first half of RMSNorm. GemmKernels::pack_a_scaled is the second.
+  float (*sum_squares)(const std::byte* row, Index k);
+
+  void (*apply_epilogue)(const EpilogueBlock&);
+
+  // out[n] = the sum of weights[i] * rows[i][n], in rising order of i, skipping null rows. It combines MoE experts.
+  void (*weighted_sum)(const std::byte* const* rows, const float* weights, Index count, Index n, std::byte* out);
+
+  // The largest logit. NaN counts as -infinity.
+  float (*max_logit)(const std::byte* logits, Index count);
+
+  // weights[i] = exp((logits[i] - max) * scale), a softmax that is not yet normalised. Returns the sum of the weights.
+  float (*exp_logits)(const std::byte* logits, Index count, float max, float scale, float* weights);
+};
+
+}  // namespace cpu_ops
