@@ -1,5 +1,5 @@
 #include "isa/avx2/vector.h"
-#include "tiles/table.h"
+#include "kernels/table.h"
 
 namespace cpu_ops::isa {
 

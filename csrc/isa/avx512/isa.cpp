@@ -1,5 +1,5 @@
 #include "isa/avx512/vector.h"
-#include "tiles/table.h"
+#include "kernels/table.h"
 
 namespace cpu_ops::isa {
 

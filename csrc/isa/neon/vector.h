@@ -3,8 +3,8 @@
 
 #include <arm_neon.h>
 
-#include "contract/isa.h"
-#include "tiles/vector.h"
+#include "contract/features.h"
+#include "kernels/simd/vector.h"
 
 namespace cpu_ops {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "isa/neon_dotprod/vector.h"
-#include "tiles/integer_sums.h"
+#include "kernels/formats/quantized/int8_accumulators.h"
 
 namespace cpu_ops {
 namespace {
@@ -86,8 +86,8 @@ struct SmmlaSums : PairedSums<kRows, kPanels> {
         [=](int v) CPU_OPS_INLINE_LAMBDA {
           const std::byte* const codes = right.data + v / (kPanel / 2) * right.stride;
           const int column = v % (kPanel / 2) / 2 * 4;
-          const Line first = load_quad<Line, kBits>(codes, column, 0);
-          const Line second = load_quad<Line, kBits>(codes, column, 1);
+          const Line first = quantized::load_quad<Line, kBits>(codes, column, 0);
+          const Line second = quantized::load_quad<Line, kBits>(codes, column, 1);
           return v % 2 == 0 ? zip<4, false>(first, second) : zip<4, true>(first, second);
         },
         [](auto sum, uint8x16_t rows, Line columns) CPU_OPS_INLINE_LAMBDA {
@@ -137,8 +137,8 @@ struct NeonBf16 : NeonDotprod {
   using Sums = std::conditional_t<kRows == 1, OuterSums<NeonBf16, T, kRows, kPanels>, BfmmlaSums<kRows, kPanels>>;
 
   template <int kBits, int kRows, int kPanels>
-  using IntegerSums =
-      std::conditional_t<kRows == 1, QuadSums<NeonBf16, kBits, kRows, kPanels>, SmmlaSums<kBits, kRows, kPanels>>;
+  using IntegerSums = std::conditional_t<kRows == 1, quantized::QuadSums<NeonBf16, kBits, kRows, kPanels>,
+                                         SmmlaSums<kBits, kRows, kPanels>>;
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
 // 128-bit generic vectors, which the compiler maps to whatever the architecture's baseline has.
 #pragma once
 
-#include "contract/isa.h"
-#include "tiles/vector.h"
+#include "contract/features.h"
+#include "kernels/simd/vector.h"
 
 namespace cpu_ops {
 namespace {

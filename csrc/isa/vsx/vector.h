@@ -1,8 +1,8 @@
 // VSX of Power ISA 3.0: POWER9.
 #pragma once
 
-#include "contract/isa.h"
-#include "tiles/vector.h"
+#include "contract/features.h"
+#include "kernels/simd/vector.h"
 
 namespace cpu_ops {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "isa/vsx/vector.h"
-#include "tiles/integer_sums.h"
+#include "kernels/formats/quantized/int8_accumulators.h"
 
 namespace cpu_ops {
 namespace {
@@ -111,8 +111,8 @@ struct IntegerMmaSums : Accumulators<kRows, kPanels> {
     this->template add_lanes<4>(
         left,
         [=](int lane, int v) CPU_OPS_INLINE_LAMBDA {
-          return load_quad<Line, kBits>(right.data + v / 4 * right.stride + lane / 2 * kBits * kPanel, v % 4 * 4,
-                                        lane % 2);
+          return quantized::load_quad<Line, kBits>(right.data + v / 4 * right.stride + lane / 2 * kBits * kPanel,
+                                                   v % 4 * 4, lane % 2);
         },
         [](__vector_quad* sum, Bytes rows, Bytes columns)
             CPU_OPS_INLINE_LAMBDA { __builtin_mma_xvi8ger4pp(sum, rows, columns); });

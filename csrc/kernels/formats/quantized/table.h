@@ -1,0 +1,64 @@
+// The quantised format's kernels for one ISA.
+#pragma once
+
+#include "kernels/formats/quantized/float_gemm.h"
+#include "kernels/formats/quantized/int8_gemm.h"
+
+namespace cpu_ops::quantized {
+namespace {
+
+// Int4 codes run from -8 to 7. They are stored as 0 to 15, so that a mask extracts one with no sign to extend.
+inline constexpr int kInt4Offset = 8;
+
+template <class Types, class T, Code kCode>
+consteval CodeKernels float_kernels() {
+  using V = typename Types::template For<T>;
+  return {
+      .a_bytes = sizeof(typename V::Left),
+      .nr_panels = decoding_panels<V, kCode>,
+      .code_offset = kCode == Code::kInt4 ? kInt4Offset : 0,
+      .multiply = multiply_decoding<V, kCode>,
+      .find_range = nullptr,
+      .quantize_a = nullptr,
+  };
+}
+
+template <class Types, class T, Code kCode>
+consteval CodeKernels int8_kernels() {
+  using V = typename Types::Int8;
+  using Microkernels = IntegerTiles<V, kCode>;
+  return {
+      .a_bytes = sizeof(typename Microkernels::Left),
+      .nr_panels = TileRunner<Microkernels>::tile_panels,
+      .code_offset = kCode == Code::kInt4 ? kInt4Offset : V::kInt8Offset,
+      .multiply = multiply_integers<V, kCode>,
+      .find_range = find_range<V, T>,
+      .quantize_a = quantize<V, T, typename Microkernels::Left>,
+  };
+}
+
+template <class Types, class T>
+consteval void add_dtype(Kernels& kernels, Dtype dtype) {
+  CodeKernels* const floats = kernels.float_inputs[static_cast<int>(dtype)];
+  floats[static_cast<int>(Code::kInt8)] = float_kernels<Types, T, Code::kInt8>();
+  floats[static_cast<int>(Code::kInt4)] = float_kernels<Types, T, Code::kInt4>();
+  floats[static_cast<int>(Code::kFloat8)] = float_kernels<Types, T, Code::kFloat8>();
+  CodeKernels* const integers = kernels.int8_inputs[static_cast<int>(dtype)];
+  integers[static_cast<int>(Code::kInt8)] = int8_kernels<Types, T, Code::kInt8>();
+  integers[static_cast<int>(Code::kInt4)] = int8_kernels<Types, T, Code::kInt4>();
+}
+
+template <class Types>
+consteval Kernels make_kernels() {
+  Kernels kernels = {};
+  add_dtype<Types, float>(kernels, Dtype::kFloat32);
+  add_dtype<Types, BFloat16>(kernels, Dtype::kBFloat16);
+  add_dtype<Types, Float16>(kernels, Dtype::kFloat16);
+  return kernels;
+}
+
+template <class Types>
+constexpr Kernels kKernels = make_kernels<Types>();
+
+}  // namespace
+}  // namespace cpu_ops::quantized

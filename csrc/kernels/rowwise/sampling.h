@@ -1,0 +1,36 @@
+// The passes over a row of logits that are worth vectors.
+#pragma once
+
+#include "kernels/simd/math.h"
+
+namespace cpu_ops {
+namespace {
+
+// NaN, and lanes past the end, count as -infinity.
+template <class V, class T>
+CPU_OPS_INLINE typename V::Floats load_logits(const std::byte* logits, Index at, Index count) {
+  const auto x = load_some<V>(as<T>(logits) + at, count - at);
+  const auto inside = lane_numbers<V>() < static_cast<std::int32_t>(min(count - at, V::kLanes));
+  return (inside & (x == x)) ? x : V::broadcast(-kInfinity);
+}
+
+template <class V, class T>
+float max_logit(const std::byte* logits, Index count) {
+  auto largest = V::broadcast(-kInfinity);
+  for (Index i = 0; i < count; i += V::kLanes) largest = V::max(largest, load_logits<V, T>(logits, i, count));
+  return V::reduce_max(largest);
+}
+
+template <class V, class T>
+float weigh_logits(const std::byte* logits, Index count, float largest, float scale, float* weights) {
+  typename V::Floats sum = {};
+  for (Index i = 0; i < count; i += V::kLanes) {
+    const auto weight = exp<V>((load_logits<V, T>(logits, i, count) - largest) * scale);
+    store_some<V>(weights + i, weight, count - i);
+    sum += weight;
+  }
+  return V::reduce_sum(sum);
+}
+
+}  // namespace
+}  // namespace cpu_ops

@@ -1,0 +1,89 @@
+// Elementwise functions. A lane's result depends on that lane alone, and NaN goes through.
+#pragma once
+
+#include "contract/rowwise.h"
+#include "kernels/simd/vector.h"
+
+namespace cpu_ops {
+namespace {
+
+// Coefficients come highest power first.
+template <class V, int kTerms>
+CPU_OPS_INLINE typename V::Floats polynomial(typename V::Floats x, const float (&coefficients)[kTerms]) {
+  auto y = V::broadcast(coefficients[0]);
+  CPU_OPS_UNROLL
+  for (int i = 1; i < kTerms; ++i) y = V::fma(y, x, V::broadcast(coefficients[i]));
+  return y;
+}
+
+template <class V>
+CPU_OPS_INLINE typename V::Floats negative_abs(typename V::Floats x) {
+  return bit_cast<typename V::Floats>(bit_cast<typename V::Bits>(x) | 0x80000000);
+}
+
+// e^x for x <= 0: exactly 1 at 0, and exactly 0 where the result would be denormal.
+template <class V>
+CPU_OPS_INLINE typename V::Floats exp(typename V::Floats x) {
+  using Floats = typename V::Floats;
+  // A minimax fit of 2^f on [-1/2, 1/2], with a relative error of 9.2e-8.
+  static constexpr float kExp2[] = {0.00132647355F, 0.00967151765F, 0.0555073395F, 0.240222424F, 0.693147004F, 1};
+  // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  const Floats log2e = V::broadcast(1.44269504F);
+
+  const Floats rounded = V::fma(x, log2e, V::broadcast(kRounder));
+  const Floats fraction = V::fma(x, log2e, kRounder - rounded);
+  const auto power = bit_cast<Floats>(bit_cast<typename V::Bits>(rounded) << 23);
+  return x < -87.0F ? Floats{} : polynomial<V>(fraction, kExp2) * power;
+}
+
+template <class V>
+CPU_OPS_INLINE typename V::Floats sigmoid(typename V::Floats x) {
+  const auto small = exp<V>(negative_abs<V>(x));
+  return (x < 0.0F ? small : V::broadcast(1)) / (1.0F + small);
+}
+
+template <class V>
+CPU_OPS_INLINE typename V::Floats tanh(typename V::Floats x) {
+  // 1 - e^-2|x| cancels near zero. Below 1/4 the Taylor series takes over, with an error under 1e-8.
+  static constexpr float kSeries[] = {62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1};
+  const auto small = exp<V>(2.0F * negative_abs<V>(x));
+  const auto far = (1.0F - small) / (1.0F + small);
+  const auto square = x * x;
+  return square < 0.0625F ? x * polynomial<V>(square, kSeries) : (x < 0.0F ? -far : far);
+}
+
+// The standard normal distribution function, with a small relative error in the lower tail too.
+template <class V>
+CPU_OPS_INLINE typename V::Floats normal_cdf(typename V::Floats x) {
+  // A minimax fit of cdf(-|x|) e^(x^2 / 2) in t = 1 / (1 + |x| / 4), with a relative error of 5.2e-8.
+  static constexpr float kTail[] = {0.0262958538F, -0.155638218F, 0.302079529F,  -0.212751701F, 0.206698969F,
+                                    0.030758081F,  0.104322016F,  0.0984327719F, 0.099802658F};
+  const auto t = 1.0F / (1.0F - 0.25F * negative_abs<V>(x));
+  const auto tail = t * polynomial<V>(t, kTail) * exp<V>(-0.5F * x * x);
+  return x < 0.0F ? tail : 1.0F - tail;
+}
+
+template <class V>
+CPU_OPS_INLINE typename V::Floats swiglu_cap(typename V::Floats x) {
+  return x > 7.0F ? V::broadcast(7) : x;
+}
+
+template <class V, Activation kActivation>
+CPU_OPS_INLINE typename V::Floats activate(typename V::Floats x) {
+  // (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
+  constexpr float kLinear = 2 * 0.797884561F;
+  constexpr float kCubic = kLinear * 0.044715F;
+  switch (kActivation) {
+    case Activation::kNone: return x;
+    case Activation::kRelu: return x < 0.0F ? typename V::Floats{} : x;
+    case Activation::kSilu: return x * sigmoid<V>(x);
+    case Activation::kGelu: return x * normal_cdf<V>(x);
+    case Activation::kGeluTanh: return x * sigmoid<V>(x * (kLinear + kCubic * x * x));
+    case Activation::kClampedSwiglu: return swiglu_cap<V>(x) * sigmoid<V>(1.702F * swiglu_cap<V>(x));
+  }
+  __builtin_unreachable();
+}
+
+}  // namespace
+}  // namespace cpu_ops

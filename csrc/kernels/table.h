@@ -1,0 +1,99 @@
+// Builds an ISA's table of kernels, by instantiating every kernel template for that ISA's vector types.
+//
+// The table is made at compile time. So no code that was compiled with an ISA's flags runs when the library is loaded.
+#pragma once
+
+#include "contract/isa.h"
+#include "kernels/attention/attend.h"
+#include "kernels/attention/float8_block.h"
+#include "kernels/gemm/roofline.h"
+#include "kernels/rowwise/epilogue.h"
+#include "kernels/rowwise/norm.h"
+#include "kernels/rowwise/sampling.h"
+#include "kernels/simd/vector_types.h"
+
+// The build writes this file. It includes kernels/formats/NAME/table.h for each weight format, which must define the
+// variable template NAME::kKernels<VectorTypes<...>>, of type NAME::Kernels.
+#include "format_kernels.inc"
+
+namespace cpu_ops {
+namespace {
+
+template <class V, class T>
+consteval GemmKernels gemm_kernels() {
+  return {
+      .mr = kTileRows<V>,
+      .a_bytes = sizeof(typename V::Left),
+      .k_multiple = V::kPack,
+      .nr_panels = tile_panels<V>,
+      .pack_a = stage<V, T>,
+      .pack_a_scaled = stage_scaled<V, T>,
+      .pack_b = pack<V, T>,
+      .multiply = multiply<V, T>,
+  };
+}
+
+template <class V, class T>
+consteval RowwiseKernels rowwise_kernels() {
+  return {
+      .sum_squares = sum_squares<V, T>,
+      .apply_epilogue = finish<V, T>,
+      .weighted_sum = blend<V, T>,
+      .max_logit = max_logit<V, T>,
+      .exp_logits = weigh_logits<V, T>,
+  };
+}
+
+// T is the type of queries and outputs, and Cached that of the keys and values in the cache.
+template <class V, class T, class Cached>
+consteval AttentionKernels attention_kernels(void (*write)(const CacheWrite&)) {
+  return {
+      .cache_bytes = sizeof(Cached),
+      .load_factor = kLoadGain<Cached>,
+      .query_bytes = sizeof(typename V::Left),
+      .pack_queries = stage<V, T>,
+      .write = write,
+      .attend = attend<V, Cached>,
+      .merge = merge<V>,
+      .normalize = normalize<V, T>,
+  };
+}
+
+// The kernels for activations of type T. A float8 cache is always widened to float32, so it takes the FMA vector type.
+template <class Types, class T>
+consteval Kernels dtype_kernels() {
+  using V = typename Types::template For<T>;
+  using Fma = typename Types::Fma;
+  return {
+      .gemm = gemm_kernels<V, T>(),
+      .rowwise = rowwise_kernels<V, T>(),
+      .attention = {attention_kernels<V, T, T>(write_block<V, T>),
+                    attention_kernels<Fma, T, Float8E4M3>(write_float8_block<Fma, T, Float8E4M3>),
+                    attention_kernels<Fma, T, Float8E5M2>(write_float8_block<Fma, T, Float8E5M2>)},
+      .roofline = {.multiply_add = peak_multiply_add<V, T>, .read = peak_read<V>},
+  };
+}
+
+template <class Types>
+consteval FormatKernels format_kernels() {
+  return {
+#define CPU_OPS_FORMAT(name) .name = &name::kKernels<Types>,
+#include "formats.inc"
+#undef CPU_OPS_FORMAT
+  };
+}
+
+// VectorTypes says what the three types are for.
+template <class Fma, class ForBFloat16 = Fma, class ForInt8 = ForBFloat16>
+consteval Isa make_isa(const char* name) {
+  using Types = VectorTypes<Fma, ForBFloat16, ForInt8>;
+  return {
+      .name = name,
+      .needs = ForInt8::kNeeds,
+      .kernels = {dtype_kernels<Types, float>(), dtype_kernels<Types, BFloat16>(), dtype_kernels<Types, Float16>()},
+      .formats = format_kernels<Types>(),
+  };
+}
+
+}  // namespace
+}  // namespace cpu_ops
