@@ -7,19 +7,19 @@ if(NOT CPU_OPS_TORCH_DIR)
 endif()
 find_library(torch_cpu torch_cpu HINTS ${CPU_OPS_TORCH_DIR}/lib REQUIRED NO_CACHE NO_CMAKE_FIND_ROOT_PATH)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(cpu_ops MODULE ${sources})
 target_include_directories(cpu_ops SYSTEM PRIVATE ${CPU_OPS_TORCH_DIR}/include)
 target_compile_definitions(cpu_ops PRIVATE TORCH_TARGET_VERSION=0x020d000000000000)  # 2.13
 target_link_libraries(cpu_ops PRIVATE cpu_ops_core ${torch_cpu})
 
-# Compiled graphs find the loaded library by this name, and call its C functions. Nothing else of it shows.
+# Compiled graphs find the loaded library by its soname, and call its C functions. No other symbol is exported.
 if(NOT APPLE)
   target_link_options(cpu_ops PRIVATE LINKER:-soname,libcpu_ops.so
                       LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 endif()
 
-# Compiled graphs are tied to a release, which a digest of the C++ names.
+# A compiled graph works only with the build that generated it. A hash of all C++ sources identifies that build.
 file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS ../*.h ../*.cpp)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${all_sources})
 foreach(source ${all_sources})

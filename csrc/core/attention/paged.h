@@ -1,0 +1,40 @@
+// Prepares and runs attention over a paged KV cache, for a batch in the form that vLLM gives it.
+#pragma once
+
+#include "core/attention/attention.h"
+
+namespace cpu_ops {
+
+// docs/api.md describes these arrays.
+struct PagedBatch {
+  Index tokens = 0;
+  Heads<const std::byte> query;
+  std::byte* out = nullptr;  // Contiguous. Tokens past the last request are padding, and get zeros.
+  std::span<const std::int32_t> query_start_loc;
+  std::span<const std::int32_t> seq_lens;
+  Rows<const std::int32_t> block_table;
+  Index table_width = 0;
+};
+
+// A layer that has a cache, prepared for any batch within some limits. It is immutable.
+class PagedAttentionPlan {
+ public:
+  PagedAttentionPlan(const Context& context, const AttentionLayer& layer, const BatchLimits& limits);
+
+  [[nodiscard]] Index workspace_bytes() const;
+
+  // Refuses a batch that does not fit the cache or the limits, before it writes any output. Otherwise it allocates
+  // nothing. Entries of the block table that no query attends to are neither checked nor read.
+  void run(const PagedBatch& batch, std::byte* workspace) const;
+
+ private:
+  AttentionLayer layer_;
+  BatchLimits limits_;
+  bool checks_only_;
+  AttentionPlan attention_;
+};
+
+// Prepares and runs, in the context's workspace.
+void paged_attention(const Context& context, const AttentionLayer& layer, const PagedBatch& batch);
+
+}  // namespace cpu_ops

@@ -1,0 +1,156 @@
+#include "core/attention/worker.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace cpu_ops {
+namespace {
+
+constexpr float kNoScore = -std::numeric_limits<float>::infinity();
+
+Index mask_bytes(MaskKind kind, Index query_bytes) {
+  if (kind == MaskKind::kQueryDtype) return query_bytes;
+  return kind == MaskKind::kFloat32 ? 4 : 1;
+}
+
+// The tokens of the tile at `start` that a block attends to, extended back to the start of a panel.
+Interval tokens_of(const RowBlock& block, Index start) {
+  return {max(start, round_down(block.tokens.begin, kPanel)), min(block.tokens.end, start + kTileTokens)};
+}
+
+struct QueryAndHead {
+  Index query;
+  Index head;
+};
+
+QueryAndHead locate(const AttentionLayer& layer, const RowBlock& block, Index row_in_block) {
+  const Index ratio = layer.gqa_ratio();
+  const Index row = block.rows.begin + row_in_block;
+  return {row / ratio, block.kv_head * ratio + row % ratio};
+}
+
+}  // namespace
+
+AttentionWorker::AttentionWorker(Arena& arena, const Context& context, const AttentionLayer& layer, Index max_rows)
+    : kernels_(context.kernels(layer.dtype).attention[layer.cache ? static_cast<int>(layer.cache->format) : 0]),
+      bytes_(element_bytes(layer.dtype)),
+      layer_(layer),
+      stride_(state_stride(layer)),
+      queries_(arena.take<std::byte>(max_rows * stride_ * kernels_.query_bytes)),
+      row_info_(arena.take<QueryRow>(max_rows)),
+      total_(arena.take<float>(max_rows * stride_)),
+      partial_(arena.take<float>(max_rows * stride_)),
+      dense_tile_(arena.take<std::byte>(layer.cache ? 0 : 2 * kTileTokens * layer.head_size * bytes_)) {}
+
+void AttentionWorker::run_whole(const RowBlock& block, NextBlock next_block) {
+  load_queries(block);
+  const Interval spans = block.spans();
+  attend_span(block, spans.begin, total_, next_block);
+  for (Index span = spans.begin + 1; span < spans.end; ++span) {
+    attend_span(block, span, partial_, next_block);
+    merge(block, total_, partial_);
+  }
+  store(block, total_);
+}
+
+void AttentionWorker::load_queries(const RowBlock& block) {
+  const Request& request = *block.request;
+  for (Index i = 0; i < block.rows.size(); ++i) {
+    const auto [query, head] = locate(layer_, block, i);
+    kernels_.pack_queries({request.query.at(query, head, bytes_), 0}, 1, layer_.head_size,
+                          {queries_ + i * stride_ * kernels_.query_bytes, 0});
+    const Interval visible = layer_.visible(request, query);
+    row_info_[i] = {
+        .begin = visible.begin,
+        .end = visible.end,
+        .position = request.first_position + query,
+        .slope = layer_.slopes ? layer_.slopes[head] : 0,
+        .mask = request.mask.data ? request.mask.at(query, head, mask_bytes(layer_.scoring.mask, bytes_)) : nullptr,
+    };
+  }
+}
+
+void AttentionWorker::attend_span(const RowBlock& block, Index span, float* states, NextBlock next_block) {
+  clear(block, states);
+  Segments segments;
+  Segments next;
+  AttentionTile tile = {
+      .queries = {queries_, stride_},
+      .row_info = row_info_,
+      .states = {states, stride_},
+      .rows = block.rows.size(),
+      .segments = &segments,
+      .next = &next,
+      .shape = layer_.cache ? layer_.cache->shape : BlockShape{kTileTokens, layer_.head_size},
+      .scoring = layer_.scoring,
+  };
+  if (layer_.cache) tile.scoring.scale *= layer_.cache->key_scale / kernels_.load_factor;
+  const Interval tokens = block.within(span).tokens;
+  for (tile.start = round_down(tokens.begin, kTileTokens); tile.start < tokens.end; tile.start += kTileTokens) {
+    if (layer_.cache) {
+      find_in_cache(block, tile.start, segments);
+      find_to_prefetch(block, tile.start + kTileTokens, next_block, next);
+    } else {
+      pack_dense_tile(block, tile.start, segments);
+    }
+    kernels_.attend(tile);
+  }
+}
+
+void AttentionWorker::find_in_cache(const RowBlock& block, Index start, Segments& segments) const {
+  const KvCache& cache = *layer_.cache;
+  const Index size = cache.shape.size;
+  segments.count = 0;
+  for (auto [token, end] = tokens_of(block, start); token < end;) {
+    const Index count = min(size - token % size, end - token);
+    const std::byte* const memory =
+        cache.memory.at(block.request->blocks[token / size], block.kv_head, kernels_.cache_bytes);
+    segments.at[segments.count++] = {memory, token % size, token, count};
+    token += count;
+  }
+}
+
+// If the block's next tile is short or empty, its arithmetic could not hide the loads of the next block's first tile.
+// So that one is prefetched instead, a tile earlier.
+void AttentionWorker::find_to_prefetch(const RowBlock& block, Index start, NextBlock next_block,
+                                       Segments& segments) const {
+  const RowBlock* const next = block.tokens.end - start < kTileTokens / 2 ? next_block() : nullptr;
+  next ? find_in_cache(*next, round_down(next->tokens.begin, kTileTokens), segments)
+       : find_in_cache(block, start, segments);
+}
+
+void AttentionWorker::pack_dense_tile(const RowBlock& block, Index start, Segments& segments) const {
+  const Request& request = *block.request;
+  const Interval tokens = tokens_of(block, start);
+  segments.count = 1;
+  segments.at[0] = {dense_tile_, 0, tokens.begin, tokens.size()};
+  kernels_.write({
+      .keys = {request.keys.at(tokens.begin, block.kv_head, bytes_), request.keys.token_stride},
+      .values = {request.values.at(tokens.begin, block.kv_head, bytes_), request.values.token_stride},
+      .block = dense_tile_,
+      .shape = {kTileTokens, layer_.head_size},
+      .count = tokens.size(),
+  });
+}
+
+void AttentionWorker::clear(const RowBlock& block, float* states) const {
+  std::fill_n(states, block.rows.size() * stride_, 0.0F);
+  for (Index i = 0; i < block.rows.size(); ++i) states[i * stride_ + kStateMax] = kNoScore;
+}
+
+void AttentionWorker::merge(const RowBlock& block, float* states, const float* later) const {
+  for (Index i = 0; i < block.rows.size(); ++i) {
+    kernels_.merge(states + i * stride_, later + i * stride_, layer_.head_size);
+  }
+}
+
+void AttentionWorker::store(const RowBlock& block, const float* states) const {
+  const float value_scale = layer_.cache ? layer_.cache->value_scale / kernels_.load_factor : 1;
+  for (Index i = 0; i < block.rows.size(); ++i) {
+    const auto [query, head] = locate(layer_, block, i);
+    kernels_.normalize(states + i * stride_, layer_.sinks ? layer_.sinks[head] : kNoScore, value_scale,
+                       layer_.head_size, block.request->out.at(query, head, bytes_));
+  }
+}
+
+}  // namespace cpu_ops

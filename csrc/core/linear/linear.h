@@ -1,0 +1,32 @@
+// Prepares and runs a linear layer.
+#pragma once
+
+#include "core/linear/tiling.h"
+
+namespace cpu_ops {
+
+// A layer, prepared for `m` rows. It is immutable, so several threads may run it at once, each with its own workspace.
+class LinearPlan {
+ public:
+  // Refuses a layer whose weights do not fit together. The layer's memory must outlive the plan.
+  LinearPlan(const Context& context, const LinearLayer& layer, Index m);
+
+  [[nodiscard]] Index workspace_bytes() const { return workspace_bytes_; }
+
+  // Allocates nothing. `workspace` starts on a cache line, and need not be initialised.
+  void run(const LinearBuffers& buffers, std::byte* workspace) const;
+
+ private:
+  struct Workspace;
+
+  Context context_;
+  LinearLayer layer_;
+  Tiling tiling_;  // It has no tasks if the output is empty.
+  Index worker_bytes_ = 0;
+  Index workspace_bytes_ = 0;
+};
+
+// Prepares and runs, in the context's workspace.
+void linear(const Context& context, const LinearLayer& layer, Index m, const LinearBuffers& buffers);
+
+}  // namespace cpu_ops

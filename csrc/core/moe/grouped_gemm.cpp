@@ -1,0 +1,102 @@
+#include "core/moe/grouped_gemm.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <tuple>
+
+#include "core/linear/worker.h"
+#include "core/parallel/tasks.h"
+
+namespace cpu_ops {
+namespace {
+
+LinearLayer layer_of(const StackedLayer& stack, Index expert) {
+  LinearLayer layer = stack.first_expert;
+  Projection& projection = layer.projection;
+  projection.first_panel = expert * layer.shape.panels();
+  if (projection.bias) projection.bias += expert * layer.shape.n * element_bytes(layer.shape.dtype);
+  return layer;
+}
+
+}  // namespace
+
+GroupedSchedule schedule_experts(const Context& context, const StackedLayer& stack, std::span<const Index> row_starts,
+                                 ExpertGemm* storage) {
+  // The time that a block of the output takes is its arithmetic plus the reading of its weights.
+  const Index rows_per_read = context.tuning->rows_per_read;
+  const auto cost_of = [&](Index m, Index n) { return m == 0 ? 0 : (m + rows_per_read) * n; };
+  const auto rows_of = [&](Index expert) { return row_starts[expert + 1] - row_starts[expert]; };
+  const Index n = stack.first_expert.out_columns();
+  Index total_cost = 0;
+  for (Index e = 0; e < stack.experts; ++e) total_cost += cost_of(rows_of(e), n);
+
+  const Index weights = total_cost / rows_per_read * stack.first_expert.shape.k;
+  const Index workers = workers_for(context, weights, context.tuning->weights_per_worker);
+  const Index wanted_tasks = workers == 1 ? 1 : workers * kTasksPerWorker;
+
+  Index count = 0;
+  for (Index e = 0; e < stack.experts; ++e) {
+    if (rows_of(e) == 0) continue;
+    // Tiling an expert for so many threads gives it at least that many tasks.
+    Context share = context;
+    share.threads = ceil_div(wanted_tasks * cost_of(rows_of(e), n), total_cost);
+    const LinearLayer layer = layer_of(stack, e);
+    const Tiling tiling = choose_tiling(share, layer, rows_of(e));
+    storage[count++] = {layer, tiling, row_starts[e], cost_of(tiling.blocking.mc, ceil_div(n, tiling.column_tasks))};
+  }
+
+  const std::span gemms(storage, count);
+  std::ranges::sort(gemms, {}, [](const ExpertGemm& gemm) { return std::tuple(-gemm.task_cost, gemm.first_row); });
+  Index tasks = 0;
+  for (ExpertGemm& gemm : gemms) gemm.end_task = tasks += gemm.tiling.tasks();
+  return {workers, gemms};
+}
+
+struct GroupedGemmPlan::Workspace {
+  Workspace(Arena& arena, const GroupedGemmPlan& plan)
+      : gemms(arena.take<ExpertGemm>(plan.stack_.experts)),
+        scales(arena, plan.stack_.first_expert, plan.largest_.traits, plan.largest_.m),
+        max_worker_bytes(bytes_of<WorkerMemory>(plan.stack_.first_expert, plan.largest_)),
+        workers(arena.take<std::byte>(plan.context_.threads * max_worker_bytes)) {}
+
+  ExpertGemm* gemms;
+  RowScales scales;
+  Index max_worker_bytes;
+  std::byte* workers;
+};
+
+GroupedGemmPlan::GroupedGemmPlan(const Context& context, const StackedLayer& stack, Index max_rows)
+    : context_(context),
+      stack_(stack),
+      largest_(largest_tiling(context, stack.first_expert, max(1, max_rows))),
+      workspace_bytes_(bytes_of<Workspace>(*this)) {}
+
+void GroupedGemmPlan::run(std::span<const Index> row_starts, const std::byte* x, std::byte* out,
+                          std::byte* workspace) const {
+  const LinearLayer& layer = stack_.first_expert;
+  const Index k = layer.shape.k;
+  const Index n = layer.out_columns();
+  if (row_starts.back() == 0 || n == 0) return;
+  Arena arena(workspace);
+  const Workspace memory(arena, *this);
+  const GroupedSchedule schedule = schedule_experts(context_, stack_, row_starts, memory.gemms);
+
+  // Workers get only as much memory as this schedule needs, so most of the workspace is never touched.
+  Index worker_bytes = 0;
+  for (const ExpertGemm& gemm : schedule.gemms)
+    worker_bytes = max(worker_bytes, bytes_of<WorkerMemory>(layer, gemm.tiling));
+  if (worker_bytes > memory.max_worker_bytes) throw std::logic_error("cpu_ops.moe: a tiling exceeds largest_tiling()");
+
+  memory.scales.compute(context_, layer, {x, k}, row_starts.back());
+  const Index bytes = element_bytes(layer.shape.dtype);
+  run_queued(context_, schedule.gemms.back().end_task, schedule.workers, [&](Index task, Index worker) {
+    const ExpertGemm& gemm = *std::ranges::upper_bound(schedule.gemms, task, {}, &ExpertGemm::end_task);
+    const LinearBuffers buffers = {.x = {x + gemm.first_row * k * bytes, k},
+                                   .out = {out + gemm.first_row * n * bytes, n}};
+    const RowScales scales = memory.scales.skipping(gemm.first_row);
+    LinearWorker(context_, gemm.layer, gemm.tiling, buffers, scales, memory.workers + worker * worker_bytes)
+        .run(task - (gemm.end_task - gemm.tiling.tasks()));
+  });
+}
+
+}  // namespace cpu_ops

@@ -1,0 +1,29 @@
+// Checks that paged and dense attention share.
+#pragma once
+
+#include <cmath>
+#include <optional>
+
+#include "torch/support/argument.h"
+
+namespace cpu_ops {
+
+inline void check_head_size(const Argument& argument, Index head_size) {
+  if (head_size < 1 || head_size > kMaxHeadSize) {
+    argument.refuse(" has a head size of ", head_size, ", but it must be from 1 to ", kMaxHeadSize);
+  }
+}
+
+inline void check_gqa_ratio(const Argument& query, Index heads, Index kv_heads) {
+  if (kv_heads < 1 || heads % kv_heads != 0) {
+    query.refuse(" has ", heads, " heads, but must have a multiple of the ", kv_heads, " KV heads");
+  }
+}
+
+inline float softmax_scale(const char* op, std::optional<double> scale, Index head_size) {
+  const auto value = static_cast<float>(scale.value_or(1 / std::sqrt(head_size)));
+  if (!std::isfinite(value)) refuse(op, "scale is ", value, ", but must be finite");
+  return value;
+}
+
+}  // namespace cpu_ops

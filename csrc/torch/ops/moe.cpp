@@ -1,0 +1,82 @@
+// The op for a mixture of experts. core/moe/moe.h says what it computes.
+#include "core/moe/moe.h"
+
+#include <torch/csrc/stable/library.h>
+
+#include <array>
+
+#include "torch/support/argument.h"
+#include "torch/support/runtime.h"
+
+namespace cpu_ops {
+namespace {
+
+constexpr const char* kOp = "moe";
+
+// If the tensor is strided, it is replaced by a contiguous copy.
+const std::byte* bias_of(const char* name, MaybeTensor& bias, Dtype dtype, Index experts, Index n) {
+  if (!bias) return nullptr;
+  Argument argument(kOp, name, *bias);
+  bias =
+      argument.with_dtype(scalar_type(dtype), "x").with_shape(std::array{experts, n}, "[experts, N]").dense().tensor();
+  return argument.bytes();
+}
+
+Tensor moe_op(Tensor x_tensor, Tensor ids_tensor, Tensor weights_tensor, Tensor gate_up_tensor, Tensor down_tensor,
+              MaybeTensor gate_up_bias, MaybeTensor down_bias, Index experts, Index intermediate_size,
+              Index activation) {
+  const Context context = current_context();
+  Argument x(kOp, "x", std::move(x_tensor));
+  Argument ids(kOp, "ids", std::move(ids_tensor));
+  Argument weights(kOp, "weights", std::move(weights_tensor));
+  Argument gate_up_bytes(kOp, "gate_up", std::move(gate_up_tensor));
+  Argument down_bytes(kOp, "down", std::move(down_tensor));
+  const Dtype dtype = x.with_dims(2, "[tokens, K]").float_dtype();
+  const Index tokens = x.size(0);
+  const Index hidden_size = x.size(1);
+  const Index top_k = ids.with_dims(2, "[tokens, top_k]").size(1);
+  ids.with_shape(std::array{tokens, top_k}, "[tokens, top_k]").as_integers(ScalarType::Int).dense();
+  weights.with_shape(std::array{tokens, top_k}, "[tokens, top_k]").as_floats();
+  constexpr Index kMost = 1 << 28;
+  if (experts < 1 || experts > kMost) refuse(kOp, "experts is ", experts, ", but must be from 1 to ", kMost);
+  if (intermediate_size < 1 || intermediate_size > kMost) {
+    refuse(kOp, "intermediate_size is ", intermediate_size, ", but must be from 1 to ", kMost);
+  }
+  if (activation < 0 || activation >= kActivations) {
+    refuse(kOp, "activation is ", activation, ", but must be from 0 to ", kActivations - 1);
+  }
+
+  const std::unique_ptr gate_up = open_weight(context, kOp, gate_up_bytes.packed_bytes(), dtype);
+  const std::unique_ptr down = open_weight(context, kOp, down_bytes.packed_bytes(), dtype);
+  const MoeLayer layer = {
+      .dtype = dtype,
+      .experts = experts,
+      .top_k = top_k,
+      .hidden_size = hidden_size,
+      .intermediate_size = intermediate_size,
+      .gate_up = {gate_up.get(), bias_of("gate_up_bias", gate_up_bias, dtype, experts, 2 * intermediate_size)},
+      .down = {down.get(), bias_of("down_bias", down_bias, dtype, experts, hidden_size)},
+      .activation = static_cast<Activation>(activation),
+  };
+  Tensor result = allocate(x.shape(), x.dtype());
+  moe(context, layer, tokens,
+      {
+          .x = x.flat_rows(),
+          .ids = ids.elements<const std::int32_t>().data(),
+          .weights = weights.elements<const float>().data(),
+          .out = static_cast<std::byte*>(result.data_ptr()),
+      });
+  return result;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
+  m.def(
+      "_moe(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
+      "Tensor? down_bias, SymInt experts, SymInt intermediate_size, SymInt activation) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) { m.impl("_moe", TORCH_BOX(&moe_op)); }
+
+}  // namespace cpu_ops

@@ -1,0 +1,149 @@
+#include "torch/support/argument.h"
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+namespace cpu_ops {
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  out << '[';
+  for (std::size_t i = 0; i < shape.size(); ++i) out << (i > 0 ? ", " : "") << shape[i];
+  return out << ']';
+}
+
+ScalarType scalar_type(Dtype dtype) {
+  constexpr ScalarType kTypes[kDtypes] = {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half};
+  return kTypes[static_cast<int>(dtype)];
+}
+
+std::optional<Dtype> dtype_of(ScalarType type) {
+  for (const Dtype dtype : {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16}) {
+    if (type == scalar_type(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
+const char* name_of(ScalarType type) {
+  switch (type) {
+    case ScalarType::Float: return "float32";
+    case ScalarType::BFloat16: return "bfloat16";
+    case ScalarType::Half: return "float16";
+    case ScalarType::Float8_e4m3fn: return "float8_e4m3fn";
+    case ScalarType::Float8_e5m2: return "float8_e5m2";
+    case ScalarType::Double: return "float64";
+    case ScalarType::Long: return "int64";
+    case ScalarType::Int: return "int32";
+    case ScalarType::Short: return "int16";
+    case ScalarType::Char: return "int8";
+    case ScalarType::Byte: return "uint8";
+    case ScalarType::Bool: return "bool";
+    default: return torch::headeronly::toString(type);
+  }
+}
+
+// This calls torch's C shim directly. Going through the dispatcher would take as long as a small op does.
+Tensor allocate(std::span<const Index> sizes, ScalarType type) {
+  std::vector<Index> strides(sizes.size(), 1);
+  for (Index i = std::ssize(sizes) - 1; i > 0; --i) strides[i - 1] = strides[i] * max(1, sizes[i]);
+  const auto dtype = torch::stable::detail::to<std::int32_t>(torch::stable::detail::from(type));
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), dtype,
+                                                  aoti_torch_device_type_cpu(), 0, &handle));
+  return Tensor(handle);
+}
+
+Tensor output(const char* op, MaybeTensor given, std::span<const Index> sizes, ScalarType type) {
+  if (!given) return allocate(sizes, type);
+  Argument out(op, "out", std::move(*given));
+  if (!out.with_dtype(type).with_shape(sizes, "the result's").tensor().is_contiguous()) out.refuse(" must be dense");
+  return out.tensor();
+}
+
+Argument::Argument(const char* op, const char* name, Tensor tensor) : op_(op), name_(name), tensor_(std::move(tensor)) {
+  if (!tensor_.is_cpu()) refuse(" is on another device, but must be on the CPU");
+  hold(tensor_);
+}
+
+Argument& Argument::hold(Tensor tensor) {
+  tensor_ = std::move(tensor);
+  const auto sizes = tensor_.sizes();
+  shape_ = {sizes.data(), sizes.size()};
+  strides_ = {tensor_.strides().data(), sizes.size()};
+  return *this;
+}
+
+Argument& Argument::with_dims(Index dims, const char* axes) {
+  if (this->dims() != dims) refuse(" has shape ", shape_, ", but must be ", axes);
+  return *this;
+}
+
+Argument& Argument::with_shape(std::span<const Index> shape, const char* axes) {
+  if (!std::ranges::equal(shape_, shape)) {
+    refuse(" has shape ", shape_, ", but must be ", axes, " = ", Shape(shape.data(), shape.size()));
+  }
+  return *this;
+}
+
+Argument& Argument::with_dtype(ScalarType type, const char* source) {
+  if (dtype() != type) {
+    refuse(" is ", name_of(dtype()), ", but must be ", name_of(type), source ? ", like " : "", source ? source : "");
+  }
+  return *this;
+}
+
+Dtype Argument::float_dtype() const {
+  if (const std::optional<Dtype> found = dtype_of(dtype())) return *found;
+  refuse(" is ", name_of(dtype()), ", but must be float32, bfloat16 or float16");
+}
+
+Argument& Argument::dense() { return tensor_.is_contiguous() ? *this : hold(torch::stable::contiguous(tensor_)); }
+
+Argument& Argument::dense_rows() { return stride(-1) == 1 || size(-1) == 1 ? *this : dense(); }
+
+Argument& Argument::as_floats() {
+  if (float_dtype() != Dtype::kFloat32) hold(torch::stable::to(tensor_, ScalarType::Float));
+  return dense();
+}
+
+Argument& Argument::as_integers(ScalarType type) {
+  if (dtype() != ScalarType::Int && dtype() != ScalarType::Long) {
+    refuse(" is ", name_of(dtype()), ", but must be int32 or int64");
+  }
+  if (dtype() == type) return dense_rows();
+  if (type == ScalarType::Long) return hold(torch::stable::to(tensor_, type)).dense_rows();
+
+  // Narrowing saturates. Wrapping around could turn a bad index into one that looks valid.
+  const Tensor narrow = allocate(shape_, type);
+  std::ranges::transform(dense().elements<const Index>(), static_cast<std::int32_t*>(narrow.data_ptr()), [](Index x) {
+    using Limits = std::numeric_limits<std::int32_t>;
+    return static_cast<std::int32_t>(clamp(x, Limits::min(), Limits::max()));
+  });
+  return hold(narrow);
+}
+
+WeightShape Argument::weight_shape() {
+  with_dims(2, "[N, K]");
+  return {float_dtype(), size(0), size(1)};
+}
+
+std::span<const std::byte> Argument::packed_bytes() {
+  with_dtype(ScalarType::Byte).with_dims(1, "[bytes]");
+  if (!tensor_.is_contiguous() || reinterpret_cast<std::uintptr_t>(bytes()) % sizeof(float) != 0) {
+    refuse(" is a strided or shifted view, but must be as it was packed");
+  }
+  return elements<const std::byte>();
+}
+
+Rows<const std::byte> Argument::flat_rows() {
+  dense_rows();
+  Index row_stride = 0;
+  for (Index axis = dims() - 2, rows = 1; axis >= 0; rows *= size(axis--)) {
+    if (size(axis) == 1) continue;
+    if (rows == 1) row_stride = stride(axis);
+    if (stride(axis) != row_stride * rows) return {dense().bytes(), size(-1)};
+  }
+  return {bytes(), row_stride};
+}
+
+}  // namespace cpu_ops

@@ -1,0 +1,54 @@
+#include "torch/support/c_call.h"
+
+#include <torch/csrc/stable/library.h>
+
+#include <cstring>
+#include <string>
+
+#include "release.h"
+
+namespace cpu_ops {
+namespace {
+
+// Records a call in torch's profiler, as the dispatcher would.
+class ProfilerScope {
+ public:
+  explicit ProfilerScope(const char* name) { aoti_record_function_start(name, nullptr, nullptr, 0, &record_); }
+  ProfilerScope(const ProfilerScope&) = delete;
+  ProfilerScope& operator=(const ProfilerScope&) = delete;
+  ~ProfilerScope() { aoti_record_function_end(record_); }
+
+ private:
+  AtenRecordFunctionHandle record_ = nullptr;
+};
+
+std::string this_release() { return kRelease; }
+
+}  // namespace
+
+const char* guarded_call(const char* name, const char* release, FunctionRef<void()> op) noexcept {
+  thread_local std::string error;
+  try {
+    if (std::strcmp(release, kRelease) != 0) {
+      refuse("compiled", "this code was made by cpu-ops ", release, ", but ", kRelease,
+             " is installed; compile it again");
+    }
+    const ProfilerScope scope(name);
+    op();
+    return nullptr;
+  } catch (const std::exception& exception) {
+    return (error = exception.what()).c_str();
+  }
+}
+
+Tensor borrow(AtenTensorHandle handle) {
+  AtenTensorHandle copy = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(handle, &copy));
+  return Tensor(copy);
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) { m.def("_release() -> str"); }
+
+STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) { m.impl("_release", TORCH_BOX(&this_release)); }
+
+}  // namespace cpu_ops

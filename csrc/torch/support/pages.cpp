@@ -1,0 +1,47 @@
+#include "torch/support/pages.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <new>
+
+#include "contract/index.h"
+
+namespace cpu_ops {
+namespace {
+
+constexpr Index kHugePage = Index{2} << 20;
+
+}  // namespace
+
+void Unmap::operator()(void* data) const {
+  if (bytes > 0) munmap(data, bytes);
+}
+
+Pages map_huge_pages(Index bytes) {
+  bytes = round_up(max(bytes, 1), kHugePage);
+  // mmap aligns only to small pages. So map one huge page more, and unmap what lies outside the aligned part.
+  void* const area = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (area == MAP_FAILED) throw std::bad_alloc();
+  const auto lead = static_cast<Index>(-reinterpret_cast<std::uintptr_t>(area) % kHugePage);
+  std::byte* const data = static_cast<std::byte*>(area) + lead;
+  Unmap{lead}(area);
+  Unmap{kHugePage - lead}(data + bytes);
+#if defined(MADV_HUGEPAGE)
+  madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  return {data, {bytes}};
+}
+
+Pages map_shared_huge_pages(Index bytes) {
+  constexpr Index kSlab = 128 * kHugePage;
+  thread_local Pages rest;  // What has not yet been given out of the latest slab.
+  bytes = round_up(bytes, sysconf(_SC_PAGESIZE));
+  if (bytes > rest.get_deleter().bytes) rest = map_huge_pages(max(bytes, kSlab));
+  const Index left = rest.get_deleter().bytes - bytes;
+  std::byte* const data = rest.release();
+  rest = {data + bytes, {left}};
+  return {data, {bytes}};
+}
+
+}  // namespace cpu_ops

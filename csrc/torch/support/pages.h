@@ -1,0 +1,25 @@
+// Memory on transparent huge pages, where the system has them. It starts as zeros, takes no physical memory until it is
+// touched, and goes straight back to the system when it is freed.
+#pragma once
+
+#include <memory>
+
+#include "contract/types.h"
+
+namespace cpu_ops {
+
+struct Unmap {
+  Index bytes = 0;
+  void operator()(void* data) const;
+};
+
+using Pages = std::unique_ptr<std::byte, Unmap>;
+
+// The size is rounded up to whole huge pages.
+Pages map_huge_pages(Index bytes);
+
+// The size is rounded up only to small pages, and the next request continues in the same huge page. So many weights can
+// be mapped without wasting up to 2 MiB on each.
+Pages map_shared_huge_pages(Index bytes);
+
+}  // namespace cpu_ops

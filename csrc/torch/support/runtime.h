@@ -1,0 +1,17 @@
+// Builds the core's Context from this process's state: the active ISA, torch's threads, and memory.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include "core/context.h"
+
+namespace cpu_ops {
+
+// Throws if the ISA that the user asked for cannot run here.
+Context current_context();
+
+// A 1-D uint8 tensor of zeros, for weights and KV caches. Every step streams through those, so they go on huge pages,
+// which avoid most TLB misses.
+torch::stable::Tensor allocate_streamed(Index bytes);
+
+}  // namespace cpu_ops
