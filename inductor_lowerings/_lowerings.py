@@ -1,6 +1,7 @@
-"""Lowers our ops to calls that write to a buffer of Inductor's, so that it plans and reuses their memory.
+"""Lowers our ops to calls that write into a buffer which Inductor allocates, so that it can plan and reuse the memory.
 
-The Python wrapper calls an op's `_out` form. The C++ wrapper calls its function in csrc/torch/c_calls.cpp.
+Inductor's Python wrapper calls an op's `_out` form. Its C++ wrapper calls the op's C function, as described in
+csrc/torch/support/c_call.h.
 """
 
 import functools
@@ -18,15 +19,23 @@ from inductor_lowerings._fx.graph import aten, is_call, only_user
 _LOWERED = (ops._linear, ops._unpack_rows, ops.attention, ops.paged_attention, ops.write_kv_cache)
 _C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "bool": "bool", "ScalarType": "int32_t"}
 
-# Compiled code is not linked with our library, whose path differs from one machine to the next.
-_FIND_FUNCTION = """#include <dlfcn.h>
+# Compiled code is not linked with our library, whose path differs from one machine to the next. It looks each function
+# up in the copy that `import cpu_ops` has loaded.
+_C_FUNCTION_CLASS = """#include <dlfcn.h>
 template <class... Arguments>
-static auto* cpu_ops_find(const char* name) {
-    const char* (*missing)(Arguments...) = [](Arguments...) { return "import cpu_ops before this code is loaded"; };
-    void* library = dlopen("libcpu_ops.so", RTLD_LAZY | RTLD_NOLOAD);
-    void* found = dlsym(library ? library : RTLD_DEFAULT, name);
-    return found ? reinterpret_cast<decltype(missing)>(found) : missing;
-}"""
+struct CpuOpsFunction {
+    const char* (*function)(const char*, const void* const*);
+
+    explicit CpuOpsFunction(const char* name) {
+        void* library = dlopen("libcpu_ops.so", RTLD_LAZY | RTLD_NOLOAD);
+        function = reinterpret_cast<decltype(function)>(dlsym(library ? library : RTLD_DEFAULT, name));
+    }
+
+    const char* operator()(const char* release, Arguments... arguments) const {
+        const void* const pointers[] = {&arguments...};
+        return function ? function(release, pointers) : "import cpu_ops before this code is loaded";
+    }
+};"""
 
 
 def _c_type(formal: Any) -> str:
@@ -37,7 +46,11 @@ def _c_type(formal: Any) -> str:
 
 
 class _Call(ir.ExternKernel):
-    """Inductor's own kernels pass tensors before scalars, which would shift arguments past a None."""
+    """A call of one of our ops, with its arguments in the order of the schema.
+
+    `ExternKernel` passes all tensors before all scalars, so an optional tensor that is None would shift the arguments
+    after it. This class remembers the original order.
+    """
 
     def __init__(self, op: Any, layout: Any, operands: list[Any]) -> None:
         tensors = self.unwrap_storage([operand for operand in operands if isinstance(operand, ir.IRNode)])
@@ -73,10 +86,10 @@ class _Call(ir.ExternKernel):
             wrapper.writeline(f"{function}({', '.join(operands)})")
 
     def _call_c(self, wrapper: Any, function: str, out: list[str]) -> None:
-        types, operands = ["const char*", *("AtenTensorHandle" for _ in out)], [f'"{ops._release()}"', *out]
+        types, operands = ["AtenTensorHandle" for _ in out], [f'"{ops._release()}"', *out]
         for formal, operand in self._arguments():
             types.append(_c_type(formal))
-            # An optional tensor is a handle that may be null, where Inductor's own calls take a pointer to one.
+            # We pass an optional tensor as a handle that may be null. `val_to_arg_str` would pass a pointer to one.
             is_tensor = isinstance(operand, ir.IRNode)
             operands.append(
                 operand.codegen_reference() if is_tensor else wrapper.val_to_arg_str(operand, formal.real_type)
@@ -85,8 +98,8 @@ class _Call(ir.ExternKernel):
         root = wrapper
         while getattr(root, "parent_wrapper", None):
             root = root.parent_wrapper
-        pointer = f'static auto* const {function} = cpu_ops_find<{", ".join(types)}>("{function}");'
-        for declaration in (_FIND_FUNCTION, pointer):
+        instance = f'static const CpuOpsFunction<{", ".join(types)}> {function}("{function}");'
+        for declaration in (_C_FUNCTION_CLASS, instance):
             if declaration not in vars(root).setdefault("cpu_ops_declarations", set()):
                 root.cpu_ops_declarations.add(declaration)
                 root.header.writeline(declaration)
@@ -96,7 +109,10 @@ class _Call(ir.ExternKernel):
 
 
 def _in_memory(operand: Any) -> Any:
-    """Our ops take any strides, so a tensor stays where it is. One that is yet to be computed comes out dense."""
+    """Makes sure that an operand exists in memory.
+
+    Our ops take any strides, so a tensor that exists is not copied. One that is still to be computed is made contiguous.
+    """
     if not isinstance(operand, ir.IRNode):
         return operand
     if not isinstance(operand.data if isinstance(operand, ir.TensorBox) else operand, ir.BaseView):
@@ -114,7 +130,7 @@ def _layout(node: Any) -> Any:
     order = list(reversed(range(result.dim())))
     user = only_user(node)
     if node.target is ops.attention.default and is_call(user, aten.permute.default) and user.args[1] == [0, 2, 1, 3]:
-        order = [3, 1, 2, 0]  # The heads of a token side by side, as the next linear layer wants them.
+        order = [3, 1, 2, 0]  # Store each token's heads together, so that the next linear layer needs no copy.
     return ir.FixedLayout(result.device, result.dtype, sizes, ir.FlexibleLayout.stride_ordered(sizes, order))
 
 
