@@ -6,6 +6,8 @@
 #include "contract/isa.h"
 #include "kernels/attention/attend.h"
 #include "kernels/attention/float8_block.h"
+#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/pack.h"
 #include "kernels/gemm/roofline.h"
 #include "kernels/rowwise/epilogue.h"
 #include "kernels/rowwise/norm.h"
@@ -22,13 +24,13 @@ namespace {
 template <class V, class T>
 consteval GemmKernels gemm_kernels() {
   return {
-      .mr = kTileRows<V>,
-      .a_bytes = sizeof(typename V::Left),
-      .k_multiple = V::kPack,
-      .nr_panels = tile_panels<V>,
-      .pack_a = stage<V, T>,
-      .pack_a_scaled = stage_scaled<V, T>,
-      .pack_b = pack<V, T>,
+      .mr = kMaxMr<V>,
+      .a_bytes = sizeof(typename V::PackedA),
+      .k_multiple = V::kKMultiple,
+      .nr_panels = nr_panels<V>,
+      .pack_a = pack_a<V, T>,
+      .pack_a_scaled = pack_a_scaled<V, T>,
+      .pack_b = pack_b<V, T>,
       .multiply = multiply<V, T>,
   };
 }
@@ -37,10 +39,10 @@ template <class V, class T>
 consteval RowwiseKernels rowwise_kernels() {
   return {
       .sum_squares = sum_squares<V, T>,
-      .apply_epilogue = finish<V, T>,
-      .weighted_sum = blend<V, T>,
+      .apply_epilogue = apply_epilogue<V, T>,
+      .weighted_sum = weighted_sum<V, T>,
       .max_logit = max_logit<V, T>,
-      .exp_logits = weigh_logits<V, T>,
+      .exp_logits = exp_logits<V, T>,
   };
 }
 
@@ -49,9 +51,9 @@ template <class V, class T, class Cached>
 consteval AttentionKernels attention_kernels(void (*write)(const CacheWrite&)) {
   return {
       .cache_bytes = sizeof(Cached),
-      .load_factor = kLoadGain<Cached>,
-      .query_bytes = sizeof(typename V::Left),
-      .pack_queries = stage<V, T>,
+      .load_factor = kLoadFactor<Cached>,
+      .query_bytes = sizeof(typename V::PackedA),
+      .pack_queries = pack_a<V, T>,
       .write = write,
       .attend = attend<V, Cached>,
       .merge = merge<V>,

@@ -1,4 +1,4 @@
-"""Runs the kernel tests on every ISA: natively where this CPU can, and otherwise on the least CPU that has it."""
+"""Runs the kernel tests on every ISA: natively if this CPU has it, or else on the oldest emulated CPU that does."""
 
 import argparse
 import os
@@ -12,7 +12,7 @@ from tests.isas.targets import TARGETS, output
 
 
 def run_isa(target, folder, isa, native):
-    """Returns how it ran, the tests that passed, and what went wrong."""
+    """Checks and tests one ISA. Returns how it ran, how many tests passed, and a list of what went wrong."""
     program, path = folder / "tests/csrc/kernel_tests", machine_code.object_file(folder, isa)
     faults = list(machine_code.linkage_faults(target, isa, path))
     if isa != "portable":
@@ -31,7 +31,7 @@ def run_isa(target, folder, isa, native):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("isas", nargs="*", help="only these")
+    parser.add_argument("isas", nargs="*", help="the ISAs to test (default: all)")
     parser.add_argument("--require-all", action="store_true", help="fail if anything is skipped")
     arguments = parser.parse_args()
     known = {isa for target in TARGETS.values() for isa in target.isas}

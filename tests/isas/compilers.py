@@ -8,7 +8,7 @@ from tests.isas.targets import ROOT, TARGETS, build_tests, output
 native = build_tests("clang", *TARGETS[platform.machine()].cmake_options("clang++"))
 print(output(native / "tests/csrc/kernel_tests"), end="")
 
-# Zig takes a CPU with features where clang takes -march.
+# Zig does not accept clang's -march, so this wrapper replaces it by -mcpu, and keeps the features that follow it.
 driver = ROOT / "build/zig-macos-c++"
 driver.write_text(f"""#!/usr/bin/env bash
 exec {sys.executable} -m ziglang c++ -target aarch64-macos "${{@/-march=armv8.2-a/-mcpu=apple_m1}}"

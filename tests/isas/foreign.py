@@ -26,7 +26,7 @@ def run(python, target, pytest_arguments):
     folder = build(f"extension-{target.architecture}", *target.cmake_options(), f"-DCPU_OPS_TORCH_DIR={torch}")
     site = folder / "site"
     if not site.exists():
-        # The last releases that are pure Python.
+        # Later releases of Hypothesis have compiled code, which would be for the wrong architecture.
         output("uv", "pip", "install", "--python", sys.executable, "--target", site, "hypothesis~=6.140.0")
     (site / "cpu_ops").mkdir(exist_ok=True)
     shutil.copy(folder / "csrc/torch/libcpu_ops.so", site / "cpu_ops")

@@ -1,6 +1,7 @@
-"""Checks on an ISA's object file, which need no CPU that can run it.
+"""Checks on the disassembly and the symbols of an ISA's object file. They need no CPU that can run that ISA.
 
-`python -m tests.isas.machine_code` prints the hot loop of each ISA's tallest tile; `--mca` adds llvm-mca's view of it.
+`python -m tests.isas.machine_code` counts the instructions in the inner loop of each ISA's largest microkernels.
+`--mca` adds the cycles that llvm-mca predicts for the float ones.
 """
 
 import os
@@ -10,7 +11,11 @@ from dataclasses import dataclass
 
 from tests.isas.targets import TARGETS, output
 
-# The instruction that must do a tile's arithmetic, and the multiply-adds in one of them.
+# The demangled names of the microkernels. The groups are the dtype or the Code, then MR, then NR in panels.
+_FLOAT_MICROKERNEL = r".*::microkernel<.*?(float|BFloat16|Float16), (\d+), (\d+)>"
+_INT8_MICROKERNEL = r".*Int8Microkernels<.*?Code\)(\d)>::(?:multiply_part|run)<(\d+), (\d+)>"
+
+# The instruction that must do a float microkernel's arithmetic, and how many multiply-adds one of them does.
 _FLOAT32 = {
     "avx2": (r"vfmadd231ps .*ymm", 8),
     "avx512": (r"vfmadd231ps .*zmm", 16),
@@ -22,9 +27,10 @@ _FLOAT32 = {
     "vsx": (r"xvmaddasp ", 4),
     "vsx_mma": (r"xvf32gerpp ", 16),
 }
+# The same for bfloat16, on the ISAs that do not widen it to float32.
 _BFLOAT16 = {"avx512_bf16": (r"vdpbf16ps .*zmm", 32), "neon_bf16": (r"bfmmla ", 16), "vsx_mma": (r"xvbf16ger2pp ", 32)}
-# For 8-bit and for 4-bit codes.
-_INTEGER = {
+# The multiply instruction of the int8 microkernels, for int8 codes and for int4 codes.
+_INT8 = {
     "avx2": ("vpmaddwd .*ymm", "vpmaddubsw .*ymm"),
     "avx512": ("vpmaddwd .*zmm", "vpmaddubsw .*zmm"),
     "avx512_vnni": ("vpdpbusd .*zmm",) * 2,
@@ -38,9 +44,11 @@ _INTEGER = {
 _FLOAT16_CONVERSION = {"x86_64": "vcvtph2ps", "aarch64": "fcvtl", "ppc64le": "xvcvhpsp"}
 
 _PREFETCH = r"prefetch|prfm|dcbt"
+# A conditional branch. The group is its target address.
 _BRANCH = r"(?:j(?!mp)\w+|b\.\w+|cbn?z|tbn?z|b(?:dnz|ne|eq|lt|le|gt|ge)[+-]?) (?:.*[ ,])?([0-9a-f]+)$"
 
-# A tile's loop has no business storing a vector, reading one from the stack, or moving a matrix accumulator.
+# Signs that a loop has run out of registers: it stores a vector, loads one from the stack, or moves a matrix
+# accumulator to or from the vector registers.
 _SPILL = {
     "x86_64": r"v?mov\w+ %[xyz]mm\d+,.*\(|\(%rsp\),%[xyz]mm",
     "aarch64": r"st(r|p|ur|1) \{?[qdsv]\d|ld\w+ \{?[qdsv]\d.*\[(sp|x29)",
@@ -62,15 +70,22 @@ _MCA_CPUS = {
 
 @dataclass(frozen=True)
 class Loop:
+    """The inner loop of one microkernel. `dtype` is that of its B operand."""
+
     dtype: str
     rows: int
     columns: int
     code: list[str]
 
+    @property
+    def name(self):
+        return f"{self.dtype} {self.rows}x{self.columns}"
+
     def matching(self, pattern):
         return [line for line in self.code if re.search(pattern, line)]
 
     def multiply(self, isa):
+        """Returns the instruction that a float loop should use, and how many multiply-adds one of them does."""
         if self.dtype != "BFloat16" or isa not in _BFLOAT16:
             return _FLOAT32[isa]
         return (r"bfdot ", 8) if isa == "neon_bf16" and self.rows == 1 else _BFLOAT16[isa]
@@ -81,12 +96,16 @@ def object_file(folder, isa):
 
 
 def _loops_by_function(target, path, pattern):
-    """For each function whose name matches, the match and the loops in it that prefetch."""
+    """For each function whose name matches `pattern`, yields the match and the function's loops that prefetch.
+
+    A loop is the code from a backward branch's target to that branch. A microkernel's main loop always prefetches,
+    which tells it from the loop over the remainder of K.
+    """
     listing = output(target.tool("objdump"), "--disassemble", "--demangle", "--no-show-raw-insn", path)
     for function in listing.split("\n\n"):
         if not (name := re.match(pattern, function)):
             continue
-        # A comment starts with # on x86, where on ARM an immediate does.
+        # This strips objdump's comments. On x86 they start with "# ". On ARM, "#" with no space is an immediate.
         lines = re.findall(r"^ *([0-9a-f]+):\t(.*?) *(?:(?:# |<|//).*)?$", function, re.MULTILINE)
         code = {int(address, 16): " ".join(text.split()) for address, text in lines}
         loops = [
@@ -98,60 +117,68 @@ def _loops_by_function(target, path, pattern):
 
 
 def _shortest(loops, pattern):
+    """Returns the innermost loop that has a matching instruction, or an empty list if none has."""
     return min((loop for loop in loops if any(re.search(pattern, line) for line in loop)), key=len, default=[])
 
 
-def hot_loops(target, path):
-    for name, loops in _loops_by_function(target, path, r".*run_tiles<.*?(float|BFloat16|Float16), (\d+), (\d+)>"):
+def float_loops(target, path):
+    for name, loops in _loops_by_function(target, path, _FLOAT_MICROKERNEL):
         yield Loop(name[1], int(name[2]), int(name[3]) * 16, _shortest(loops, r"fm(add|la)|madd|ger|dot|dpbf|mmla"))
 
 
-def integer_loops(target, isa, path):
-    """Each with the instruction that it should have. Where ShortSums is used, `run` has a copy of the loop."""
-    for name, loops in _loops_by_function(
-        target, path, r".*IntegerTiles<.*?Code\)(\d)>::(?:add_piece|run)<(\d+), (\d+)>"
-    ):
+def int8_loops(target, isa, path):
+    """Yields the inner loop of each int8 microkernel, with the multiply instruction that it should have.
+
+    The loop is in `multiply_part`. With Int4ChunkAccumulators, which use vpmaddubsw, `run` has an inlined copy too.
+    """
+    for name, loops in _loops_by_function(target, path, _INT8_MICROKERNEL):
         code, rows, panels = map(int, name.groups())
-        instruction = "sdot " if isa == "neon_bf16" and rows == 1 else _INTEGER[isa][code]
-        if "add_piece" in name[0] or "maddubs" in instruction:
+        instruction = "sdot " if isa == "neon_bf16" and rows == 1 else _INT8[isa][code]
+        if "multiply_part" in name[0] or "maddubs" in instruction:
             yield Loop(("int8", "int4")[code], rows, panels * 16, _shortest(loops, instruction)), instruction
 
 
 def hot_loop_faults(target, isa, path):
-    yield from integer_loop_faults(target, isa, path)
-    loops = list(hot_loops(target, path))
+    """Yields a message for each microkernel that is missing, lacks its multiply instruction, or spills registers."""
+    yield from _float_loop_faults(target, isa, path)
+    yield from _int8_loop_faults(target, isa, path)
+
+
+def _float_loop_faults(target, isa, path):
+    loops = list(float_loops(target, path))
     if len({loop.dtype for loop in loops}) != 3:
-        yield "tiles of some dtype are missing"
+        yield "the float microkernels of some dtype were not found"
     for loop in loops:
-        tile = f"{loop.dtype} {loop.rows}x{loop.columns}"
         instruction, width = loop.multiply(isa)
-        # Every round of a loop is at least two deep.
+        # Every iteration covers at least two values of K.
         if len(loop.matching(instruction)) * width < 2 * loop.rows * loop.columns:
-            yield f"{tile} has {len(loop.matching(instruction))} of `{instruction}`"
+            yield f"{loop.name} has {len(loop.matching(instruction))} of `{instruction}`"
         if loop.dtype == "Float16" and not loop.matching(_FLOAT16_CONVERSION[target.architecture]):
-            yield f"{tile} does not convert with {_FLOAT16_CONVERSION[target.architecture]}"
+            yield f"{loop.name} does not convert with {_FLOAT16_CONVERSION[target.architecture]}"
         if spills := loop.matching(_SPILL[target.architecture]):
-            yield f"{tile} spills: {'; '.join(spills[:3])}"
+            yield f"{loop.name} spills: {'; '.join(spills[:3])}"
 
 
-def integer_loop_faults(target, isa, path):
-    loops = list(integer_loops(target, isa, path))
+def _int8_loop_faults(target, isa, path):
+    loops = list(int8_loops(target, isa, path))
     if len({loop.dtype for loop, _ in loops}) != 2:
-        yield "integer tiles are missing"
+        yield "the int8 microkernels of some code were not found"
     for loop, instruction in loops:
-        tile = f"{loop.dtype} {loop.rows}x{loop.columns}"
         if not loop.code:
-            yield f"{tile} has no loop of `{instruction}`"
+            yield f"{loop.name} has no loop of `{instruction}`"
         if any(other.rows == loop.rows and other.columns > loop.columns for other, _ in loops):
-            continue  # It gets at most a few panels, at the edge of a weight.
-        # ShortSums keeps its int32 sums in memory, and loads and stores each once for a chunk.
-        meant = loop.rows * loop.columns // _FLOAT32[isa][1] if "maddubs" in instruction else 0
-        if len(spills := loop.matching(_SPILL[target.architecture])) > 2 * meant:
-            yield f"{tile} spills: {'; '.join(spills[:3])}"
+            continue  # A narrower microkernel gets only the last few panels of a weight, so a spill costs little.
+        # Int4ChunkAccumulators keep their int32 sums in memory on purpose, and load and store each once an iteration.
+        in_memory = loop.rows * loop.columns // _FLOAT32[isa][1] if "maddubs" in instruction else 0
+        if len(spills := loop.matching(_SPILL[target.architecture])) > 2 * in_memory:
+            yield f"{loop.name} spills: {'; '.join(spills[:3])}"
 
 
 def linkage_faults(target, isa, path):
-    """Anything but the table could be picked by the linker for another ISA's use, or run before the CPU is known."""
+    """Yields a message if the object exports anything but its table, or has a static initialiser.
+
+    The linker could give an exported function to another ISA's code, and an initialiser runs on every CPU.
+    """
     symbols = output(target.tool("nm"), "--extern-only", "--defined-only", "--demangle", "--just-symbols", path)
     exported = [symbol for symbol in symbols.splitlines() if "personality" not in symbol]
     if exported != [f"cpu_ops::isa::{isa}"]:
@@ -161,10 +188,13 @@ def linkage_faults(target, isa, path):
 
 
 def _cycles(target, isa, loop):
-    """llvm-mca's cycles for a round, and the least that the pipes alone would allow. A gap is a dependency chain."""
+    """Describes llvm-mca's cycles for one iteration, and the fewest that the execution ports would allow.
+
+    A gap between the two points to a chain of dependent instructions.
+    """
     code = "\n".join(line for line in loop.code if not re.match(_BRANCH, line))
     if target.architecture == "ppc64le":
-        # LLVM knows these by their older names.
+        # LLVM knows some of objdump's mnemonics only by their older names, and wants a % before each register.
         code = re.sub(r"xxmr (\w+),(\w+)", r"xxlor \1,\2,\2", code.replace("dcbtct", "dcbt").replace("dmx", "x"))
         code = re.sub(r"\b(vs|r|cr|a|v|f)(\d+)\b", r"%\1\2", code).replace("%a", "%acc")
     report = output(
@@ -180,25 +210,24 @@ def _cycles(target, isa, loop):
     return f", {total / 500:.1f} cycles on {_MCA_CPUS[isa]} where the pipes allow {pipes}"
 
 
+def _describe(isa, loop, instruction):
+    multiplies = len(loop.matching(instruction))
+    return f"{isa} {loop.name}: {multiplies} multiplies to {len(loop.code) - multiplies} others"
+
+
+def _print_largest_loops(target, isa, path, with_mca):
+    floats = list(float_loops(target, path))
+    for dtype in ("float", "BFloat16", "Float16"):
+        loop = max((loop for loop in floats if loop.dtype == dtype), key=lambda loop: (loop.rows, loop.columns))
+        print(_describe(isa, loop, loop.multiply(isa)[0]) + (_cycles(target, isa, loop) if with_mca else ""))
+    integers = list(int8_loops(target, isa, path))
+    for dtype in ("int8", "int4"):
+        by_shape = {(loop.rows, loop.columns): (loop, name) for loop, name in integers if loop.dtype == dtype}
+        print(_describe(isa, *by_shape[max(by_shape)]))
+
+
 if __name__ == "__main__":
     for target in TARGETS.values():
         folder = target.build_tests()
-        for isa in target.isas[:-1]:
-            loops = list(hot_loops(target, object_file(folder, isa)))
-            for dtype in ("float", "BFloat16", "Float16"):
-                loop = max((loop for loop in loops if loop.dtype == dtype), key=lambda loop: (loop.rows, loop.columns))
-                count = len(loop.matching(loop.multiply(isa)[0]))
-                line = (
-                    f"{isa} {dtype} {loop.rows}x{loop.columns}: {count} multiplies to {len(loop.code) - count} others"
-                )
-                print(line + (_cycles(target, isa, loop) if "--mca" in sys.argv else ""))
-            integers = sorted(
-                integer_loops(target, isa, object_file(folder, isa)), key=lambda x: (x[0].rows, x[0].columns)
-            )
-            for dtype, (loop, instruction) in {
-                loop.dtype: (loop, instruction) for loop, instruction in integers
-            }.items():
-                count = len(loop.matching(instruction))
-                print(
-                    f"{isa} {dtype} {loop.rows}x{loop.columns}: {count} multiplies to {len(loop.code) - count} others"
-                )
+        for isa in target.isas[:-1]:  # The last is `portable`, whose instructions are up to the compiler.
+            _print_largest_loops(target, isa, object_file(folder, isa), "--mca" in sys.argv)

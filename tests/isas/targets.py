@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def output(*command, **options):
+    """Runs a command and returns what it printed. If it fails, the error has all its output."""
     result = subprocess.run(command, capture_output=True, text=True, **options)
     if result.returncode != 0:
         raise RuntimeError(f"{shlex.join(map(str, command))} gave {result.returncode}:\n{result.stdout}{result.stderr}")
@@ -31,6 +32,12 @@ def build_tests(name, *options, target="kernel_tests"):
 
 @dataclass(frozen=True)
 class Cpu:
+    """An emulated CPU.
+
+    `emulator` is a qemu program, or "avx512" for the command in CPU_OPS_X86_EMULATOR. `best_isa` is the ISA that the
+    library must choose on this CPU. `also_runs` is one that is tested on it, although it is not chosen.
+    """
+
     name: str
     emulator: str
     model: str
@@ -38,7 +45,7 @@ class Cpu:
     also_runs: str = ""
 
     def command(self):
-        """What runs a static program on this CPU, or None if that is not installed."""
+        """Returns the command that runs a static program on this CPU, or None if its emulator is not installed."""
         if self.emulator != "avx512":
             return [self.emulator, "-cpu", self.model] if shutil.which(self.emulator) else None
         command = shlex.split(os.environ.get("CPU_OPS_X86_EMULATOR", ""))
@@ -51,6 +58,8 @@ class Cpu:
 
 @dataclass(frozen=True)
 class Target:
+    """An architecture, with its GNU toolchain and its emulated CPUs, oldest first."""
+
     architecture: str
     triple: str
     cpus: tuple[Cpu, ...]
@@ -61,7 +70,7 @@ class Target:
 
     @property
     def isas(self):
-        """From the folders, so that a new ISA cannot be left out."""
+        """This architecture's ISAs, with `portable` last. They are read from csrc/isa, so that none is left out."""
         files = sorted((ROOT / "csrc/isa").glob("*/isa.cmake"))
         return [path.parent.name for path in files if f"ARCH {self.architecture}" in path.read_text()] + ["portable"]
 

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.isas.targets import ROOT, TARGETS, output
 
-_GCC_FLAGS_ARE_FINE = "--extra-arg=-Wno-ignored-optimization-argument"
+# The compile commands are GCC's, and have an optimisation flag that clang does not know.
+_IGNORE_GCC_FLAGS = "--extra-arg=-Wno-ignored-optimization-argument"
 
 jobs = {}
 for target in sorted(TARGETS.values(), key=lambda target: not target.is_native):
@@ -24,7 +25,7 @@ for target in sorted(TARGETS.values(), key=lambda target: not target.is_native):
 
 with ThreadPoolExecutor(os.cpu_count()) as pool:
     runs = [
-        pool.submit(output, "clang-tidy", "--quiet", _GCC_FLAGS_ARE_FINE, *options, path)
+        pool.submit(output, "clang-tidy", "--quiet", _IGNORE_GCC_FLAGS, *options, path)
         for path, options in jobs.items()
     ]
 if findings := [str(run.exception()) for run in runs if run.exception()]:

@@ -13,16 +13,20 @@ struct Avx2 : Vector<Avx2, 8> {
   static constexpr Features kNeeds = {
       .cpuid_1_ecx = 1U << 12 | 1U << 28 | 1U << 29,  // FMA, AVX, F16C
       .cpuid_7_ebx = 1U << 5,                         // AVX2
-      .xcr0 = 0b110,                                  // The system saves XMM and YMM.
+      .xcr0 = 0b110,                                  // The operating system saves XMM and YMM.
   };
 
-  // 6 rows x 2 vectors = 12 sums, + 2 weights + 1 broadcast, of 16 registers. Two FMA pipes with a latency of
-  // 4 need 8 sums in flight, so shorter tiles are wider: 1x64 and 2x32.
-  static constexpr int kTilePanels[] = {4, 2, 1, 1, 1, 1};
+  // 6x16 is 6 rows x 2 vectors = 12 accumulators, + 2 of B + 1 broadcast of A = 15 of the 16 registers. Two FMA pipes
+  // with a latency of 4 cycles need 8 independent accumulators, so fewer rows get more columns: 1x64 and 2x32.
+  static constexpr int kNrPanels[] = {4, 2, 1, 1, 1, 1};
 
-  // Each vector of columns also holds its codes, and a multiply of integers needs a register for its product.
-  static constexpr int kDecodingPanels[] = {3, 2, 1, 1};
-  static constexpr int kIntegerPanels[] = {4, 2, 1, 1, 1};
+  // Each vector of columns needs a register for its codes too. 1x48 is 6 accumulators + 6 of codes, 2x32 is 8 + 4, and
+  // 4x16 is 8 + 2. The other registers hold the dequantised weights, the broadcast of A, constants and zero points.
+  static constexpr int kDequantizingNrPanels[] = {3, 2, 1, 1};
+
+  // Without VNNI, a product needs a register before it is added. 5x16 is 10 accumulators + 2 of B + 1 of A + 1 product
+  // + 1 mask = 15 registers.
+  static constexpr int kInt8NrPanels[] = {4, 2, 1, 1, 1};
 
   using Vector::load;
   using Vector::store;
@@ -39,8 +43,8 @@ struct Avx2 : Vector<Avx2, 8> {
     return reduce(x, [](Floats a, Floats b) { return a + b; });
   }
 
-  // The load unit does the broadcast, so this costs one ALU operation, as a shift of interleaved pairs would,
-  // and leaves the elements in order.
+  // This loads the 8 values into both subvectors, which the load unit does for free, and moves them into place with one
+  // shuffle. Zero-extending and shifting them would take two ALU operations.
   CPU_OPS_INLINE static Floats load(const BFloat16* from) {
     return bit_cast<Floats>(_mm256_shuffle_epi8(load_twice(from), bit_cast<__m256i>(kToHighHalves)));
   }
@@ -64,7 +68,7 @@ struct Avx2 : Vector<Avx2, 8> {
     _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
   }
 
-  // The outer bytes need only a shift or a mask.
+  // Bytes 0 and 3 need only a shift or a mask. For the other two, one shuffle does the work of both.
   CPU_OPS_INLINE static Ints byte_to_top(Bits x, int byte) {
     if (byte == 0 || byte == 3) return Vector::byte_to_top(x, byte);
     return bit_cast<Ints>(_mm256_shuffle_epi8(bit_cast<__m256i>(x), bit_cast<__m256i>(kFirstToTop + (byte << 24))));
@@ -81,37 +85,38 @@ struct Avx2 : Vector<Avx2, 8> {
 
   CPU_OPS_INLINE static void store(Float16* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-  // Two squares at once, one in each half. The loads fill the halves, so no shuffle crosses them.
-  template <int kUnit, class Row>
+  // This transposes two squares at once, one in each subvector. Each subvector is loaded from its own row, so no
+  // shuffle has to cross between them.
+  template <int kItemBytes, class Row>
   CPU_OPS_INLINE static void transpose(Row row, std::byte* panel) {
-    constexpr int kSide = kLineBytes / kUnit;
+    constexpr int kSide = kSubvectorBytes / kItemBytes;
     CPU_OPS_UNROLL
     for (int n = 0; n < kPanel; n += 2 * kSide) {
-      Bits lines[kSide];
+      Bits square[kSide];
       CPU_OPS_UNROLL
-      for (int i = 0; i < kSide; ++i) lines[i] = load_halves(row(n + i), row(n + kSide + i));
-      riffle<kUnit>(lines);
+      for (int i = 0; i < kSide; ++i) square[i] = load_halves(row(n + i), row(n + kSide + i));
+      interleave<kItemBytes>(square);
       CPU_OPS_UNROLL
-      for (int k = 0; k < kSide; ++k) write(panel + (k * kPanel + n) * kUnit, lines[k]);
+      for (int k = 0; k < kSide; ++k) write(panel + (k * kPanel + n) * kItemBytes, square[k]);
     }
   }
 
   template <class T>
-  CPU_OPS_INLINE static Bits load_lines(const T* first, Index stride) {
+  CPU_OPS_INLINE static Bits load_subvectors(const T* first, Index stride) {
     return load_halves(first, first + stride);
   }
 
   template <class T, class Use>
   CPU_OPS_INLINE static void for_each_column(const T* rows, Index stride, Use use) {
     if constexpr (std::is_same_v<T, Float16>) {
-      Bits lines[4];
+      Bits square[4];
       CPU_OPS_UNROLL
-      for (int i = 0; i < 4; ++i) lines[i] = load_lines(rows + i * stride, 4 * stride);
-      riffle<2>(lines);
-      // Each half now has 4 rows of two columns, and the conversion wants 8 rows of one.
+      for (int i = 0; i < 4; ++i) square[i] = load_subvectors(rows + i * stride, 4 * stride);
+      interleave<2>(square);
+      // Each subvector now has 4 rows of two columns. The conversion takes one subvector, with 8 rows of one column.
       CPU_OPS_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const __m256i columns = _mm256_permute4x64_epi64(bit_cast<__m256i>(lines[i]), _MM_SHUFFLE(3, 1, 2, 0));
+        const __m256i columns = _mm256_permute4x64_epi64(bit_cast<__m256i>(square[i]), _MM_SHUFFLE(3, 1, 2, 0));
         use(2 * i, _mm256_cvtph_ps(_mm256_castsi256_si128(columns)));
         use(2 * i + 1, _mm256_cvtph_ps(_mm256_extracti128_si256(columns, 1)));
       }
@@ -120,28 +125,32 @@ struct Avx2 : Vector<Avx2, 8> {
     }
   }
 
-  // Interleaving zeros with bfloat16 is one instruction, load and all. GCC would load the row once for both of its
-  // vectors, and tall tiles have no register for that. The tallest has none for the zeros either, and makes them anew.
-  template <int kSums, class T>
-  CPU_OPS_INLINE static Floats load_right(const T* from, int v) {
+  // A bfloat16 becomes a float32 when 16 zero bits are put below it. So zipping zeros with a row of the panel widens
+  // half of that row, in one instruction that includes the load.
+  //
+  // GCC would load the row into a register, to use it for both halves. With 10 or more accumulators there is none to
+  // spare, so assembly forces the memory operand. With 12, the zeros are not kept in a register either, but are made
+  // again for each load.
+  template <int kAccumulators, class T>
+  CPU_OPS_INLINE static Floats load_b(const T* from, int v) {
     if constexpr (!std::is_same_v<T, BFloat16>) {
       return load(from + v * kLanes);
-    } else if constexpr (kSums < 10) {
+    } else if constexpr (kAccumulators < 10) {
       return bit_cast<Floats>(v == 0 ? zip<2, false>(Bits{}, read<Bits>(from))
                                      : zip<2, true>(Bits{}, read<Bits>(from)));
     } else {
       const auto& row = *reinterpret_cast<const T(*)[kPanel]>(from);
       Floats x = {};
-      if constexpr (kSums >= 12) asm("vpxor %0, %0, %0" : "=x"(x) : "m"(row));
+      if constexpr (kAccumulators >= 12) asm("vpxor %0, %0, %0" : "=x"(x) : "m"(row));
       if (v == 0) asm("vpunpcklwd %2, %1, %0" : "=x"(x) : "x"(x), "m"(row));
       if (v != 0) asm("vpunpckhwd %2, %1, %0" : "=x"(x) : "x"(x), "m"(row));
       return x;
     }
   }
 
-  // Interleaving stays inside lines, so columns 4 to 7 have changed places with 8 to 11.
+  // A zip stays inside subvectors, so load_b() swaps columns 4 to 7 with columns 8 to 11.
   template <class T>
-  CPU_OPS_INLINE static void reorder(Floats* panel) {
+  CPU_OPS_INLINE static void permute_columns(Floats* panel) {
     if constexpr (std::is_same_v<T, BFloat16>) {
       const Floats first = shuffle<0, 1, 2, 3, 8, 9, 10, 11>(panel[0], panel[1]);
       panel[1] = shuffle<4, 5, 6, 7, 12, 13, 14, 15>(panel[0], panel[1]);
@@ -149,42 +158,47 @@ struct Avx2 : Vector<Avx2, 8> {
     }
   }
 
-  // By hand, and in program order. GCC would pick forms that overwrite a factor, and move loads up, and then run
-  // out of registers.
-  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats left, Floats right) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+  // This is volatile assembly, which fixes both the form of the instruction and its place in the loop. Given an
+  // intrinsic, GCC picks forms that overwrite a factor and moves loads earlier, and then has to spill accumulators.
+  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats a, Floats b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
   }
 
-  static constexpr bool kDotsBytes = false;
+  // The next four functions take the place of dot_bytes(). formats/quantized/int8_accumulators.h says how they are
+  // used.
+  static constexpr bool kHasByteDot = false;
 
-  // Adds to each lane the two products of its int16.
-  CPU_OPS_INLINE static Floats dot_pairs(Floats sum, Bits left, Bits right) {
+  // Adds to each int32 of `sum` the dot product of that lane's two int16 in `a` and in `b`.
+  CPU_OPS_INLINE static Floats dot_int16(Floats sum, Bits a, Bits b) {
     Bits products;
-    asm volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(left), "x"(right));
+    asm volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(a), "x"(b));
     asm volatile("vpaddd %2, %1, %0" : "=x"(sum) : "x"(sum), "x"(products));
     return sum;
   }
 
-  // Adds to each int16 the two products of its bytes: signed in `left`, and unsigned in `right`.
-  CPU_OPS_INLINE static Floats dot_shorts(Floats sum, Bits left, Bits right) {
-    asm volatile("vpaddw %2, %1, %0" : "=x"(sum) : "x"(sum), "x"(start_shorts(left, right)));
+  // Adds multiply_byte_pairs(a, b) to the int16 of `sum`.
+  CPU_OPS_INLINE static Floats dot_byte_pairs(Floats sum, Bits a, Bits b) {
+    asm volatile("vpaddw %2, %1, %0" : "=x"(sum) : "x"(sum), "x"(multiply_byte_pairs(a, b)));
     return sum;
   }
 
-  CPU_OPS_INLINE static Floats start_shorts(Bits left, Bits right) {
+  // Returns in each int16 the dot product of its two signed bytes in `a` and its two unsigned bytes in `b`.
+  CPU_OPS_INLINE static Floats multiply_byte_pairs(Bits a, Bits b) {
     Floats sum;
-    asm volatile("vpmaddubsw %1, %2, %0" : "=x"(sum) : "x"(left), "x"(right));
+    asm volatile("vpmaddubsw %1, %2, %0" : "=x"(sum) : "x"(a), "x"(b));
     return sum;
   }
 
-  // Adds the two int16 of each lane to a sum that stays in memory.
-  CPU_OPS_INLINE static void add_shorts(Floats& sum, Floats shorts) {
+  // Adds both int16 of each lane of `shorts` to the int32 of `sum`, which stays in memory.
+  CPU_OPS_INLINE static void add_int16_pairs(Floats& sum, Floats shorts) {
     static constexpr Bits kOnes = 0x00010001 + Bits{};
     asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %0, %1, %1\n\tvmovups %1, %0" : "+m"(sum), "+x"(shorts) : "m"(kOnes));
   }
 
  private:
+  // Controls for vpshufb, in which a byte of 0xff gives zero. The first moves byte 0 of each lane to the top of that
+  // lane. The second moves 16-bit value i to the high half of lane i.
   static constexpr Bits kFirstToTop = {0x00ffffff, 0x04ffffff, 0x08ffffff, 0x0cffffff,
                                        0x00ffffff, 0x04ffffff, 0x08ffffff, 0x0cffffff};
   static constexpr Bits kToHighHalves = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,

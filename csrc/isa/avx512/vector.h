@@ -1,4 +1,5 @@
-// AVX-512 F, DQ, BW and VL: Skylake-X and later, and Zen 4 and 5 outside bfloat16.
+// AVX-512 F, DQ, BW and VL: Skylake-X. The later AVX-512 ISAs use this type too, for float32 and float16.
+// A function that has no comment here is explained in Vector or in Avx2.
 #pragma once
 
 #include "isa/avx2/vector.h"
@@ -10,14 +11,19 @@ struct Avx512 : Vector<Avx512, 16> {
   static constexpr Features kNeeds = {
       .cpuid_1_ecx = Avx2::kNeeds.cpuid_1_ecx,
       .cpuid_7_ebx = Avx2::kNeeds.cpuid_7_ebx | 1U << 16 | 1U << 17 | 1U << 30 | 1U << 31,  // F, DQ, BW, VL
-      .xcr0 = 0b11100110,  // The system saves the masks and all of ZMM too.
+      .xcr0 = 0b11100110,  // The operating system also saves the mask registers and all of ZMM.
   };
 
-  // 6 rows x 4 vectors = 24 sums, + 4 weights + 1 broadcast, of 32 registers. That is 10 loads to 24 FMAs.
-  // One row has 4 sums: enough for Zen 4's one FMA a cycle, and elsewhere more than memory can feed.
-  static constexpr int kTilePanels[] = {4, 4, 4, 4, 4, 4};
-  static constexpr int kDecodingPanels[] = {4, 4, 4, 4};
-  static constexpr int kIntegerPanels[] = {4, 4, 4, 4};
+  // 6x64 is 6 rows x 4 vectors = 24 accumulators, + 4 of B + 1 broadcast of A = 29 of the 32 registers. It does 24 FMAs
+  // for 10 loads. 1x64 has only 4 accumulators. That is enough for Zen 4, which starts one 512-bit FMA in a cycle, and
+  // on other CPUs it is still faster than memory can supply B.
+  static constexpr int kNrPanels[] = {4, 4, 4, 4, 4, 4};
+
+  // 4x64 is 16 accumulators + 4 of codes + 4 of zero points, which leaves 8 for operands and constants.
+  static constexpr int kDequantizingNrPanels[] = {4, 4, 4, 4};
+
+  // 4x64 is 16 accumulators + 4 of B + 1 of A + 1 product + 1 mask = 23 registers.
+  static constexpr int kInt8NrPanels[] = {4, 4, 4, 4};
 
   using Vector::load;
   using Vector::store;
@@ -27,7 +33,8 @@ struct Avx512 : Vector<Avx512, 16> {
   CPU_OPS_INLINE static float reduce_max(Floats x) { return Avx2::reduce_max(Avx2::max(half<0>(x), half<8>(x))); }
   CPU_OPS_INLINE static float reduce_sum(Floats x) { return Avx2::reduce_sum(half<0>(x) + half<8>(x)); }
 
-  // The masked forms make the same instructions, and spare GCC 12 a false warning about its own header.
+  // This file uses masked intrinsics with a full mask. They compile to the same instructions as the plain ones, for
+  // which GCC 12 gives a false warning about its own header.
   CPU_OPS_INLINE static Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAll, a, b); }
 
   CPU_OPS_INLINE static Bits widen(const void* from) {
@@ -75,21 +82,25 @@ struct Avx512 : Vector<Avx512, 16> {
     write(to, _mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT));
   }
 
-  // A row of a 16-bit panel is 256 bits, and Intel has a second shuffle port only at that width.
-  template <int kUnit, class Row>
+  // This stays with 256-bit vectors. A row of a 16-bit panel is no wider, and Intel CPUs have a second shuffle port
+  // only up to that width.
+  template <int kItemBytes, class Row>
   CPU_OPS_INLINE static void transpose(Row row, std::byte* panel) {
-    Avx2::transpose<kUnit>(row, panel);
+    Avx2::transpose<kItemBytes>(row, panel);
   }
 
   template <class T>
-  CPU_OPS_INLINE static Bits load_lines(const T* first, Index stride) {
-    return __builtin_shufflevector(Avx2::load_lines(first, stride), Avx2::load_lines(first + 2 * stride, stride), 0, 1,
-                                   2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  CPU_OPS_INLINE static Bits load_subvectors(const T* first, Index stride) {
+    return __builtin_shufflevector(Avx2::load_subvectors(first, stride),
+                                   Avx2::load_subvectors(first + 2 * stride, stride), 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10,
+                                   11, 12, 13, 14, 15);
   }
 
-  // On Intel, widening and shifting would each take an FMA's port. A broadcast is only a load, and leaves one shuffle.
-  template <int kSums, class T>
-  CPU_OPS_INLINE static Floats load_right(const T* from, int /*v*/) {
+  // This widens bfloat16 with a broadcast, which is only a load, and one shuffle. The usual zero-extension and shift
+  // are two instructions, and on Intel each takes a port from the FMAs. So does the shuffle: with 4 of those to 24
+  // FMAs, the microkernel can reach 86% of the peak there.
+  template <int kAccumulators, class T>
+  CPU_OPS_INLINE static Floats load_b(const T* from, int /*v*/) {
     if constexpr (std::is_same_v<T, BFloat16>) {
       const auto lanes = bit_cast<Bits>(lane_numbers<Avx512>());
       const Bits picks = (lanes % 4 + lanes / 8 * 4) * 0x02020000 + 0x0100ffff;
@@ -99,42 +110,40 @@ struct Avx512 : Vector<Avx512, 16> {
     }
   }
 
-  // Shuffles stay inside lines, so columns 4 to 7 have changed places with 8 to 11.
+  // The shuffle stays inside subvectors, so load_b() swaps columns 4 to 7 with columns 8 to 11.
   template <class T>
-  CPU_OPS_INLINE static void reorder(Floats* panel) {
+  CPU_OPS_INLINE static void permute_columns(Floats* panel) {
     if constexpr (std::is_same_v<T, BFloat16>) {
       *panel = __builtin_shufflevector(*panel, *panel, 0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15);
     }
   }
 
-  // By hand, for the reason that Avx2 gives.
-  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats left, Floats right) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats a, Floats b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 
-  static constexpr bool kDotsBytes = false;
+  static constexpr bool kHasByteDot = false;
 
-  CPU_OPS_INLINE static Floats dot_pairs(Floats sum, Bits left, Bits right) {
+  CPU_OPS_INLINE static Floats dot_int16(Floats sum, Bits a, Bits b) {
     Bits products;
-    asm volatile("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(left), "v"(right));
+    asm volatile("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(a), "v"(b));
     asm volatile("vpaddd %2, %1, %0" : "=v"(sum) : "v"(sum), "v"(products));
     return sum;
   }
 
-  CPU_OPS_INLINE static Floats dot_shorts(Floats sum, Bits left, Bits right) {
-    asm volatile("vpaddw %2, %1, %0" : "=v"(sum) : "v"(sum), "v"(start_shorts(left, right)));
+  CPU_OPS_INLINE static Floats dot_byte_pairs(Floats sum, Bits a, Bits b) {
+    asm volatile("vpaddw %2, %1, %0" : "=v"(sum) : "v"(sum), "v"(multiply_byte_pairs(a, b)));
     return sum;
   }
 
-  CPU_OPS_INLINE static Floats start_shorts(Bits left, Bits right) {
+  CPU_OPS_INLINE static Floats multiply_byte_pairs(Bits a, Bits b) {
     Floats sum;
-    asm volatile("vpmaddubsw %1, %2, %0" : "=v"(sum) : "v"(left), "v"(right));
+    asm volatile("vpmaddubsw %1, %2, %0" : "=v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 
-  // Adds the two int16 of each lane to a sum that stays in memory.
-  CPU_OPS_INLINE static void add_shorts(Floats& sum, Floats shorts) {
+  CPU_OPS_INLINE static void add_int16_pairs(Floats& sum, Floats shorts) {
     static constexpr Bits kOnes = 0x00010001 + Bits{};
     asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %0, %1, %1\n\tvmovups %1, %0" : "+m"(sum), "+v"(shorts) : "m"(kOnes));
   }
@@ -143,6 +152,7 @@ struct Avx512 : Vector<Avx512, 16> {
   static constexpr __mmask16 kAll = 0xffff;
 
  private:
+  // Returns the 8 lanes from lane kAt on.
   template <int kAt>
   CPU_OPS_INLINE static Avx2::Floats half(Floats x) {
     return __builtin_shufflevector(x, x, kAt, kAt + 1, kAt + 2, kAt + 3, kAt + 4, kAt + 5, kAt + 6, kAt + 7);

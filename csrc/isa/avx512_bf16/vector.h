@@ -1,4 +1,7 @@
 // AVX-512 with BF16 and VNNI: Zen 4 and 5.
+//
+// Recent Intel CPUs can run it too, but do not choose it. On Emerald Rapids, widening to float32 and using FMA is 1.4
+// to 1.6 times as fast from 16 rows on.
 #pragma once
 
 #include "isa/avx512_vnni/vector.h"
@@ -6,8 +9,8 @@
 namespace cpu_ops {
 namespace {
 
-// vdpbf16ps adds two products to each lane. A pair fills a lane, so the tiles are those of float32 at half the
-// depth, with nothing to convert.
+// vdpbf16ps adds two products of bfloat16 to each float32 lane. A pair of bfloat16 fills a lane, so the microkernels
+// have the shapes and the register budget of Avx512's. They take two values of K at a time, and convert nothing.
 struct Avx512Bf16 : Avx512Vnni {
   static constexpr Features kNeeds = {
       .cpuid_1_ecx = Avx512Vnni::kNeeds.cpuid_1_ecx,
@@ -17,25 +20,27 @@ struct Avx512Bf16 : Avx512Vnni {
       .xcr0 = Avx512Vnni::kNeeds.xcr0,
   };
 
-  using Left = BFloat16;
-  static constexpr int kPack = 2;
-  static constexpr int kPrefetchStreams = 1;  // Up to 8% faster on Zen 4.
+  using PackedA = BFloat16;
+  static constexpr int kKMultiple = 2;
+  static constexpr int kPrefetchStreams = 1;  // On Zen 4, one stream is up to 8% faster than two.
 
-  // This conversion flushes denormals, so outputs keep to the parent's.
-  CPU_OPS_INLINE static void store_left(BFloat16* to, Floats x) { write(to, _mm512_maskz_cvtneps_pbh(kAll, x)); }
+  // This instruction flushes denormals to zero. That is fine for softmax weights, but outputs keep the inherited
+  // store().
+  CPU_OPS_INLINE static void store_a(BFloat16* to, Floats x) { write(to, _mm512_maskz_cvtneps_pbh(kAll, x)); }
 
-  CPU_OPS_INLINE static Bits load_left(const BFloat16* from) { return read<std::uint32_t>(from) + Bits{}; }
+  CPU_OPS_INLINE static Bits load_a(const BFloat16* from) { return read<std::uint32_t>(from) + Bits{}; }
 
-  template <int kSums>
-  CPU_OPS_INLINE static Bits load_right(const BFloat16* from, int /*v*/) {
+  template <int kAccumulators>
+  CPU_OPS_INLINE static Bits load_b(const BFloat16* from, int /*v*/) {
     return read<Bits>(from);
   }
 
+  // Unlike Avx512's, this load_b() keeps the columns in order.
   template <class T>
-  CPU_OPS_INLINE static void reorder(Floats* /*panel*/) {}
+  CPU_OPS_INLINE static void permute_columns(Floats* /*panel*/) {}
 
-  CPU_OPS_INLINE static Floats accumulate(Floats sum, Bits left, Bits right) {
-    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+  CPU_OPS_INLINE static Floats accumulate(Floats sum, Bits a, Bits b) {
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 };

@@ -1,4 +1,4 @@
-// Advanced SIMD, as every ARMv8.0 CPU has it.
+// NEON (Advanced SIMD), with only the instructions that every ARMv8.0 CPU has.
 #pragma once
 
 #include <arm_neon.h>
@@ -12,11 +12,18 @@ namespace {
 struct Neon : Vector<Neon, 4> {
   static constexpr Features kNeeds = {.hwcap = kArmAsimd};
 
-  // 6 rows x 4 vectors = 24 sums, + 4 weights + 1 scalar, of 32 registers. Neoverse V and Apple cores have four FMA
-  // pipes with a latency of 4, so all tiles but 3x16 keep 16 sums or more in flight.
-  static constexpr int kTilePanels[] = {4, 2, 1, 1, 1, 1};
-  static constexpr int kDecodingPanels[] = {2, 1, 1, 1};
-  static constexpr int kIntegerPanels[] = {2, 2, 1, 1};
+  // 6x16 is 6 rows x 4 vectors = 24 accumulators, + 4 of B + 1 element of A = 29 of the 32 registers. Neoverse V and
+  // Apple cores have four FMA pipes with a latency of 4 cycles, so they need 16 independent accumulators. Every shape
+  // but 3x16 has that many.
+  static constexpr int kNrPanels[] = {4, 2, 1, 1, 1, 1};
+
+  // 1x32 is 8 accumulators + 8 of codes + 8 of zero points, and 4x16 is 16 + 4 + 4. Both leave 8 registers for operands
+  // and constants.
+  static constexpr int kDequantizingNrPanels[] = {2, 1, 1, 1};
+
+  // 2x32 and 4x16 have 16 accumulators. Without SDOT, the other 16 registers hold the operands and their int16
+  // products.
+  static constexpr int kInt8NrPanels[] = {2, 2, 1, 1};
 
   using Vector::load;
   using Vector::store;
@@ -38,15 +45,17 @@ struct Neon : Vector<Neon, 4> {
   CPU_OPS_INLINE static void narrow(void* to, Bits x) { write(to, vmovn_u32(x)); }
   CPU_OPS_INLINE static void store(Float16* to, Floats x) { write(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
-  // A broadcast would take a vector pipe, and FMLA can read a lane by itself. It is written by hand, and in program
-  // order, because GCC moves loads up until it runs out of registers.
-  CPU_OPS_INLINE static float load_left(const float* from) { return *from; }
+  // A is loaded as a scalar, since FMLA can multiply by one lane of a register. A broadcast would occupy a vector pipe.
+  CPU_OPS_INLINE static float load_a(const float* from) { return *from; }
 
-  CPU_OPS_INLINE static Floats accumulate(Floats sum, float left, Floats right) {
-    asm volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(left), "w"(right));
+  // This is volatile assembly, which fixes its place in the loop. Given an intrinsic, GCC moves loads earlier until it
+  // has to spill accumulators.
+  CPU_OPS_INLINE static Floats accumulate(Floats sum, float a, Floats b) {
+    asm volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(a), "w"(b));
     return sum;
   }
 
+  // Bytes 0 and 3 need only a shift or a mask. For the other two, one table look-up does the work of both.
   CPU_OPS_INLINE static Ints byte_to_top(Bits x, int byte) {
     if (byte == 0 || byte == 3) return Vector::byte_to_top(x, byte);
     const Bits picks = Bits{0x00ffffff, 0x04ffffff, 0x08ffffff, 0x0cffffff} + (byte << 24);
@@ -57,14 +66,15 @@ struct Neon : Vector<Neon, 4> {
     return bit_cast<Bits>(vqtbl1q_u8(bit_cast<uint8x16_t>(table), bit_cast<uint8x16_t>(indices)));
   }
 
-  // ARM multiplies signed by signed.
+  // ARM's instructions multiply signed bytes by signed bytes, so int8 codes are stored as they are.
   static constexpr int kInt8Offset = 0;
 
-  // Two products of 4-bit codes fit int16. Two of 8-bit codes do not, if all four factors are -128.
+  // With int4 codes, two products can be added in int16. With int8 codes they are widened first, because
+  // 2 * (-128 * -128) does not fit.
   template <int kBits>
-  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits left, Bits right) {
-    const auto x = bit_cast<int8x16_t>(left);
-    const auto codes = bit_cast<int8x16_t>(right);
+  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits a, Bits b) {
+    const auto x = bit_cast<int8x16_t>(a);
+    const auto codes = bit_cast<int8x16_t>(b);
     const int16x8_t low = vmull_s8(vget_low_s8(x), vget_low_s8(codes));
     const int16x8_t high = vmull_high_s8(x, codes);
     if constexpr (kBits == 4) {

@@ -10,13 +10,17 @@ namespace {
 struct Vsx : Vector<Vsx, 4> {
   static constexpr Features kNeeds = {.hwcap = kPowerVsx, .hwcap2 = kPowerIsa30};
 
-  // 8 rows x 4 vectors = 32 sums, + 4 weights + 1 broadcast, of 64 registers. The sums leave room in the upper 32,
-  // the only ones that integer instructions reach. Two FMA pipes with a latency of 7 need 14 sums in flight.
-  static constexpr int kTilePanels[] = {4, 2, 2, 2, 1, 1, 1, 1};
-  static constexpr int kDecodingPanels[] = {2, 2, 1, 1};
+  // 8x16 is 8 rows x 4 vectors = 32 accumulators, + 4 of B + 1 broadcast of A = 37 of the 64 registers. Integer
+  // instructions, which widen B, can reach only the upper 32, so the accumulators must leave room there. Two FMA pipes
+  // with a latency of 7 cycles need 14 independent accumulators, and every shape has at least 16.
+  static constexpr int kNrPanels[] = {4, 2, 2, 2, 1, 1, 1, 1};
 
-  // Integer sums have to be in the upper 32.
-  static constexpr int kIntegerPanels[] = {2, 2, 1, 1, 1};
+  // 2x32 is 16 accumulators + 8 of codes + 8 of zero points, and 4x16 is 16 + 4 + 4.
+  static constexpr int kDequantizingNrPanels[] = {2, 2, 1, 1};
+
+  // Here everything must be in the upper 32 registers. 5x16 is 20 accumulators + 4 of B + 1 of A, and constants for
+  // int4.
+  static constexpr int kInt8NrPanels[] = {2, 2, 1, 1, 1};
 
   using Vector::load;
   using Vector::store;
@@ -35,7 +39,8 @@ struct Vsx : Vector<Vsx, 4> {
     return (x + shuffle<1, 0, 3, 2>(x, x))[0];
   }
 
-  // Power has no 64-bit vectors, so the generic forms would go through the integer unit, value by value.
+  // Power has no 64-bit vectors. So GCC would compile the generic forms of the next three functions to scalar code,
+  // which moves one value at a time.
   CPU_OPS_INLINE static Bits widen(const void* from) { return zip<2, false>(load_twice(from), Bits{}); }
   CPU_OPS_INLINE static Floats load(const BFloat16* from) {
     return bit_cast<Floats>(zip<2, false>(Bits{}, load_twice(from)));
@@ -64,22 +69,24 @@ struct Vsx : Vector<Vsx, 4> {
     return picked;
   }
 
-  // GCC would sometimes load a scalar, which Power widens to float64, and convert it back.
-  CPU_OPS_INLINE static Floats load_left(const float* from) {
+  // This loads and broadcasts in one instruction. GCC sometimes uses a scalar load instead, which on Power widens to
+  // float64, and then has to convert back.
+  CPU_OPS_INLINE static Floats load_a(const float* from) {
     Floats x;
     asm("lxvwsx %x0, %y1" : "=wa"(x) : "Z"(*from));
     return x;
   }
 
-  // By hand, and in program order. GCC would pick the form that overwrites a factor, and copy registers for it.
-  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats left, Floats right) {
-    asm volatile("xvmaddasp %x0, %x1, %x2" : "+wa"(sum) : "wa"(left), "wa"(right));
+  // This is volatile assembly, which fixes both the form of the instruction and its place in the loop. Given an
+  // intrinsic, GCC picks the form that overwrites a factor, and copies registers to make up for it.
+  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats a, Floats b) {
+    asm volatile("xvmaddasp %x0, %x1, %x2" : "+wa"(sum) : "wa"(a), "wa"(b));
     return sum;
   }
 
   template <int kBits>
-  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits left, Bits right) {
-    asm volatile("vmsummbm %0, %1, %2, %0" : "+v"(sum) : "v"(left), "v"(right));
+  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits a, Bits b) {
+    asm volatile("vmsummbm %0, %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 

@@ -1,4 +1,4 @@
-// Rounding to float8, for the KV cache.
+// Writing keys and values to a float8 cache. Its blocks have the layout of kv_block.h, with a k_multiple of 1.
 #pragma once
 
 #include "kernels/attention/kv_block.h"
@@ -6,15 +6,18 @@
 namespace cpu_ops {
 namespace {
 
-// To nearest even, into the low byte of each lane. What is too large becomes the largest finite value.
+// Rounds to the float8 type T, to nearest even, and returns the result in the low byte of each lane. A value that is
+// too large, infinity included, becomes the largest finite one. NaN stays NaN.
 template <class V, class T>
 CPU_OPS_INLINE typename V::Bits round_to_float8(typename V::Floats x) {
   using Bits = typename V::Bits;
   constexpr bool kE4M3 = std::is_same_v<T, Float8E4M3>;
-  constexpr int kDropped = kE4M3 ? 20 : 21;
+  constexpr int kDropped = kE4M3 ? 20 : 21;  // The low bits of a float32's mantissa that T lacks.
   constexpr std::uint32_t kRebias = (127 - (kE4M3 ? 7 : 15)) << 23;
   constexpr auto kLargest = __builtin_bit_cast(std::uint32_t, kE4M3 ? 448.0F : 57344.0F);
-  constexpr float kRounder = kE4M3 ? 0x1p14F : 0x1p7F;  // Its last place is the smallest step.
+  // Floats of this size are as far apart as T's denormals. So adding it rounds to a denormal, and leaves that in the
+  // low bits of the sum.
+  constexpr float kRounder = kE4M3 ? 0x1p14F : 0x1p7F;
 
   Bits magnitude = bit_cast<Bits>(x) & 0x7fffffff;
   magnitude = magnitude < kLargest ? magnitude : kLargest + Bits{};
@@ -27,7 +30,7 @@ CPU_OPS_INLINE typename V::Bits round_to_float8(typename V::Floats x) {
 
 template <class V, class T, class Float8>
 void write_float8_block(const CacheWrite& task) {
-  static_assert(V::kPack == 1);
+  static_assert(V::kKMultiple == 1);
   const Index head_size = task.shape.head_size;
   auto* const block = as<Float8>(task.block);
   Float8 row[kMaxHeadSize];

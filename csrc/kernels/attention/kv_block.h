@@ -1,14 +1,18 @@
-// The order inside a cache block, and its writer.
+// The layout of one KV head's part of a cache block, and the kernel that writes to it.
 //
-// Both halves are laid out as the right-hand side of a product, so attention runs on the tile of linear
-// layers:
+// The keys come first, and then the values. Both are stored as the panels of a GEMM's B operand, so that attention can
+// use the microkernel of linear layers, with no transposes and no sums across lanes:
 //
-//   keys    [size / kPanel][head_size][kPanel]    columns are tokens, depth is the head
-//   values  [head_size / kPanel][size][kPanel]    columns are the head, depth is tokens
+//   | keys: [size / kPanel][head_size][kPanel] | values: [head_size / kPanel][size][kPanel] |
+//     N is the token, and K the head dimension   N is the head dimension, and K the token
 //
-// As in any panel, V::kPack depths lie together. A block has no padding, so what does not fill such a group or such a
-// panel lies plainly after those that it follows: the last depths of a key panel as [depths][kPanel], and the last
-// columns of the values as [size][columns]. Attention pads these as it goes.
+// As in any panel, the V::kKMultiple values of a K step lie together.
+//
+// A block has no room for padding, so an unusual head size leaves two kinds of remainder. Attention copies them to a
+// padded panel on the stack when it needs them.
+//
+// - Head dimensions of the keys that do not fill a K step end their panel, as [remainder][kPanel].
+// - Head dimensions of the values that do not fill a panel end the block, as [size][remainder].
 #pragma once
 
 #include "contract/attention.h"
@@ -17,34 +21,37 @@
 namespace cpu_ops {
 namespace {
 
-// The offset of the key panel that starts at `slot`.
+// The offset of the panel of keys whose first token is `slot`. All offsets are in elements, from the block's start.
 constexpr Index key_offset(BlockShape shape, Index slot) { return slot * shape.head_size; }
 
-// The width of the value panel that starts at element `column` of the head.
+// The width of the panel of values that starts at head dimension `column`. Only the last can be less than kPanel.
 constexpr Index value_width(BlockShape shape, Index column) { return min(kPanel, shape.head_size - column); }
 
-// The offset of a slot's row in that panel.
+// The offset of the token at `slot` in that panel of values. In a whole panel, `slot` must start a K step.
 constexpr Index value_offset(BlockShape shape, Index slot, Index column) {
   return (shape.head_size + column) * shape.size + slot * value_width(shape, column);
 }
 
+// A key is a column of its panel, so a single one is written element by element. If the call has all kPanel tokens of a
+// panel, they are transposed together, when the loop reaches the first of them.
 template <class V, class T>
 void write_keys(const CacheWrite& task) {
   const Index head_size = task.shape.head_size;
-  const Index grouped = round_down(head_size, V::kPack);
+  const Index in_whole_steps = round_down(head_size, V::kKMultiple);
   for (Index i = 0; i < task.count; ++i) {
     const Index column = (task.offset + i) % kPanel;
     const T* const key = as<T>(task.keys.data) + i * task.keys.stride;
     T* const panel = as<T>(task.block) + key_offset(task.shape, task.offset + i - column);
     if (i < column || task.count - (i - column) < kPanel) {
-      for (Index d = 0; d < grouped; ++d) panel[panel_index<V>(d, column)] = key[d];
+      for (Index d = 0; d < in_whole_steps; ++d) panel[panel_index<V>(d, column)] = key[d];
     } else if (column == 0) {
-      pack<V, T>({as_bytes(key), task.keys.stride, 1}, kPanel, grouped, {as_writable_bytes(panel), 0}, {});
+      pack_b<V, T>({as_bytes(key), task.keys.stride, 1}, kPanel, in_whole_steps, {as_writable_bytes(panel), 0}, {});
     }
-    for (Index d = grouped; d < head_size; ++d) panel[d * kPanel + column] = key[d];
+    for (Index d = in_whole_steps; d < head_size; ++d) panel[d * kPanel + column] = key[d];
   }
 }
 
+// A value is a row of each panel. Tokens that fill a K step are written together, and others element by element.
 template <class V, class T>
 void write_values(const CacheWrite& task) {
   for (Index column = 0; column < task.shape.head_size; column += kPanel) {
@@ -55,9 +62,9 @@ void write_values(const CacheWrite& task) {
       const T* const value = as<T>(task.values.data) + i * task.values.stride + column;
       if (width < kPanel) {
         copy(panel + slot * width, value, width);
-      } else if (slot % V::kPack == 0 && task.count - i >= V::kPack) {
-        interleave_rows<V, T>({value, task.values.stride}, panel + slot * kPanel);
-        i += V::kPack - 1;
+      } else if (slot % V::kKMultiple == 0 && task.count - i >= V::kKMultiple) {
+        pack_k_step<V, T>({value, task.values.stride}, panel + slot * kPanel);
+        i += V::kKMultiple - 1;
       } else {
         for (Index n = 0; n < kPanel; ++n) panel[panel_index<V>(slot, n)] = value[n];
       }

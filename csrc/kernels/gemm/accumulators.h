@@ -1,7 +1,10 @@
-// A tile's sums, which stay in registers.
+// The accumulators of a microkernel: the MR x NR block of C that it keeps in registers.
 //
-// An ISA gives its tile shapes as kTilePanels[rows - 1], the width in panels of its tile of so many rows. Its tiles are
-// OuterSums, unless it has a template Sums<T, rows, panels> of its own, with the same members.
+// An ISA lists its microkernels in the array kNrPanels. Entry MR - 1 is the largest NR, in panels, for that MR. So
+// {4, 2, 1} means 1x64, 2x32 and 3x16. The entries must not increase.
+//
+// By default the microkernels use BroadcastAccumulators. An ISA with matrix instructions defines a member template
+// Accumulators<T, MR, panels> instead, with the same public members: kUnrollK, load(), add() and store().
 #pragma once
 
 #include "kernels/simd/prefetch.h"
@@ -11,118 +14,124 @@ namespace cpu_ops {
 namespace {
 
 template <class V>
-inline constexpr int kTileRows = sizeof V::kTilePanels / sizeof V::kTilePanels[0];
+inline constexpr int kMaxMr = sizeof V::kNrPanels / sizeof V::kNrPanels[0];
 
-// The depth of a panel that one step of prefetching brings in.
+// How many values of K of one panel fill one step of the Prefetcher.
 template <class T>
-inline constexpr int kPrefetchDepth = Prefetcher::kStepBytes / (kPanel * sizeof(T));
+inline constexpr int kKPerPrefetch = Prefetcher::kStepBytes / (kPanel * sizeof(T));
 
-// Columns lie in lanes.
-template <class V, int kRows, int kPanels>
-struct VectorSums {
+// Accumulators in the order of C itself: each register holds kLanes neighbouring columns of one row.
+template <class V, int kMr, int kPanels>
+struct VectorAccumulators {
   using Floats = typename V::Floats;
-  static constexpr int kPerPanel = kPanel / V::kLanes;
-  static constexpr int kVectors = kPanels * kPerPanel;
+  static constexpr int kPerPanel = kPanel / V::kLanes;  // The vectors in one row of one panel.
+  static constexpr int kVectors = kPanels * kPerPanel;  // The vectors in one row of the block.
 
-  Floats sums[kRows][kVectors];
+  Floats sums[kMr][kVectors];
 
-  // Zeros, unless `accumulate`.
-  CPU_OPS_INLINE void load(const float* from, Index stride, bool accumulate) {
+  // Starts from the block at `c` if `accumulate` is true, and from zeros otherwise.
+  CPU_OPS_INLINE void load(const float* c, Index stride, bool accumulate) {
     CPU_OPS_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Floats{};
+    for (int i = 0; i < kMr * kVectors; ++i) sums[i / kVectors][i % kVectors] = Floats{};
     if (!accumulate) return;
     CPU_OPS_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      sums[i / kVectors][i % kVectors] = V::load(from + i / kVectors * stride + i % kVectors * V::kLanes);
+    for (int i = 0; i < kMr * kVectors; ++i) {
+      sums[i / kVectors][i % kVectors] = V::load(c + i / kVectors * stride + i % kVectors * V::kLanes);
     }
   }
 
-  CPU_OPS_INLINE void store(float* to, Index stride) const {
+  CPU_OPS_INLINE void store(float* c, Index stride) const {
     CPU_OPS_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      V::store(to + i / kVectors * stride + i % kVectors * V::kLanes, sums[i / kVectors][i % kVectors]);
+    for (int i = 0; i < kMr * kVectors; ++i) {
+      V::store(c + i / kVectors * stride + i % kVectors * V::kLanes, sums[i / kVectors][i % kVectors]);
     }
   }
 };
 
-// sums[r][v] = add(sums[r][v], left(r), right(v)). Of the two operands, the one with fewer vectors stays in registers
-// while the other streams past it.
-template <class Sum, int kRows, int kVectors, class Left, class Right, class Add>
-CPU_OPS_INLINE void add_outer_product(Sum (&sums)[kRows][kVectors], Left left, Right right, Add add) {
+// A rank-1 update: sums[r][v] = add(sums[r][v], load_a(r), load_b(v)) for every r and v.
+//
+// Each operand is loaded once. The side that has fewer vectors is held in registers, and the other is loaded one vector
+// at a time. So beside the accumulators, this takes min(kRows, kVectors) + 1 registers.
+template <class Sum, int kRows, int kVectors, class LoadA, class LoadB, class Add>
+CPU_OPS_INLINE void add_outer_product(Sum (&sums)[kRows][kVectors], LoadA load_a, LoadB load_b, Add add) {
   if constexpr (kRows >= kVectors) {
-    decltype(right(0)) held[kVectors];
+    decltype(load_b(0)) b[kVectors];
     CPU_OPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) held[v] = right(v);
+    for (int v = 0; v < kVectors; ++v) b[v] = load_b(v);
     CPU_OPS_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const auto passing = left(r);
+      const auto a = load_a(r);
       CPU_OPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = add(sums[r][v], passing, held[v]);
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = add(sums[r][v], a, b[v]);
     }
   } else {
-    decltype(left(0)) held[kRows];
+    decltype(load_a(0)) a[kRows];
     CPU_OPS_UNROLL
-    for (int r = 0; r < kRows; ++r) held[r] = left(r);
+    for (int r = 0; r < kRows; ++r) a[r] = load_a(r);
     CPU_OPS_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const auto passing = right(v);
+      const auto b = load_b(v);
       CPU_OPS_UNROLL
-      for (int r = 0; r < kRows; ++r) sums[r][v] = add(sums[r][v], held[r], passing);
+      for (int r = 0; r < kRows; ++r) sums[r][v] = add(sums[r][v], a[r], b);
     }
   }
 }
 
-// Each row's left operand is broadcast.
-template <class V, class T, int kRows, int kPanels>
-struct OuterSums : VectorSums<V, kRows, kPanels> {
-  // The depth of one round of the inner loop: a multiple of kPrefetchDepth.
-  static constexpr int kRound = kPrefetchDepth<T>;
+// The classic microkernel, which broadcasts an element of each row of A and multiplies it by vectors of B.
+template <class V, class T, int kMr, int kPanels>
+struct BroadcastAccumulators : VectorAccumulators<V, kMr, kPanels> {
+  // How many values of K one iteration of the inner loop takes. It must be a multiple of kKPerPrefetch<T>.
+  static constexpr int kUnrollK = kKPerPrefetch<T>;
 
-  CPU_OPS_INLINE void load(const float* from, Index stride, bool accumulate) {
-    OuterSums::VectorSums::load(from, stride, accumulate);
-    if (accumulate) reorder();
+  CPU_OPS_INLINE void load(const float* c, Index stride, bool accumulate) {
+    BroadcastAccumulators::VectorAccumulators::load(c, stride, accumulate);
+    if (accumulate) permute_columns();
   }
 
-  CPU_OPS_INLINE void store(float* to, Index stride) {
-    reorder();
-    OuterSums::VectorSums::store(to, stride);
+  CPU_OPS_INLINE void store(float* c, Index stride) {
+    permute_columns();
+    BroadcastAccumulators::VectorAccumulators::store(c, stride);
   }
 
-  // kDepth is kRound or V::kPack.
-  template <int kDepth>
-  CPU_OPS_INLINE void add(const typename V::Left* left, Index left_stride, const T* right, Index right_stride) {
+  // Adds the products of kCount values of K, which is either kUnrollK or V::kKMultiple. `a_stride` is from one row to
+  // the next, and `b_stride` from one panel to the next.
+  template <int kCount>
+  CPU_OPS_INLINE void add(const typename V::PackedA* a, Index a_stride, const T* b, Index b_stride) {
     CPU_OPS_UNROLL
-    for (int k = 0; k < kDepth; k += V::kPack, left += V::kPack, right += V::kPack * kPanel) {
+    for (int k = 0; k < kCount; k += V::kKMultiple, a += V::kKMultiple, b += V::kKMultiple * kPanel) {
       add_outer_product(
-          this->sums, [=](int r) CPU_OPS_INLINE_LAMBDA { return V::load_left(left + r * left_stride); },
+          this->sums, [=](int r) CPU_OPS_INLINE_LAMBDA { return V::load_a(a + r * a_stride); },
           [=](int v) CPU_OPS_INLINE_LAMBDA {
-            return V::template load_right<kRows * kPanels * kPerPanel>(right + v / kPerPanel * right_stride,
-                                                                       v % kPerPanel);
+            return V::template load_b<kMr * kPanels * kPerPanel>(b + v / kPerPanel * b_stride, v % kPerPanel);
           },
           [](auto sum, auto x, auto weights) CPU_OPS_INLINE_LAMBDA { return V::accumulate(sum, x, weights); });
     }
   }
 
  private:
-  using OuterSums::VectorSums::kPerPanel;
+  using BroadcastAccumulators::VectorAccumulators::kPerPanel;
 
-  CPU_OPS_INLINE void reorder() {
+  CPU_OPS_INLINE void permute_columns() {
     CPU_OPS_UNROLL
-    for (int i = 0; i < kRows * kPanels; ++i) V::template reorder<T>(&this->sums[i / kPanels][i % kPanels * kPerPanel]);
+    for (int i = 0; i < kMr * kPanels; ++i) {
+      V::template permute_columns<T>(&this->sums[i / kPanels][i % kPanels * kPerPanel]);
+    }
   }
 };
 
 template <class V>
-concept HasOwnSums = requires { typename V::template Sums<BFloat16, 1, 1>; };
+concept HasOwnAccumulators = requires { typename V::template Accumulators<BFloat16, 1, 1>; };
 
-template <class V, class T, int kRows, int kPanels>
-struct ChooseSums : std::type_identity<OuterSums<V, T, kRows, kPanels>> {};
+template <class V, class T, int kMr, int kPanels>
+struct ChooseAccumulators : std::type_identity<BroadcastAccumulators<V, T, kMr, kPanels>> {};
 
-template <HasOwnSums V, class T, int kRows, int kPanels>
-struct ChooseSums<V, T, kRows, kPanels> : std::type_identity<typename V::template Sums<T, kRows, kPanels>> {};
+template <HasOwnAccumulators V, class T, int kMr, int kPanels>
+struct ChooseAccumulators<V, T, kMr, kPanels> : std::type_identity<typename V::template Accumulators<T, kMr, kPanels>> {
+};
 
-template <class V, class T, int kRows, int kPanels>
-using SumsOf = typename ChooseSums<V, T, kRows, kPanels>::type;
+// The accumulators of V's microkernel of kMr rows and kPanels panels, for a B of type T.
+template <class V, class T, int kMr, int kPanels>
+using AccumulatorsOf = typename ChooseAccumulators<V, T, kMr, kPanels>::type;
 
 }  // namespace
 }  // namespace cpu_ops

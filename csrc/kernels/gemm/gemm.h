@@ -1,117 +1,105 @@
-// The product, which does the arithmetic of linear layers and of both halves of attention.
+// The float GEMM: its microkernel, and the two loops around that. Linear layers and both GEMMs of attention run on it.
 //
-// No tile adds across columns or splits the depth, so a tile's shape has no bearing on the bits of a result.
+//   for each NR columns of B                 multiply()
+//     for each block of up to MR rows of A
+//       for each value of K                  microkernel()
+//         C[MR, NR] += A[MR, k] * B[k, NR]
+//
+// The loops outside these, which block for the caches and share work among threads, are in the core.
+//
+// A microkernel never adds across lanes and never splits K. So its shape has no effect on the bits of a result, and a
+// row gets the same bits in a batch of any size.
 #pragma once
 
 #include "contract/gemm.h"
 #include "kernels/gemm/accumulators.h"
+#include "kernels/gemm/row_blocks.h"
 
 namespace cpu_ops {
 namespace {
 
-// Computes `count` tiles side by side, from `row` and `panel` of the product on.
-template <class V, class T, int kRows, int kPanels>
-[[gnu::noinline]] void run_tiles(const Gemm& product, Index row, Index panel, Index count, Prefetcher& prefetcher) {
-  using Sums = SumsOf<V, T, kRows, kPanels>;
-  constexpr int kRound = Sums::kRound;
-  const Index left_stride = product.a.stride;
-  const Index right_stride = product.b.stride;
+// Computes `count` blocks of C that lie side by side, each of kMr rows and kPanels panels. The first is at `row` and
+// `panel`. It is never inlined, so that its loop has all the registers to itself.
+template <class V, class T, int kMr, int kPanels>
+[[gnu::noinline]] void microkernel(const Gemm& gemm, Index row, Index panel, Index count, Prefetcher& prefetcher) {
+  using Accumulators = AccumulatorsOf<V, T, kMr, kPanels>;
+  constexpr int kUnrollK = Accumulators::kUnrollK;
+  const Index a_stride = gemm.a.stride;
+  const Index b_stride = gemm.b.stride;
   Prefetcher ahead = prefetcher;
   for (; count > 0; --count, panel += kPanels) {
-    const auto* left = as<typename V::Left>(product.a.data) + row * left_stride;
-    const T* right = as<T>(product.b.data) + panel * right_stride;
-    float* const out = product.c.data + row * product.c.stride + panel * kPanel;
+    const auto* a = as<typename V::PackedA>(gemm.a.data) + row * a_stride;
+    const T* b = as<T>(gemm.b.data) + panel * b_stride;
+    float* const c = gemm.c.data + row * gemm.c.stride + panel * kPanel;
 
-    Sums sums;
-    sums.load(out, product.c.stride, product.accumulate);
-    for (Index rounds = product.k / kRound; rounds > 0; --rounds, left += kRound, right += kRound * kPanel) {
+    Accumulators acc;
+    acc.load(c, gemm.c.stride, gemm.accumulate);
+    for (Index iterations = gemm.k / kUnrollK; iterations > 0; --iterations, a += kUnrollK, b += kUnrollK * kPanel) {
       CPU_OPS_UNROLL
-      for (int step = 0; step < kPanels * kRound / kPrefetchDepth<T>; ++step) ahead.step();
-      sums.template add<kRound>(left, left_stride, right, right_stride);
+      for (int step = 0; step < kPanels * kUnrollK / kKPerPrefetch<T>; ++step) ahead.step();
+      acc.template add<kUnrollK>(a, a_stride, b, b_stride);
     }
     CPU_OPS_ROLLED
-    for (Index rest = product.k % kRound; rest > 0; rest -= V::kPack, left += V::kPack, right += V::kPack * kPanel) {
-      sums.template add<V::kPack>(left, left_stride, right, right_stride);
+    for (Index rest = gemm.k % kUnrollK; rest > 0;
+         rest -= V::kKMultiple, a += V::kKMultiple, b += V::kKMultiple * kPanel) {
+      acc.template add<V::kKMultiple>(a, a_stride, b, b_stride);
     }
-    sums.store(out, product.c.stride);
+    acc.store(c, gemm.c.stride);
   }
   prefetcher = ahead;
 }
 
-// Every tile that the ISA has room for, by rows and panels.
+// A microkernel for every shape that V::kNrPanels allows. Those narrower than the limit serve the last panels of B.
 template <class V, class T>
-struct TileTable {
+class MicrokernelTable {
+ public:
   using Function = void (*)(const Gemm&, Index, Index, Index, Prefetcher&);
-  static constexpr int kWidest = V::kTilePanels[0];
+  static constexpr int kMaxPanels = V::kNrPanels[0];
 
-  Function tiles[kTileRows<V>][kWidest] = {};
+  Function by_shape[kMaxMr<V>][kMaxPanels] = {};  // [MR - 1][panels - 1]
 
-  consteval TileTable() { fill<0>(); }
+  consteval MicrokernelTable() { fill<0>(); }
 
  private:
   template <int kEntry>
   consteval void fill() {
-    constexpr int kRows = kEntry / kWidest + 1;
-    constexpr int kPanels = kEntry % kWidest + 1;
-    if constexpr (kRows <= kTileRows<V>) {
-      if constexpr (kPanels <= V::kTilePanels[kRows - 1])
-        tiles[kRows - 1][kPanels - 1] = run_tiles<V, T, kRows, kPanels>;
+    constexpr int kMr = kEntry / kMaxPanels + 1;
+    constexpr int kPanels = kEntry % kMaxPanels + 1;
+    if constexpr (kMr <= kMaxMr<V>) {
+      if constexpr (kPanels <= V::kNrPanels[kMr - 1]) by_shape[kMr - 1][kPanels - 1] = microkernel<V, T, kMr, kPanels>;
       fill<kEntry + 1>();
     }
   }
 };
 
 template <class V, class T>
-constexpr TileTable<V, T> kTiles;
+constexpr MicrokernelTable<V, T> kMicrokernels;
 
-// Rows split evenly over the fewest passes of at most kMost. So 8 rows run as 4 + 4 and never as 6 + 2: a short
-// tile has too few sums in flight to hide the latency of an FMA.
-template <int kMost, int kStep = 1>
-class Passes {
- public:
-  CPU_OPS_INLINE explicit Passes(Index rows)
-      : rows_(rows),
-        count_(ceil_div(rows, kMost)),
-        steps_(ceil_div(rows, kStep) / count_),
-        taller_(ceil_div(rows, kStep) % count_) {}
-
-  [[nodiscard]] CPU_OPS_INLINE Index count() const { return count_; }
-  [[nodiscard]] CPU_OPS_INLINE Index first_row(Index pass) const {
-    return min(rows_, (pass * steps_ + min(pass, taller_)) * kStep);
-  }
-
-  // No pass is taller than the one before.
-  [[nodiscard]] CPU_OPS_INLINE Index height(Index pass) const { return first_row(pass + 1) - first_row(pass); }
-
- private:
-  Index rows_;
-  Index count_;
-  Index steps_;
-  Index taller_;
-};
+// The row blocks for V's float microkernels.
+template <class V>
+using RowBlocksOf = RowBlocks<kMaxMr<V>, V::kRowMultiple>;
 
 template <class V>
-using TilePasses = Passes<kTileRows<V>, V::kRowStep>;
-
-template <class V>
-Index tile_panels(Index rows) {
-  return V::kTilePanels[TilePasses<V>(rows).height(0) - 1];
+Index nr_panels(Index m) {
+  return V::kNrPanels[RowBlocksOf<V>(m).rows(0) - 1];
 }
 
-// All passes over a panel follow each other, so only the first finds it outside L1.
+// The loop over rows is the inner one, so that the first row block brings NR columns of B into L1, and the others find
+// them there. If there is only one row block, one call of the microkernel does all the columns that fill its NR.
 template <class V, class T>
-void multiply(const Gemm& product) {
-  if (product.m == 0 || product.panels == 0) return;
-  const TilePasses<V> passes(product.m);
-  const Index width = V::kTilePanels[passes.height(0) - 1];
-  Prefetcher ahead(product.next, product.k / kPrefetchDepth<T> * product.panels * passes.count(), product.a.data,
+void multiply(const Gemm& gemm) {
+  if (gemm.m == 0 || gemm.panels == 0) return;
+  const RowBlocksOf<V> blocks(gemm.m);
+  const Index max_panels = V::kNrPanels[blocks.rows(0) - 1];
+  Prefetcher ahead(gemm.next, gemm.k / kKPerPrefetch<T> * gemm.panels * blocks.count(), gemm.a.data,
                    V::kPrefetchStreams);
 
-  for (Index panel = 0; panel < product.panels;) {
-    const Index panels = min(width, product.panels - panel);
-    const Index count = passes.count() == 1 ? (product.panels - panel) / panels : 1;
-    for (Index pass = 0; pass < passes.count(); ++pass) {
-      kTiles<V, T>.tiles[passes.height(pass) - 1][panels - 1](product, passes.first_row(pass), panel, count, ahead);
+  for (Index panel = 0; panel < gemm.panels;) {
+    const Index panels = min(max_panels, gemm.panels - panel);
+    const Index count = blocks.count() == 1 ? (gemm.panels - panel) / panels : 1;
+    for (Index block = 0; block < blocks.count(); ++block) {
+      kMicrokernels<V, T>.by_shape[blocks.rows(block) - 1][panels - 1](gemm, blocks.first_row(block), panel, count,
+                                                                       ahead);
     }
     panel += count * panels;
   }

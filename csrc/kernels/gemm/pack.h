@@ -1,4 +1,8 @@
-// Moving the operands of a product into and out of the forms that its tile reads.
+// Packing A and B into the layouts that the microkernel reads. contract/gemm.h describes them.
+//
+// A weight [N, K] is the transpose of B, so its row n becomes column n of the panels. Transposing costs about as much
+// as multiplying by three rows of A. The alternative, dot products along K, would add each sum in another order than
+// the microkernel does, and so give other bits.
 #pragma once
 
 #include "kernels/simd/prefetch.h"
@@ -7,41 +11,42 @@
 namespace cpu_ops {
 namespace {
 
-// Where a panel keeps column n at depth k.
+// The offset of B[k, n] in a panel.
 template <class V>
 constexpr Index panel_index(Index k, Index n) {
-  return (k / V::kPack * kPanel + n) * V::kPack + k % V::kPack;
+  return (k / V::kKMultiple * kPanel + n) * V::kKMultiple + k % V::kKMultiple;
 }
 
-// Fills depths [begin, end) of a panel from any strides, one element at a time. Columns from `columns` on become
-// zero, and so do the other depths that share an instruction with these.
+// Fills [k_begin, k_end) of a panel, one element at a time, from a weight with any strides. This is the slow path, for
+// edges. It writes zeros to the columns from `columns` on, and to the rest of a K step that the range covers in part.
 template <class V, class T>
-void gather_panel(const T* weight, const Matrix& strides, Index columns, Index begin, Index end, T* panel) {
-  for (Index k = round_down(begin, V::kPack); k < round_up(end, V::kPack); ++k) {
-    const Index filled = k >= begin && k < end ? columns : 0;
+void gather_panel(const T* weight, const Matrix& strides, Index columns, Index k_begin, Index k_end, T* panel) {
+  for (Index k = round_down(k_begin, V::kKMultiple); k < round_up(k_end, V::kKMultiple); ++k) {
+    const Index filled = k >= k_begin && k < k_end ? columns : 0;
     for (Index n = 0; n < kPanel; ++n) {
       panel[panel_index<V>(k, n)] = n < filled ? weight[n * strides.row_stride + k * strides.column_stride] : T{};
     }
   }
 }
 
-// memcpy would move 16 bytes at a time, whatever the ISA has.
+// Copies kCount elements in the ISA's widest vectors. An inlined memcpy would move only 16 bytes at a time.
 template <class V, Index kCount, class T>
 CPU_OPS_INLINE void copy_vectors(T* to, const T* from) {
-  using Piece = Lanes<std::uint8_t, min(sizeof(typename V::Floats), kCount * sizeof(T))>;
+  using Bytes = Lanes<std::uint8_t, min(sizeof(typename V::Floats), kCount * sizeof(T))>;
   CPU_OPS_UNROLL
-  for (Index i = 0; i < kCount; i += sizeof(Piece) / sizeof(T)) write(to + i, read<Piece>(from + i));
+  for (Index i = 0; i < kCount; i += sizeof(Bytes) / sizeof(T)) write(to + i, read<Bytes>(from + i));
 }
 
-// Fills `depth` rows of a panel from its columns. The first half of those is at `lower`, and the rest at `upper`.
+// Transposes `k_size` elements of kPanel weight rows into a panel. The first half of the rows is at `lower`, and the
+// second half at `upper`.
 template <class V, class T>
-CPU_OPS_INLINE void transpose_panel(Rows<const T> lower, Rows<const T> upper, Index depth, T* panel,
+CPU_OPS_INLINE void transpose_panel(Rows<const T> lower, Rows<const T> upper, Index k_size, T* panel,
                                     Prefetcher& ahead) {
   constexpr int kHalf = kPanel / 2;
-  for (Index k = 0; k < depth; k += kLineBytes / sizeof(T)) {
+  for (Index k = 0; k < k_size; k += kSubvectorBytes / sizeof(T)) {
     CPU_OPS_UNROLL
-    for (int step = 0; step < kLineBytes * kPanel / Prefetcher::kStepBytes; ++step) ahead.step();
-    V::template transpose<V::kPack * sizeof(T)>(
+    for (int step = 0; step < kSubvectorBytes * kPanel / Prefetcher::kStepBytes; ++step) ahead.step();
+    V::template transpose<V::kKMultiple * sizeof(T)>(
         [&](int n) {
           return n < kHalf ? lower.data + n * lower.stride + k : upper.data + (n - kHalf) * upper.stride + k;
         },
@@ -49,98 +54,99 @@ CPU_OPS_INLINE void transpose_panel(Rows<const T> lower, Rows<const T> upper, In
   }
 }
 
-// Returns the depth that it has filled.
+// Packs whole panels of a weight that is stored as [N, K]. It leaves out a remainder of K that does not fill a
+// subvector, and returns how much of K it has packed.
 template <class V, class T>
-Index pack_rows(Rows<const T> weight, Index panels, Index depth, Rows<T> to, const Prefetch& next) {
-  constexpr Index kRun = 512 / sizeof(T);
+Index pack_row_major(Rows<const T> weight, Index panels, Index k_size, Rows<T> b, const Prefetch& next) {
+  constexpr Index kBuffered = 512 / sizeof(T);  // The elements of a row that the buffer below takes at a time.
   constexpr Index kHalf = kPanel / 2;
-  depth = round_down(depth, kLineBytes / sizeof(T));
-  Prefetcher ahead(next, panels * depth * kPanel * kBytes<T> / Prefetcher::kStepBytes, to.data);
+  k_size = round_down(k_size, kSubvectorBytes / sizeof(T));
+  Prefetcher ahead(next, panels * k_size * kPanel * kBytes<T> / Prefetcher::kStepBytes, b.data);
   for (Index p = 0; p < panels; ++p) {
     const T* const lower = weight.data + p * kPanel * weight.stride;
     const T* const upper = lower + kHalf * weight.stride;
-    T* const panel = to.data + p * to.stride;
+    T* const panel = b.data + p * b.stride;
     Index k = 0;
-    // Rows that are whole pages apart all fall into one set of L1, which holds 8 of them, so each line would be
-    // fetched four times. Half of the rows go through a buffer, which takes half as long as that.
-    for (; weight.stride * kBytes<T> % 4096 == 0 && k + kRun <= depth; k += kRun) {
-      alignas(kCacheLine) T buffer[kHalf][kRun + kCacheLine / sizeof(T)];
-      for (Index n = 0; n < kHalf; ++n) copy_vectors<V, kRun>(buffer[n], upper + n * weight.stride + k);
-      transpose_panel<V, T>({lower + k, weight.stride}, {buffer[0], sizeof buffer[0] / sizeof(T)}, kRun,
+    // If the rows are a multiple of 4096 bytes apart, all 16 map to the same set of L1, which has only 8 ways. They
+    // would evict each other, and each cache line would be fetched four times, once for each of its subvectors. It is
+    // twice as fast to copy half of the rows to a buffer first.
+    for (; weight.stride * kBytes<T> % 4096 == 0 && k + kBuffered <= k_size; k += kBuffered) {
+      alignas(kCacheLine) T buffer[kHalf][kBuffered + kCacheLine / sizeof(T)];
+      for (Index n = 0; n < kHalf; ++n) copy_vectors<V, kBuffered>(buffer[n], upper + n * weight.stride + k);
+      transpose_panel<V, T>({lower + k, weight.stride}, {buffer[0], sizeof buffer[0] / sizeof(T)}, kBuffered,
                             panel + k * kPanel, ahead);
     }
-    transpose_panel<V, T>({lower + k, weight.stride}, {upper + k, weight.stride}, depth - k, panel + k * kPanel, ahead);
+    transpose_panel<V, T>({lower + k, weight.stride}, {upper + k, weight.stride}, k_size - k, panel + k * kPanel,
+                          ahead);
   }
-  return depth;
+  return k_size;
 }
 
-// Copies V::kPack rows of kPanel columns to a panel.
+// Writes one K step of a panel, from V::kKMultiple rows of kPanel elements.
 template <class V, class T>
-CPU_OPS_INLINE void interleave_rows(Rows<const T> rows, T* to) {
-  if constexpr (V::kPack == 1) {
+CPU_OPS_INLINE void pack_k_step(Rows<const T> rows, T* to) {
+  if constexpr (V::kKMultiple == 1) {
     copy_vectors<V, kPanel>(to, rows.data);
   } else {
-    constexpr int kSide = kLineBytes / sizeof(T);
+    constexpr int kSide = kSubvectorBytes / sizeof(T);
     CPU_OPS_UNROLL
     for (int n = 0; n < kPanel; n += kSide) {
-      Line lines[V::kPack];
+      Subvector parts[V::kKMultiple];
       CPU_OPS_UNROLL
-      for (int k = 0; k < V::kPack; ++k) lines[k] = read<Line>(rows.data + k * rows.stride + n);
-      riffle<sizeof(T)>(lines);
+      for (int k = 0; k < V::kKMultiple; ++k) parts[k] = read<Subvector>(rows.data + k * rows.stride + n);
+      interleave<sizeof(T)>(parts);
       CPU_OPS_UNROLL
-      for (int i = 0; i < V::kPack; ++i) write(to + n * V::kPack + i * kSide, lines[i]);
+      for (int i = 0; i < V::kKMultiple; ++i) write(to + n * V::kKMultiple + i * kSide, parts[i]);
     }
   }
 }
 
-// Takes the weight as [depth, columns]. Returns the depth that it has filled.
+// Packs whole panels of a weight that is stored as [K, N]. It leaves out a remainder of K that does not fill a K step,
+// and returns how much of K it has packed.
 template <class V, class T>
-Index pack_columns(Rows<const T> weight, Index panels, Index depth, Rows<T> to, const Prefetch& next) {
-  depth = round_down(depth, V::kPack);
-  Prefetcher ahead(next, panels * depth / V::kPack, to.data);
-  for (Index k = 0; k < depth; k += V::kPack) {
+Index pack_column_major(Rows<const T> weight, Index panels, Index k_size, Rows<T> b, const Prefetch& next) {
+  k_size = round_down(k_size, V::kKMultiple);
+  Prefetcher ahead(next, panels * k_size / V::kKMultiple, b.data);
+  for (Index k = 0; k < k_size; k += V::kKMultiple) {
     for (Index p = 0; p < panels; ++p) {
       ahead.step();
-      interleave_rows<V, T>({weight.data + k * weight.stride + p * kPanel, weight.stride},
-                            to.data + p * to.stride + k * kPanel);
+      pack_k_step<V, T>({weight.data + k * weight.stride + p * kPanel, weight.stride},
+                        b.data + p * b.stride + k * kPanel);
     }
   }
-  return depth;
+  return k_size;
 }
 
 template <class V, class T>
-void pack(const Matrix& weight, Index columns, Index depth, Rows<std::byte> panels, const Prefetch& next) {
+void pack_b(const Matrix& weight, Index n, Index k, Rows<std::byte> b, const Prefetch& next) {
   const T* const from = as<T>(weight.data);
-  const Rows<T> to = {as<T>(panels.data), panels.stride};
-  const Index whole = columns / kPanel;
+  const Rows<T> to = {as<T>(b.data), b.stride};
+  const Index whole_panels = n / kPanel;
 
-  Index done = 0;  // The depth to which the whole panels are filled.
+  Index k_done = 0;  // How much of K a fast path has packed, in the whole panels.
   if (weight.column_stride == 1) {
-    done = pack_rows<V, T>({from, weight.row_stride}, whole, depth, to, next);
+    k_done = pack_row_major<V, T>({from, weight.row_stride}, whole_panels, k, to, next);
   } else if (weight.row_stride == 1) {
-    done = pack_columns<V, T>({from, weight.column_stride}, whole, depth, to, next);
+    k_done = pack_column_major<V, T>({from, weight.column_stride}, whole_panels, k, to, next);
   }
-  for (Index p = done == depth ? whole : 0; p * kPanel < columns; ++p) {
-    gather_panel<V>(from + p * kPanel * weight.row_stride, weight, columns - p * kPanel, p < whole ? done : 0, depth,
+  // The slow path does the rest of K in the whole panels, and all of a last, partial panel.
+  for (Index p = k_done == k ? whole_panels : 0; p * kPanel < n; ++p) {
+    gather_panel<V>(from + p * kPanel * weight.row_stride, weight, n - p * kPanel, p < whole_panels ? k_done : 0, k,
                     to.data + p * to.stride);
   }
 }
 
+// For FMA this converts to float32. For bfloat16 instructions it copies, and pads each row to a whole K step.
 template <class V, class T>
-void unpack(const std::byte* panel, Index column, Index depth, std::byte* out) {
-  for (Index k = 0; k < depth; ++k) as<T>(out)[k] = as<T>(panel)[panel_index<V>(k, column)];
-}
-
-template <class V, class T>
-void stage(Rows<const std::byte> in, Index rows, Index depth, Rows<std::byte> left) {
-  for (Index r = 0; r < rows; ++r) {
-    const T* const from = as<T>(in.data) + r * in.stride;
-    auto* const to = as<typename V::Left>(left.data) + r * left.stride;
-    if constexpr (V::kPack == 1) {
-      for (Index k = 0; k < depth; k += V::kLanes) V::store(to + k, load_some<V>(from + k, depth - k));
+void pack_a(Rows<const std::byte> x, Index m, Index k_size, Rows<std::byte> a) {
+  for (Index r = 0; r < m; ++r) {
+    const T* const from = as<T>(x.data) + r * x.stride;
+    auto* const to = as<typename V::PackedA>(a.data) + r * a.stride;
+    if constexpr (V::kKMultiple == 1) {
+      for (Index k = 0; k < k_size; k += V::kLanes) V::store(to + k, load_some<V>(from + k, k_size - k));
     } else {
-      copy(to, from, depth);
-      for (Index k = depth; k % V::kPack != 0; ++k) to[k] = {};
+      copy(to, from, k_size);
+      for (Index k = k_size; k % V::kKMultiple != 0; ++k) to[k] = {};
     }
   }
 }

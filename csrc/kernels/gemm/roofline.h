@@ -1,4 +1,4 @@
-// The two limits that `cpu-ops bench` holds the kernels to.
+// Loops that measure the machine's peak arithmetic and memory bandwidth. `cpu-ops bench` compares kernels with them.
 #pragma once
 
 #include "kernels/gemm/accumulators.h"
@@ -6,15 +6,16 @@
 namespace cpu_ops {
 namespace {
 
-// As many independent chains of FMAs as the tallest tile has, with no loads. Dot and matrix instructions want their
-// operands in a tile's own order, so for those it is that tile itself, on operands that stay in L1.
+// On an ISA that multiplies with FMA, this runs one chain of FMAs for each accumulator of the largest microkernel, with
+// no loads. Dot product and matrix instructions need their operands in a particular order, so for those it runs that
+// microkernel's own inner loop, on operands that stay in L1.
 template <class V, class T>
 Index peak_multiply_add(Index rounds, float* sink) {
-  constexpr int kRows = kTileRows<V>;
-  constexpr int kPanels = V::kTilePanels[kRows - 1];
-  constexpr int kSums = kRows * kPanels * kPanel;
-  if constexpr (V::kPack == 1 && !HasOwnSums<V>) {
-    constexpr int kChains = kSums / V::kLanes;
+  constexpr int kMr = kMaxMr<V>;
+  constexpr int kPanels = V::kNrPanels[kMr - 1];
+  constexpr int kElements = kMr * kPanels * kPanel;
+  if constexpr (V::kKMultiple == 1 && !HasOwnAccumulators<V>) {
+    constexpr int kChains = kElements / V::kLanes;
     const auto factor = V::broadcast(*sink);
     typename V::Floats chains[kChains];
     CPU_OPS_UNROLL
@@ -26,26 +27,27 @@ Index peak_multiply_add(Index rounds, float* sink) {
     CPU_OPS_UNROLL
     for (int i = 1; i < kChains; ++i) chains[0] += chains[i];
     *sink = V::reduce_sum(chains[0]);
-    return rounds * kSums * 2;
+    return rounds * kElements * 2;
   } else {
-    using Sums = SumsOf<V, T, kRows, kPanels>;
-    constexpr int kRound = Sums::kRound;
-    typename V::Left left[kRows * kRound] = {};
-    T right[kPanels * kRound * kPanel] = {};
-    float out[kSums];
-    Sums sums;
-    sums.load(out, kPanels * kPanel, false);
+    using Accumulators = AccumulatorsOf<V, T, kMr, kPanels>;
+    constexpr int kUnrollK = Accumulators::kUnrollK;
+    typename V::PackedA a[kMr * kUnrollK] = {};
+    T b[kPanels * kUnrollK * kPanel] = {};
+    float c[kElements];
+    Accumulators acc;
+    acc.load(c, kPanels * kPanel, false);
     for (Index round = 0; round < rounds; ++round) {
-      asm volatile("" : "+m"(left), "+m"(right));  // The compiler must take them for new ones.
-      sums.template add<kRound>(left, kRound, right, kRound * kPanel);
+      asm volatile("" : "+m"(a), "+m"(b));  // Makes the compiler load the operands again in every round.
+      acc.template add<kUnrollK>(a, kUnrollK, b, kUnrollK * kPanel);
     }
-    sums.store(out, kPanels * kPanel);
-    for (const float sum : out) *sink += sum;
-    return rounds * kRound * kSums * 2;
+    acc.store(c, kPanels * kPanel);
+    for (const float sum : c) *sink += sum;
+    return rounds * kUnrollK * kElements * 2;
   }
 }
 
-// Several streams at once: with one, a core's prefetcher leaves a fifth of the bandwidth unused.
+// Reads one vector from each cache line. It reads several streams at once, because with a single one the hardware
+// prefetcher leaves a fifth of the bandwidth unused.
 template <class V>
 void peak_read(const std::byte* data, Index bytes, float* sink) {
   constexpr int kStreams = 4;

@@ -1,27 +1,29 @@
-// The store of a linear layer: all that happens between the float32 sums and the one rounding.
+// The kernels that follow a GEMM: the epilogue of a linear layer, and the weighted sum of MoE experts. Both compute in
+// float32, and round once, when they store.
 #pragma once
 
-#include "contract/rowwise.h"
-#include "kernels/simd/math.h"
+#include "kernels/rowwise/activation.h"
 
 namespace cpu_ops {
 namespace {
 
-// Takes a copy, so that the compiler knows that the stores leave it alone.
+// The block is passed by value. With a reference, the compiler would have to assume that each store might change it,
+// and load its fields again.
 template <class V, class T, Activation kActivation>
-void finish_with(const EpilogueBlock e) {
+void apply_epilogue_with(const EpilogueBlock e) {
   for (Index r = 0; r < e.m; ++r) {
     const float row_scale = e.row_scales ? e.row_scales[r] : 1;
     for (Index n = 0; n < e.n; n += V::kLanes) {
       const Index count = e.n - n;
-      const auto biased = [&](const float* sums, const std::byte* bias) {
-        const auto sum = load_some<V>(sums + r * e.c.stride + n, count) * row_scale;
+      const auto biased = [&](const float* c, const std::byte* bias) {
+        const auto sum = load_some<V>(c + r * e.c.stride + n, count) * row_scale;
         return bias ? sum + load_some<V>(as<T>(bias) + n, count) : sum;
       };
       auto y = activate<V, kActivation>(biased(e.c.data, e.bias));
       if (e.up) {
         const auto up = biased(e.up, e.up_bias);
-        y *= kActivation == Activation::kClampedSwiglu ? 1.0F - swiglu_cap<V>(-swiglu_cap<V>(up)) : up;
+        // For the clamped SwiGLU, this factor is 1 + clamp(up, -7, 7).
+        y *= kActivation == Activation::kClampedSwiglu ? 1.0F - clamp_for_swiglu<V>(-clamp_for_swiglu<V>(up)) : up;
       }
       y *= e.scale;
       if (e.residual.data) y += load_some<V>(as<T>(e.residual.data) + r * e.residual.stride + n, count);
@@ -31,19 +33,19 @@ void finish_with(const EpilogueBlock e) {
 }
 
 template <class V, class T>
-void finish(const EpilogueBlock& epilogue) {
+void apply_epilogue(const EpilogueBlock& epilogue) {
   switch (epilogue.activation) {
-    case Activation::kNone: return finish_with<V, T, Activation::kNone>(epilogue);
-    case Activation::kRelu: return finish_with<V, T, Activation::kRelu>(epilogue);
-    case Activation::kSilu: return finish_with<V, T, Activation::kSilu>(epilogue);
-    case Activation::kGelu: return finish_with<V, T, Activation::kGelu>(epilogue);
-    case Activation::kGeluTanh: return finish_with<V, T, Activation::kGeluTanh>(epilogue);
-    case Activation::kClampedSwiglu: return finish_with<V, T, Activation::kClampedSwiglu>(epilogue);
+    case Activation::kNone: return apply_epilogue_with<V, T, Activation::kNone>(epilogue);
+    case Activation::kRelu: return apply_epilogue_with<V, T, Activation::kRelu>(epilogue);
+    case Activation::kSilu: return apply_epilogue_with<V, T, Activation::kSilu>(epilogue);
+    case Activation::kGelu: return apply_epilogue_with<V, T, Activation::kGelu>(epilogue);
+    case Activation::kGeluTanh: return apply_epilogue_with<V, T, Activation::kGeluTanh>(epilogue);
+    case Activation::kClampedSwiglu: return apply_epilogue_with<V, T, Activation::kClampedSwiglu>(epilogue);
   }
 }
 
 template <class V, class T>
-void blend(const std::byte* const* rows, const float* weights, Index count, Index columns, std::byte* out) {
+void weighted_sum(const std::byte* const* rows, const float* weights, Index count, Index columns, std::byte* out) {
   for (Index n = 0; n < columns; n += V::kLanes) {
     typename V::Floats sum = {};
     for (Index i = 0; i < count; ++i) {

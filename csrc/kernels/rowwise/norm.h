@@ -1,4 +1,5 @@
-// RMSNorm, done while a linear layer reads its input.
+// RMSNorm, fused into the linear layer that follows it. The core turns each row's sum of squares into a factor, and
+// pack_a_scaled() applies that factor and the norm's weight while it packs A. So the norm needs no tensor of its own.
 #pragma once
 
 #include "contract/gemm.h"
@@ -8,15 +9,15 @@ namespace cpu_ops {
 namespace {
 
 template <class V, class T>
-float sum_squares(const std::byte* row, Index depth) {
-  constexpr int kChains = 4;  // To hide the latency of an FMA.
+float sum_squares(const std::byte* row, Index k_size) {
+  constexpr int kChains = 4;  // Independent sums, which hide the latency of an FMA.
   typename V::Floats sums[kChains] = {};
-  for (Index k = 0; k < depth; k += kChains * V::kLanes) {
+  for (Index k = 0; k < k_size; k += kChains * V::kLanes) {
     CPU_OPS_UNROLL
     for (int i = 0; i < kChains; ++i) {
       const Index at = k + i * V::kLanes;
-      if (at >= depth) break;
-      const auto x = load_some<V>(as<T>(row) + at, depth - at);
+      if (at >= k_size) break;
+      const auto x = load_some<V>(as<T>(row) + at, k_size - at);
       sums[i] = V::fma(x, x, sums[i]);
     }
   }
@@ -24,14 +25,14 @@ float sum_squares(const std::byte* row, Index depth) {
 }
 
 template <class V, class T>
-void stage_scaled(Rows<const std::byte> in, Index rows, Index depth, const Scaling& scaling, Rows<std::byte> left) {
+void pack_a_scaled(Rows<const std::byte> x, Index m, Index k_size, const Scaling& scaling, Rows<std::byte> a) {
   const T* const weight = as<T>(scaling.by_k);
-  for (Index r = 0; r < rows; ++r) {
-    const T* const from = as<T>(in.data) + r * in.stride;
-    auto* const to = as<typename V::Left>(left.data) + r * left.stride;
+  for (Index r = 0; r < m; ++r) {
+    const T* const from = as<T>(x.data) + r * x.stride;
+    auto* const to = as<typename V::PackedA>(a.data) + r * a.stride;
     const float scale = scaling.by_row[r];
-    for (Index k = 0; k < depth; k += V::kLanes) {
-      V::store(to + k, load_some<V>(from + k, depth - k) * scale * load_some<V>(weight + k, depth - k));
+    for (Index k = 0; k < k_size; k += V::kLanes) {
+      V::store(to + k, load_some<V>(from + k, k_size - k) * scale * load_some<V>(weight + k, k_size - k));
     }
   }
 }

@@ -1,4 +1,4 @@
-// The passes over a row of logits that are worth vectors.
+// The two passes over a row of logits that sampling does in vectors. The rest of sampling is scalar code in the core.
 #pragma once
 
 #include "kernels/simd/math.h"
@@ -6,7 +6,7 @@
 namespace cpu_ops {
 namespace {
 
-// NaN, and lanes past the end, count as -infinity.
+// Loads the vector that starts at logits[at]. NaNs, and lanes at or past `count`, become -infinity.
 template <class V, class T>
 CPU_OPS_INLINE typename V::Floats load_logits(const std::byte* logits, Index at, Index count) {
   const auto x = load_some<V>(as<T>(logits) + at, count - at);
@@ -22,7 +22,7 @@ float max_logit(const std::byte* logits, Index count) {
 }
 
 template <class V, class T>
-float weigh_logits(const std::byte* logits, Index count, float largest, float scale, float* weights) {
+float exp_logits(const std::byte* logits, Index count, float largest, float scale, float* weights) {
   typename V::Floats sum = {};
   for (Index i = 0; i < count; i += V::kLanes) {
     const auto weight = exp<V>((load_logits<V, T>(logits, i, count) - largest) * scale);

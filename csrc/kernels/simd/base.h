@@ -1,7 +1,17 @@
-// Small tools for kernel code.
+// Macros and small helpers for all kernel code.
 //
-// Everything under tiles/ and isa/ lives in an unnamed namespace and calls no function of the standard
-// library: the linker merges inline functions by name, and could hand a wide ISA's copy to a narrow CPU.
+// Code under kernels/ and isa/ keeps these rules:
+//
+// - It never allocates, starts a thread, throws, or touches memory outside its arguments.
+// - It is in an unnamed namespace, and calls no function of the standard library. It is compiled once for each ISA,
+//   and the linker keeps only one copy of an inline function that has external linkage. If that were the AVX-512 copy,
+//   it would crash an older CPU. This is why bit_cast and copy are defined again here.
+// - It has no static initialisers, since those would run on every CPU when the library is loaded.
+// - It calls fma() where it wants a fused multiply-add. The build has -ffp-contract=off, so that the bits of a result
+//   do not depend on what the compiler chooses to fuse.
+//
+// Template parameters are named alike throughout. V is an ISA's vector type (see vector.h), and T the element type of
+// the data in memory.
 #pragma once
 
 #include "contract/index.h"
@@ -9,8 +19,11 @@
 #define CPU_OPS_INLINE [[gnu::always_inline]] inline
 #define CPU_OPS_INLINE_LAMBDA __attribute__((always_inline))
 
-// An array of vectors stays in registers only if every loop over it is unrolled whole.
+// GCC keeps an array of vectors in registers only if every loop over it is fully unrolled, including those that clear
+// and store it.
 #define CPU_OPS_UNROLL _Pragma("GCC unroll 32")
+
+// For a short remainder loop, which is not worth the size of unrolled code.
 #define CPU_OPS_ROLLED _Pragma("GCC unroll 1")
 
 namespace cpu_ops {
@@ -18,8 +31,11 @@ namespace {
 
 inline constexpr float kInfinity = __builtin_inff();
 
+// sizeof(T) as a signed number.
 template <class T>
 inline constexpr Index kBytes = sizeof(T);
+
+// The contract passes data of any dtype as bytes. These four casts convert to and from typed pointers.
 
 template <class T>
 CPU_OPS_INLINE const T* as(const std::byte* bytes) {
@@ -46,7 +62,8 @@ CPU_OPS_INLINE To bit_cast(From from) {
   return __builtin_bit_cast(To, from);
 }
 
-// Unaligned access.
+// read() and write() load and store a value of any type, at an address that need not be aligned.
+
 template <class Value>
 CPU_OPS_INLINE Value read(const void* from) {
   Value value;

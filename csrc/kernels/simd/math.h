@@ -1,13 +1,12 @@
-// Elementwise functions. A lane's result depends on that lane alone, and NaN goes through.
+// Transcendental functions on vectors. The result in a lane depends on that lane alone, and NaN gives NaN.
 #pragma once
 
-#include "contract/rowwise.h"
 #include "kernels/simd/vector.h"
 
 namespace cpu_ops {
 namespace {
 
-// Coefficients come highest power first.
+// Evaluates a polynomial by Horner's rule. The coefficient of the highest power comes first.
 template <class V, int kTerms>
 CPU_OPS_INLINE typename V::Floats polynomial(typename V::Floats x, const float (&coefficients)[kTerms]) {
   auto y = V::broadcast(coefficients[0]);
@@ -21,13 +20,15 @@ CPU_OPS_INLINE typename V::Floats negative_abs(typename V::Floats x) {
   return bit_cast<typename V::Floats>(bit_cast<typename V::Bits>(x) | 0x80000000);
 }
 
-// e^x for x <= 0: exactly 1 at 0, and exactly 0 where the result would be denormal.
+// Returns e^x, for x <= 0 only. It is exactly 1 at 0, and exactly 0 below -87, just before it would become denormal.
+// It is computed as 2^n * 2^f, where n is the integer nearest to x * log2(e), and f the remainder.
 template <class V>
 CPU_OPS_INLINE typename V::Floats exp(typename V::Floats x) {
   using Floats = typename V::Floats;
   // A minimax fit of 2^f on [-1/2, 1/2], with a relative error of 9.2e-8.
   static constexpr float kExp2[] = {0.00132647355F, 0.00967151765F, 0.0555073395F, 0.240222424F, 0.693147004F, 1};
-  // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
+  // Floats of this size are 1 apart, so adding it rounds to the integer n. The low bits of the sum are then n + 127,
+  // which is the exponent field of 2^n.
   constexpr float kRounder = 0x1.8p23F + 127;
   const Floats log2e = V::broadcast(1.44269504F);
 
@@ -37,6 +38,7 @@ CPU_OPS_INLINE typename V::Floats exp(typename V::Floats x) {
   return x < -87.0F ? Floats{} : polynomial<V>(fraction, kExp2) * power;
 }
 
+// This uses only e^-|x|, which cannot overflow.
 template <class V>
 CPU_OPS_INLINE typename V::Floats sigmoid(typename V::Floats x) {
   const auto small = exp<V>(negative_abs<V>(x));
@@ -45,7 +47,8 @@ CPU_OPS_INLINE typename V::Floats sigmoid(typename V::Floats x) {
 
 template <class V>
 CPU_OPS_INLINE typename V::Floats tanh(typename V::Floats x) {
-  // 1 - e^-2|x| cancels near zero. Below 1/4 the Taylor series takes over, with an error under 1e-8.
+  // tanh(|x|) = (1 - e^-2|x|) / (1 + e^-2|x|), but the subtraction loses precision near zero. So for |x| < 1/4 this
+  // uses the Taylor series, whose error there is under 1e-8.
   static constexpr float kSeries[] = {62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1};
   const auto small = exp<V>(2.0F * negative_abs<V>(x));
   const auto far = (1.0F - small) / (1.0F + small);
@@ -53,7 +56,8 @@ CPU_OPS_INLINE typename V::Floats tanh(typename V::Floats x) {
   return square < 0.0625F ? x * polynomial<V>(square, kSeries) : (x < 0.0F ? -far : far);
 }
 
-// The standard normal distribution function, with a small relative error in the lower tail too.
+// The cumulative distribution function of the standard normal, for GELU. It computes the tail directly, because the
+// usual (1 + erf(x / sqrt(2))) / 2 has a large relative error for negative x.
 template <class V>
 CPU_OPS_INLINE typename V::Floats normal_cdf(typename V::Floats x) {
   // A minimax fit of cdf(-|x|) e^(x^2 / 2) in t = 1 / (1 + |x| / 4), with a relative error of 5.2e-8.
@@ -62,27 +66,6 @@ CPU_OPS_INLINE typename V::Floats normal_cdf(typename V::Floats x) {
   const auto t = 1.0F / (1.0F - 0.25F * negative_abs<V>(x));
   const auto tail = t * polynomial<V>(t, kTail) * exp<V>(-0.5F * x * x);
   return x < 0.0F ? tail : 1.0F - tail;
-}
-
-template <class V>
-CPU_OPS_INLINE typename V::Floats swiglu_cap(typename V::Floats x) {
-  return x > 7.0F ? V::broadcast(7) : x;
-}
-
-template <class V, Activation kActivation>
-CPU_OPS_INLINE typename V::Floats activate(typename V::Floats x) {
-  // (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
-  constexpr float kLinear = 2 * 0.797884561F;
-  constexpr float kCubic = kLinear * 0.044715F;
-  switch (kActivation) {
-    case Activation::kNone: return x;
-    case Activation::kRelu: return x < 0.0F ? typename V::Floats{} : x;
-    case Activation::kSilu: return x * sigmoid<V>(x);
-    case Activation::kGelu: return x * normal_cdf<V>(x);
-    case Activation::kGeluTanh: return x * sigmoid<V>(x * (kLinear + kCubic * x * x));
-    case Activation::kClampedSwiglu: return swiglu_cap<V>(x) * sigmoid<V>(1.702F * swiglu_cap<V>(x));
-  }
-  __builtin_unreachable();
 }
 
 }  // namespace

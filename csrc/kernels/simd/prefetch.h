@@ -1,7 +1,8 @@
-// Paced prefetching.
+// Software prefetching, spread evenly over the running time of a kernel.
 //
-// A core has room for only a couple of dozen misses, so a burst of prefetches stalls it just as loads would.
-// Memory time hides behind arithmetic only if the requests are spread over all of that arithmetic.
+// A core can have only about two dozen cache misses in flight, so a burst of prefetches stalls it just as loads would.
+// Memory time hides behind arithmetic only if the requests are spread over all of that arithmetic. So a kernel is told
+// which memory its caller will need next, and requests a little of it in each iteration of its inner loop.
 #pragma once
 
 #include "contract/gemm.h"
@@ -10,15 +11,23 @@
 namespace cpu_ops {
 namespace {
 
-// Asks for a line to be brought into L2. The address is an integer, as it may lie outside every object.
+// Requests a cache line into L2; a non-temporal prefetch is no faster. The address is an integer because it may lie
+// outside every object, where pointer arithmetic would be undefined.
 CPU_OPS_INLINE void prefetch(std::uintptr_t address) { __builtin_prefetch(bit_cast<const void*>(address), 0, 2); }
 
-// Walks a rectangle, row by row, in a given number of equal steps: as one stream, or as two halves side by side.
+// Prefetches a rectangle of memory, row by row, over a given number of calls to step().
+//
+// Each step requests two cache lines. With one stream they are neighbours. With two streams, one is in the first half
+// of the rectangle and the other at the same place in the second half.
+//
+// A hot loop copies its Prefetcher to a local variable and back, so that the compiler keeps it in registers.
 class Prefetcher {
  public:
-  static constexpr Index kStepBytes = 2 * kCacheLine;  // At most.
+  // The most that one step covers. With too few steps, the end of the rectangle is not prefetched.
+  static constexpr Index kStepBytes = 2 * kCacheLine;
 
-  // With nothing to fetch it stays at `idle`, a line that is in the cache: an unmapped one costs a page walk.
+  // If `area` is empty, every step prefetches `idle`, which spares the hot loop a test. It should be an address that is
+  // already in the cache. Null would not do, since prefetching an unmapped address costs a page walk.
   CPU_OPS_INLINE Prefetcher(const Prefetch& area, Index steps, const void* idle, int streams = 2)
       : at_(reinterpret_cast<std::uintptr_t>(idle)), row_end_(at_ + 1) {
     if (!area.data || area.rows == 0) return;
@@ -44,12 +53,12 @@ class Prefetcher {
   }
 
  private:
-  std::uintptr_t at_;
-  std::uintptr_t row_end_;
-  Index second_ = 0;
-  Index step_ = 0;
-  Index stride_ = 0;
-  Index gap_ = 0;
+  std::uintptr_t at_;       // The first address of the next step.
+  std::uintptr_t row_end_;  // The end of the row that it is in.
+  Index second_ = 0;        // The bytes from a step's first address to its second.
+  Index step_ = 0;          // The bytes from one step to the next.
+  Index stride_ = 0;        // The bytes from one row to the next.
+  Index gap_ = 0;           // The bytes from the end of a row to the start of the next.
 };
 
 }  // namespace

@@ -1,19 +1,25 @@
-// The vector type that kernels are written over.
+// The vector type that all kernels are written for.
 //
-// Vector<Self, lanes> is the whole interface, and a working implementation in the compiler's generic vectors. An
-// ISA derives from it and replaces the operations for which it has better instructions. Arithmetic, comparisons and
-// `mask ? a : b` are the operators of the generic vectors themselves. kernels/gemm/accumulators.h has what an ISA adds
-// for its tiles.
+// Vector<Self, lanes> is both the interface and a complete implementation of it, in the compiler's generic vectors. An
+// ISA derives from it, and hides the functions for which it has better instructions. Arithmetic, comparisons and
+// `mask ? a : b` need no functions, since generic vectors have those operators.
+//
+// An ISA must also define four constants that have no default:
+//
+//   kNeeds                  the CPU features that it needs
+//   kNrPanels               the shapes of its float microkernels (see gemm/accumulators.h)
+//   kDequantizingNrPanels   the same for quantised weights and float activations (formats/quantized/float_gemm.h)
+//   kInt8NrPanels           the same for int8 activations (formats/quantized/int8_gemm.h)
 #pragma once
 
-#include "kernels/simd/lanes.h"
+#include "kernels/simd/shuffle.h"
 
 namespace cpu_ops {
 namespace {
 
-// What a load of T multiplies by.
+// Vector::load(const T*) returns the stored values multiplied by this.
 template <class T>
-inline constexpr float kLoadGain = std::is_same_v<T, Float8E4M3> ? 0x1p-8F : 1;
+inline constexpr float kLoadFactor = std::is_same_v<T, Float8E4M3> ? 0x1p-8F : 1;
 
 template <class Self, int kWidth>
 struct Vector {
@@ -25,15 +31,16 @@ struct Vector {
   using Bits = Lanes<std::uint32_t, kLanes>;
   using Halves = Lanes<std::uint16_t, kLanes>;
 
-  // Arithmetic.
+  // ---- Arithmetic ----
 
+  // This subtracts zero, because adding zero would turn -0 into +0.
   CPU_OPS_INLINE static Floats broadcast(float x) { return x - Floats{}; }
 
-  // a * b + c, rounded once if kFused and twice if not.
+  // Returns a * b + c. It is rounded once if kFused is true, and twice otherwise.
   static constexpr bool kFused = false;
   CPU_OPS_INLINE static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
-  // Either operand, if one is NaN.
+  // If an operand is NaN, the result may be either operand.
   CPU_OPS_INLINE static Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
   CPU_OPS_INLINE static float reduce_max(Floats x) {
@@ -42,52 +49,56 @@ struct Vector {
     return result;
   }
 
-  // In any order, but always the same.
+  // An ISA may add the lanes in any order, as long as it always uses the same one.
   CPU_OPS_INLINE static float reduce_sum(Floats x) {
     float result = x[0];
     for (int i = 1; i < kLanes; ++i) result += x[i];
     return result;
   }
 
-  // Loads are exact, and need no alignment.
+  // ---- Loads. They are exact, and need no alignment. ----
 
   CPU_OPS_INLINE static Floats load(const float* from) { return read<Floats>(from); }
   CPU_OPS_INLINE static Floats load(const BFloat16* from) { return bit_cast<Floats>(Self::widen(from) << 16); }
   CPU_OPS_INLINE static Floats load(const Float16* from) { return Self::from_float16(Self::widen(from)); }
 
-  // Both float8 go through float16, whose conversion is in hardware, denormals and all. For E4M3 that leaves the gain
-  // in, and reads its NaN as 480.
+  // Both float8 types are shifted into a float16, since CPUs convert that in hardware, denormals included. E5M2 is
+  // simply the high byte of a float16.
   CPU_OPS_INLINE static Floats load(const Float8E5M2* from) {
     return Self::from_float16(bit_cast<Bits>(Self::widen_bytes(from)) << 8);
   }
+
+  // The exponent bias of E4M3 is 8 less than float16's, so the result is 2^-8 times the value: see kLoadFactor. The
+  // mask clears the copy of the sign that lands on the top exponent bit. E4M3's NaN is read as if it were 480.
   CPU_OPS_INLINE static Floats load(const Float8E4M3* from) {
     return Self::from_float16(bit_cast<Bits>(Self::widen_bytes(from)) << 7 & 0xbfff);
   }
 
-  // Signed bytes, each into a lane.
+  // Loads kLanes bytes, and sign-extends each to a lane.
   CPU_OPS_INLINE static Ints widen_bytes(const void* from) {
-    static_assert(sizeof(Bits) == kLineBytes);
+    static_assert(sizeof(Bits) == kSubvectorBytes);
     const Bits bytes = read<std::uint32_t>(from) + Bits{};
     const Bits doubled = zip<1, false>(bytes, bytes);
     return bit_cast<Ints>(zip<2, false>(doubled, doubled)) >> 24;
   }
 
-  // 16-bit values, each into the low half of a lane.
+  // Loads kLanes 16-bit values, and zero-extends each to a lane.
   CPU_OPS_INLINE static Bits widen(const void* from) { return __builtin_convertvector(read<Halves>(from), Bits); }
 
-  // Ignores the high half of each lane.
+  // Converts the float16 in the low half of each lane, and ignores the high half.
   CPU_OPS_INLINE static Floats from_float16(Bits half) {
     const Bits magnitude = half & 0x7fff;
+    // Adding the bias twice gives infinity and NaN an exponent of all ones.
     const Bits normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 2 * kRebias + Bits{} : kRebias + Bits{});
     const Floats denormal = __builtin_convertvector(bit_cast<Ints>(magnitude), Floats) * 0x1p-24F;
     return bit_cast<Floats>((magnitude < 0x400 ? bit_cast<Bits>(denormal) : normal) | (half & 0x8000) << 16);
   }
 
-  // Stores round to nearest even, keep denormals, and keep a NaN a NaN.
+  // ---- Stores. They round to nearest even, keep denormals, and store a NaN as a NaN. ----
 
   CPU_OPS_INLINE static void store(float* to, Floats x) { write(to, x); }
 
-  // The carry alone would turn some NaNs into infinity or zero.
+  // NaN is a case of its own, because rounding by addition would turn some NaNs into infinity or zero.
   CPU_OPS_INLINE static void store(BFloat16* to, Floats x) {
     const Bits bits = bit_cast<Bits>(x);
     Self::narrow(to, x != x ? 0x7fc0 + Bits{} : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
@@ -97,7 +108,8 @@ struct Vector {
     const Bits bits = bit_cast<Bits>(x);
     const Bits magnitude = bits & 0x7fffffff;
     const Bits normal = (magnitude - kRebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    // The last place of 0.5 is float16's smallest step, so the addition does the rounding.
+    // Floats near 0.5 are 2^-24 apart, as float16's denormals are. So adding 0.5 rounds to a denormal, and leaves its
+    // bits at the low end of the sum.
     const Bits denormal = bit_cast<Bits>(bit_cast<Floats>(magnitude) + 0.5F) - bit_cast<std::uint32_t>(0.5F);
     Bits half = magnitude < bit_cast<std::uint32_t>(0x1p-14F) ? denormal : normal;
     half = magnitude >= bit_cast<std::uint32_t>(0x1p16F) ? 0x7c00 + Bits{} : half;
@@ -105,20 +117,23 @@ struct Vector {
     Self::narrow(to, half | (bits >> 16 & 0x8000));
   }
 
-  // Takes lanes whose high halves are zero.
+  // Stores the low 16 bits of each lane. The high 16 must be zero.
   CPU_OPS_INLINE static void narrow(void* to, Bits x) { write(to, __builtin_convertvector(x, Halves)); }
 
-  // The low byte of each lane.
+  // Stores the low byte of each lane.
   CPU_OPS_INLINE static void narrow_bytes(void* to, Bits x) {
     write(to, __builtin_convertvector(x, Lanes<std::uint8_t, kLanes>));
   }
 
-  // One byte of each lane, moved to its top, over zeros.
+  // ---- Byte shuffles ----
+
+  // Moves byte number `byte` of each lane to the top of that lane, and clears the other three.
   CPU_OPS_INLINE static Ints byte_to_top(Bits x, int byte) {
     return bit_cast<Ints>(byte == 0 ? x << 24 : x << (24 - 8 * byte) & 0xff000000);
   }
 
-  // Each byte of `indices`, which is below 16, picks a byte of `table`, whose lines are all the same.
+  // Replaces each byte of `indices`, which must be below 16, by that entry of a table of 16 bytes. Every subvector of
+  // `table` must hold a copy of the table.
   CPU_OPS_INLINE static Bits look_up(Bits table, Bits indices) {
     using Bytes = Lanes<std::uint8_t, sizeof(Bits)>;
     Bytes picked = bit_cast<Bytes>(indices);
@@ -126,99 +141,114 @@ struct Vector {
     return bit_cast<Bits>(picked);
   }
 
-  // Transposes.
+  // ---- Transposes ----
 
-  // Takes a line from each of kPanel rows. Unit k of row(n) becomes unit k * kPanel + n of `panel`.
-  template <int kUnit, class Row>
+  // Transposes 16 bytes of each of kPanel rows, in items of kItemBytes. row(n) returns the address of row n, and its
+  // item k becomes item k * kPanel + n of `panel`.
+  template <int kItemBytes, class Row>
   CPU_OPS_INLINE static void transpose(Row row, std::byte* panel) {
-    constexpr int kSide = kLineBytes / kUnit;
+    constexpr int kSide = kSubvectorBytes / kItemBytes;
     CPU_OPS_UNROLL
     for (int n = 0; n < kPanel; n += kSide) {
-      Line lines[kSide];
+      Subvector square[kSide];
       CPU_OPS_UNROLL
-      for (int i = 0; i < kSide; ++i) lines[i] = read<Line>(row(n + i));
-      riffle<kUnit>(lines);
+      for (int i = 0; i < kSide; ++i) square[i] = read<Subvector>(row(n + i));
+      interleave<kItemBytes>(square);
       CPU_OPS_UNROLL
-      for (int k = 0; k < kSide; ++k) write(panel + (k * kPanel + n) * kUnit, lines[k]);
+      for (int k = 0; k < kSide; ++k) write(panel + (k * kPanel + n) * kItemBytes, square[k]);
     }
   }
 
-  // As many lines as a vector holds, `stride` elements apart.
+  // Loads subvector i of the result from first + i * stride.
   template <class T>
-  CPU_OPS_INLINE static Bits load_lines(const T* first, Index /*stride*/) {
-    static_assert(sizeof(Bits) == kLineBytes);
+  CPU_OPS_INLINE static Bits load_subvectors(const T* first, Index /*stride*/) {
+    static_assert(sizeof(Bits) == kSubvectorBytes);
     return read<Bits>(first);
   }
 
-  // Takes a line from each of kLanes rows, and calls use(k, column) in order, where column[n] = rows[n * stride + k].
+  // Transposes 16 bytes of each of kLanes rows in registers, and converts them to float32. It calls use(k, column) for
+  // each k in rising order, where column[n] = rows[n * stride + k].
   template <class T, class Use>
   CPU_OPS_INLINE static void for_each_column(const T* rows, Index stride, Use use) {
-    Bits lines[4];
+    Bits words[4];
     CPU_OPS_UNROLL
-    for (int i = 0; i < 4; ++i) lines[i] = Self::load_lines(rows + i * stride, 4 * stride);
-    riffle<4>(lines);
+    for (int i = 0; i < 4; ++i) words[i] = Self::load_subvectors(rows + i * stride, 4 * stride);
+    interleave<4>(words);
     CPU_OPS_UNROLL
     for (int i = 0; i < 4; ++i) {
       if constexpr (std::is_same_v<T, float>) {
-        use(i, bit_cast<Floats>(lines[i]));
+        use(i, bit_cast<Floats>(words[i]));
       } else if constexpr (std::is_same_v<T, BFloat16>) {
-        use(2 * i, bit_cast<Floats>(lines[i] << 16));
-        use(2 * i + 1, bit_cast<Floats>(lines[i] & 0xffff0000));
+        use(2 * i, bit_cast<Floats>(words[i] << 16));
+        use(2 * i + 1, bit_cast<Floats>(words[i] & 0xffff0000));
       } else {
-        use(2 * i, Self::from_float16(lines[i]));
-        use(2 * i + 1, Self::from_float16(lines[i] >> 16));
+        use(2 * i, Self::from_float16(words[i]));
+        use(2 * i + 1, Self::from_float16(words[i] >> 16));
       }
     }
   }
 
-  // Products. These defaults are for FMA on float32. An ISA with dot instructions has a second type for bfloat16.
+  // ---- The steps of a float microkernel ----
+  //
+  // These defaults multiply in float32, with FMA. An ISA that has bfloat16 instructions replaces them in a second
+  // vector type, which is used only for bfloat16.
 
-  // The element of the left operand. With float32, a broadcast is a plain load.
-  using Left = float;
+  // The element type of packed A. With float32, broadcasting an element is a plain load, with no conversion.
+  using PackedA = float;
 
-  // The depths that one instruction multiplies and adds. A panel keeps them together: [depth / kPack][kPanel][kPack].
-  static constexpr int kPack = 1;
+  // How many values of K one instruction multiplies and adds: GemmKernels::k_multiple. They are called a K step, and a
+  // panel keeps them together, as [K / kKMultiple][kPanel][kKMultiple].
+  static constexpr int kKMultiple = 1;
 
-  // The rows that one instruction covers.
-  static constexpr int kRowStep = 1;
+  // How many rows of C one instruction updates. It is above 1 only for matrix instructions.
+  static constexpr int kRowMultiple = 1;
 
-  // Zen 3's memory serves two streams faster than one.
+  // Whether a GEMM prefetches as one sequential stream or as two. Zen 3 reads memory faster with two.
   static constexpr int kPrefetchStreams = 2;
 
-  // Rounds softmax weights. It may flush denormals.
-  CPU_OPS_INLINE static void store_left(float* to, Floats x) { write(to, x); }
+  // Stores softmax weights as packed A, for attention's second GEMM. Unlike store(), it may flush denormals to zero.
+  CPU_OPS_INLINE static void store_a(float* to, Floats x) { write(to, x); }
 
-  CPU_OPS_INLINE static Floats load_left(const float* from) { return broadcast(*from); }
+  // Loads one K step of a row of A, in the form that accumulate() takes.
+  CPU_OPS_INLINE static Floats load_a(const float* from) { return broadcast(*from); }
 
-  // Vector v of a panel's columns at kPack depths, for a tile that has kSums vectors of sums.
-  template <int kSums, class T>
-  CPU_OPS_INLINE static Floats load_right(const T* from, int v) {
+  // Loads one K step of columns [v * kLanes, (v + 1) * kLanes) of a panel. kAccumulators is how many registers the
+  // calling microkernel uses for C, so that an ISA can tell how many are free.
+  template <int kAccumulators, class T>
+  CPU_OPS_INLINE static Floats load_b(const T* from, int v) {
     return Self::load(from + v * kLanes);
   }
 
-  // load_right may leave a panel's columns in any order that is its own inverse. This puts a row of its sums in it.
+  // If it saves instructions, load_b() may return a panel's columns in another order. This function then applies the
+  // same permutation to one row of that panel's accumulators, after they are loaded and before they are stored. So the
+  // permutation must be its own inverse.
   template <class T>
-  CPU_OPS_INLINE static void reorder(Floats* /*panel*/) {}
+  CPU_OPS_INLINE static void permute_columns(Floats* /*panel*/) {}
 
-  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats left, Floats right) { return Self::fma(left, right, sum); }
+  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats a, Floats b) { return Self::fma(a, b, sum); }
 
-  // Products of integers. kernels/formats/quantized/int8_accumulators.h says why the sums are Floats.
+  // ---- The steps of an int8 microkernel ----
+  //
+  // Their sums are int32, but have the type Floats, so that they can share the float microkernels' loads and stores.
 
-  // What is added to an 8-bit code to make it what dot_bytes takes.
+  // What is added to an int8 weight when it is stored. Most dot product instructions multiply signed bytes by unsigned
+  // ones, and the weight is the unsigned side.
   static constexpr int kInt8Offset = 128;
 
-  // If not, the ISA has dot_pairs and the three functions on shorts that Avx2 has.
-  static constexpr bool kDotsBytes = true;
+  // Whether the microkernels use dot_bytes(). If not, the ISA must define the four int16 functions that Avx2 has.
+  static constexpr bool kHasByteDot = true;
 
-  CPU_OPS_INLINE static Bits load_word(const void* from) { return read<std::uint32_t>(from) + Bits{}; }
+  // Loads 32 bits of a row of A, in the form that dot_bytes() takes.
+  CPU_OPS_INLINE static Bits load_a_word(const void* from) { return read<std::uint32_t>(from) + Bits{}; }
 
-  // Adds to each lane the four products of its signed bytes of `left` and its codes of kBits.
+  // Adds to each lane of `sum` the dot product of that lane's four bytes in `a` and in `b`. Those of `a` are signed.
+  // Those of `b` are stored codes of kBits bits, one in each byte.
   template <int kBits>
-  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits left, Bits right) {
+  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits a, Bits b) {
     using Shorts = Lanes<std::int16_t, 2 * kLanes>;
     static_assert(128 * 255 <= INT16_MAX);
-    const Shorts even = (bit_cast<Shorts>(left << 8) >> 8) * bit_cast<Shorts>(right & 0x00ff00ff);
-    const Shorts odd = (bit_cast<Shorts>(left) >> 8) * bit_cast<Shorts>(right >> 8 & 0x00ff00ff);
+    const Shorts even = (bit_cast<Shorts>(a << 8) >> 8) * bit_cast<Shorts>(b & 0x00ff00ff);
+    const Shorts odd = (bit_cast<Shorts>(a) >> 8) * bit_cast<Shorts>(b >> 8 & 0x00ff00ff);
     const auto add_halves = [](Shorts x) {
       return (bit_cast<Ints>(bit_cast<Bits>(x) << 16) >> 16) + (bit_cast<Ints>(x) >> 16);
     };
@@ -226,11 +256,11 @@ struct Vector {
   }
 
  private:
-  // The gap between the exponent biases of float32 and float16.
+  // The difference between the exponent biases of float32 and float16, placed in a float32's exponent field.
   static constexpr std::uint32_t kRebias = (127 - 15) << 23;
 };
 
-// Loads min(count, kLanes) elements, and zeros after them.
+// Loads min(count, kLanes) elements, and fills the other lanes with zeros. It reads nothing past those elements.
 template <class V, class T>
 CPU_OPS_INLINE typename V::Floats load_some(const T* from, Index count) {
   if (count >= V::kLanes) [[likely]]
@@ -240,7 +270,7 @@ CPU_OPS_INLINE typename V::Floats load_some(const T* from, Index count) {
   return V::load(lanes);
 }
 
-// Stores min(count, kLanes) elements.
+// Stores the first min(count, kLanes) lanes.
 template <class V, class T>
 CPU_OPS_INLINE void store_some(T* to, typename V::Floats x, Index count) {
   if (count >= V::kLanes) [[likely]]
@@ -250,7 +280,7 @@ CPU_OPS_INLINE void store_some(T* to, typename V::Floats x, Index count) {
   copy(to, lanes, count);
 }
 
-// 0, 1, 2, ...
+// Returns the vector {0, 1, 2, ...}.
 template <class V>
 CPU_OPS_INLINE typename V::Ints lane_numbers() {
   static constexpr std::int32_t kNumbers[kPanel] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

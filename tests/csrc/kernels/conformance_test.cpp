@@ -1,4 +1,4 @@
-// What kernels/simd/vector.h promises, operation by operation.
+// Checks that each ISA's vector type does what kernels/simd/vector.h says, one operation at a time.
 #include <cmath>
 #include <cstring>
 #include <string_view>
@@ -33,7 +33,7 @@ const Conversions& conversions(const Context& context, Dtype dtype) {
   return probe_of(context).conversions[static_cast<int>(dtype)];
 }
 
-// Whether `buffer` holds `value` as rounding would give it, zero's sign included.
+// Whether buffer[i] has the bits of `value` rounded to `dtype`, including the sign of a zero. Any NaN matches a NaN.
 bool holds(const Buffer& buffer, Index i, Dtype dtype, double value) {
   return std::isnan(value) ? std::isnan(buffer[i]) : buffer.bits(i) == encode(dtype, value);
 }
@@ -41,7 +41,8 @@ bool holds(const Buffer& buffer, Index i, Dtype dtype, double value) {
 TEST(every_16_bit_value_loads_exactly_and_stores_back) {
   for (const Dtype dtype : kNarrow) {
     const Buffer all(dtype, kValues);
-    for (Index i = 0; i < kValues; ++i) all.set_bits(i, i * 40503 % kValues);  // Neighbours are unlike, so swaps show.
+    // The odd multiplier scatters the values, so that neighbours differ widely, and swapped lanes are noticed.
+    for (Index i = 0; i < kValues; ++i) all.set_bits(i, i * 40503 % kValues);
     const Buffer wide(kFloat32, kValues);
     const Buffer back(dtype, kValues);
     conversions(context, dtype).load(all.at(), kValues, wide.floats());
@@ -92,8 +93,8 @@ TEST(fma_rounds_as_the_isa_says_and_max_and_broadcast_are_exact) {
     const Buffer a = Buffer::random(kFloat32, probe.lanes);
     const Buffer b = Buffer::random(kFloat32, probe.lanes);
     const Buffer c(kFloat32, probe.lanes);
-    for (Index i = 0; i < probe.lanes; ++i)
-      c.set(i, -a[i] * b[i]);  // All that is left is the product's rounding error.
+    // With this c, a fused multiply-add returns the rounding error of the product, and an unfused one returns zero.
+    for (Index i = 0; i < probe.lanes; ++i) c.set(i, -a[i] * b[i]);
     probe.fma(a.floats(), b.floats(), c.floats(), out.floats());
     for (Index i = 0; i < probe.lanes; ++i) CHECK(out[i] == (probe.fused ? a[i] * b[i] + c[i] : 0), i);
     probe.max(a.floats(), b.floats(), out.floats());
@@ -123,7 +124,7 @@ TEST(exp_and_tanh_are_accurate_and_exact_at_their_ends) {
   for (Index round = 0; round < 4096 / probe.lanes; ++round) {
     for (Index i = 0; i < probe.lanes; ++i) x.set(i, -std::abs(random_value()) * (i % 2 == 0 ? 87 : 1));
     probe.exp(x.floats(), out.floats());
-    // The error of log2(e) as a float grows with the argument.
+    // The bound grows with |x|, because x multiplies the rounding error of the constant log2(e).
     for (Index i = 0; i < probe.lanes; ++i)
       CHECK(std::abs(out[i] / std::exp(x[i]) - 1) <= (5 - x[i] * (probe.fused ? 0.25 : 1.5)) * 0x1p-24, x[i]);
     probe.tanh(x.floats(), out.floats());
@@ -135,22 +136,23 @@ TEST(exp_and_tanh_are_accurate_and_exact_at_their_ends) {
   CHECK(out[0] == 1 && out[1] == 0 && out[2] == 0 && std::isnan(out[3]));
 }
 
-TEST(transposes_put_every_unit_in_its_place) {
+TEST(transposes_put_every_item_in_its_place) {
   const VectorProbe& probe = probe_of(context);
-  constexpr Index kLine = 16;
+  constexpr Index kRowBytes = 16;
   constexpr Index kStride = 26;
-  const Buffer rows = Buffer::random(Dtype::kFloat16, ((kPanel - 1) * kStride + kLine) / 2);
+  const Buffer rows = Buffer::random(Dtype::kFloat16, ((kPanel - 1) * kStride + kRowBytes) / 2);
   for (Index size = 0; size < 3; ++size) {
-    const Index unit = 2 << size;
-    const Guarded panel(kPanel * kLine);
+    const Index item_bytes = 2 << size;
+    const Guarded panel(kPanel * kRowBytes);
     probe.transpose[size](rows.at(), kStride, panel.data());
-    for (Index i = 0; i < kPanel * kLine / unit; ++i) {
-      CHECK(std::memcmp(panel.data() + i * unit, rows.at() + i % kPanel * kStride + i / kPanel * unit, unit) == 0, unit,
-            i);
+    for (Index i = 0; i < kPanel * kRowBytes / item_bytes; ++i) {
+      CHECK(std::memcmp(panel.data() + i * item_bytes, rows.at() + i % kPanel * kStride + i / kPanel * item_bytes,
+                        item_bytes) == 0,
+            item_bytes, i);
     }
   }
   for (const Dtype dtype : kAllDtypes) {
-    const Index side = kLine / element_bytes(dtype);
+    const Index side = kRowBytes / element_bytes(dtype);
     const Buffer in = Buffer::random(dtype, (probe.lanes - 1) * 11 + side);
     const Buffer out(kFloat32, side * probe.lanes);
     conversions(context, dtype).columns(in.at(), 11, out.floats());
@@ -187,7 +189,7 @@ TEST(every_byte_moves_and_loads_exactly) {
   }
 }
 
-TEST(the_peak_counts_whole_tiles_of_work) {
+TEST(the_peak_counts_whole_microkernels_of_work) {
   for (const Dtype dtype : kAllDtypes) {
     const Kernels& kernels = context.kernels(dtype);
     const Index sums = kernels.gemm.mr * kernels.gemm.nr_panels(kernels.gemm.mr) * kPanel;

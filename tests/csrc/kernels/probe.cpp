@@ -1,3 +1,5 @@
+// The build compiles this file once for each ISA, with that ISA's flags. It defines ISA as the name of the ISA, VECTOR
+// as its most derived vector type, and HEADER as the header of that type.
 #include "probe.h"
 
 #include HEADER
@@ -31,12 +33,12 @@ constexpr Conversions kConversions = {
 
 template <class T>
 void load_float8(const std::byte* from, float* out) {
-  V::store(out, V::load(as<T>(from)) / kLoadGain<T>);
+  V::store(out, V::load(as<T>(from)) / kLoadFactor<T>);
 }
 
-template <int kUnit>
+template <int kItemBytes>
 void transpose(const std::byte* rows, Index stride_bytes, std::byte* panel) {
-  V::transpose<kUnit>([&](int n) { return rows + n * stride_bytes; }, panel);
+  V::transpose<kItemBytes>([&](int n) { return rows + n * stride_bytes; }, panel);
 }
 
 }  // namespace

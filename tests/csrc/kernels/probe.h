@@ -1,4 +1,5 @@
-// The operations of an ISA's vector type, one by one, as functions on arrays.
+// A probe exposes each operation of an ISA's vector type as a function on arrays. That lets the conformance test call
+// them, although it is compiled without the ISA's flags.
 #pragma once
 
 #include "contract/types.h"
@@ -6,11 +7,11 @@
 namespace cpu_ops::test {
 
 struct Conversions {
-  // Any count: the last vector goes through load_some or store_some.
+  // These convert any number of elements. A last, partial vector goes through load_some() or store_some().
   void (*load)(const std::byte* from, Index count, float* to);
   void (*store)(const float* from, Index count, std::byte* to);
 
-  // to[k * lanes + n] = rows[n * stride + k], for a line of each row.
+  // Calls for_each_column(), so that to[k * lanes + n] = rows[n * stride + k] for 16 bytes of each row.
   void (*columns)(const std::byte* rows, Index stride, float* to);
 };
 
@@ -19,7 +20,7 @@ struct VectorProbe {
   bool fused;
   Conversions conversions[kDtypes];
 
-  // On one vector.
+  // These work on one vector.
   void (*broadcast)(float x, float* out);
   void (*fma)(const float* a, const float* b, const float* c, float* out);
   void (*max)(const float* a, const float* b, float* out);
@@ -28,13 +29,13 @@ struct VectorProbe {
   void (*exp)(const float* x, float* out);
   void (*tanh)(const float* x, float* out);
 
-  // On a byte for each lane. The loads of E4M3 and E5M2 are without their gain.
+  // These work on one byte for each lane. load_float8 is for E4M3 and E5M2, and divides kLoadFactor out.
   void (*widen_bytes)(const std::byte* from, std::int32_t* out);
   void (*narrow_bytes)(const std::int32_t* x, std::byte* out);
   void (*byte_to_top)(const std::int32_t* x, int byte, std::int32_t* out);
   void (*load_float8[2])(const std::byte* from, float* out);
 
-  // For units of 2, 4 and 8 bytes.
+  // For items of 2, 4 and 8 bytes.
   void (*transpose[3])(const std::byte* rows, Index stride_bytes, std::byte* panel);
 };
 

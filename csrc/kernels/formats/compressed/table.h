@@ -9,7 +9,7 @@ namespace {
 template <class Types>
 constexpr Kernels kKernels = {
     .vector_bytes = sizeof(typename Types::Fma::Bits),
-    .decompress = expand<typename Types::Fma>,
+    .decompress = decompress<typename Types::Fma>,
     .multiply = multiply_compressed<typename Types::template For<BFloat16>>,
 };
 

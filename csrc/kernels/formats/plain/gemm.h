@@ -1,7 +1,8 @@
-// Products that read a plain weight where it lies, for ISAs that multiply one depth at a time.
+// GEMMs that read a plain weight in place, without packing it. They exist only for ISAs whose k_multiple is 1.
 //
-// Packing a slice costs as much as multiplying three rows by it, so for a few rows that alone would lose to memory.
-// These add up the same terms in the same order as the tiles on panels, and so give the same bits.
+// Packing a weight costs as much as multiplying it by three rows of A. With few rows, packing alone would keep a GEMM
+// from running at the speed of memory. These kernels add the same products in the same order as the microkernel on
+// packed panels, so they give the same bits.
 #pragma once
 
 #include "contract/formats/plain.h"
@@ -10,102 +11,109 @@
 namespace cpu_ops::plain {
 namespace {
 
-template <class V, class T, int kRows>
-struct PlainTile {
-  // For a weight stored as [depth, columns]: a strip of its rows, each a long stream, against sums that stay in L1.
-  // Neighbouring panels are independent, and overlap in the pipeline. Each of `passes` prefetches its share of the
-  // strip below.
-  [[gnu::noinline]] static void run_strip(const Gemm& product, Index row, Rows<const T> strip, Index pass,
-                                          Index passes) {
-    const Rows<float> out = {product.c.data + row * product.c.stride, product.c.stride};
-    const Index columns = product.panels * kPanel;
-    const bool accumulate = product.accumulate;
-    float left[kRows][kInPlaceKStep];
-    for (int r = 0; r < kRows; ++r)
-      copy(left[r], as<float>(product.a.data) + (row + r) * product.a.stride, kInPlaceKStep);
+template <class V, class T, int kMr>
+struct InPlaceMicrokernels {
+  // For a weight that is stored as [K, N]. A strip is kInPlaceKStep of its rows, and this adds one strip's products to
+  // kMr rows of C. It moves along N, so that each row of the strip is read as a sequential stream, while C stays in L1.
+  // Neighbouring panels do not depend on each other, so the CPU overlaps them.
+  //
+  // Each of the `blocks` row blocks prefetches its share of the next strip.
+  //
+  // A thread has only some of the columns, so its streams are short, and reach 60% to 80% of the memory bandwidth.
+  // Giving each thread whole rows would split K, which changes the bits.
+  [[gnu::noinline]] static void column_major(const Gemm& gemm, Index row, Rows<const T> strip, Index block,
+                                             Index blocks) {
+    const Rows<float> c = {gemm.c.data + row * gemm.c.stride, gemm.c.stride};
+    const Index columns = gemm.panels * kPanel;
+    const bool accumulate = gemm.accumulate;
+    float a[kMr][kInPlaceKStep];
+    for (int r = 0; r < kMr; ++r) copy(a[r], as<float>(gemm.a.data) + (row + r) * gemm.a.stride, kInPlaceKStep);
 
-    const Index step = ceil_div(kPanel * kBytes<T>, passes);
+    const Index step = ceil_div(kPanel * kBytes<T>, blocks);
     auto ahead = reinterpret_cast<std::uintptr_t>(strip.data) + kInPlaceKStep * strip.stride * kBytes<T> +
-                 pass * product.panels * step;
+                 block * gemm.panels * step;
     for (Index n = 0; n < columns; n += kPanel, ahead += step) {
-      OuterSums<V, T, kRows, 1> tile;
-      tile.load(out.data + n, out.stride, accumulate);
+      BroadcastAccumulators<V, T, kMr, 1> acc;
+      acc.load(c.data + n, c.stride, accumulate);
       CPU_OPS_UNROLL
       for (int k = 0; k < kInPlaceKStep; ++k) {
         prefetch(ahead + k * strip.stride * kBytes<T>);
-        tile.template add<1>(&left[0][k], kInPlaceKStep, strip.data + k * strip.stride + n, 0);
+        acc.template add<1>(&a[0][k], kInPlaceKStep, strip.data + k * strip.stride + n, 0);
       }
-      tile.store(out.data + n, out.stride);
+      acc.store(c.data + n, c.stride);
     }
   }
 
-  // For a weight stored as [columns, depth]: squares of it are transposed in registers.
+  // For a weight that is stored as [N, K], and a GEMM of exactly kMr rows. It transposes 16 bytes of kLanes weight rows
+  // at a time, in registers.
   //
-  // Rows that are whole pages apart all fall into one set of L1, which holds 8 of them. So each vector of columns
-  // runs kLag behind the one before, which puts it into another set.
-  [[gnu::noinline]] static void run_rows(const Gemm& product, Rows<const T> weight) {
-    using Sums = VectorSums<V, kRows, 1>;
-    constexpr int kSide = kLineBytes / sizeof(T);
+  // If the weight's rows are a multiple of 4096 bytes apart, all 16 of a panel map to the same set of L1, which has
+  // only 8 ways. So each vector of columns runs kLag values of K behind the one before it, and reads from another set.
+  [[gnu::noinline]] static void row_major(const Gemm& gemm, Rows<const T> weight) {
+    using Accumulators = VectorAccumulators<V, kMr, 1>;
+    constexpr int kSide = kSubvectorBytes / sizeof(T);
     constexpr Index kLag = 2 * kCacheLine / sizeof(T);
-    const Rows<const float> left = {as<float>(product.a.data), product.a.stride};
-    const Index depth = product.k;
-    const Index lead = min(depth, (Sums::kVectors - 1) * kLag);
-    Prefetcher ahead(product.next, depth / kPrefetchDepth<T> * product.panels, left.data);
-    for (Index n = 0; n < product.panels * kPanel; n += kPanel) {
-      Sums tile;
-      tile.load(product.c.data + n, product.c.stride, product.accumulate);
-      const auto add_square = [&](int v, Index k) CPU_OPS_INLINE_LAMBDA {
-        const auto add_column = [&](int i, typename V::Floats right) CPU_OPS_INLINE_LAMBDA {
+    const Rows<const float> a = {as<float>(gemm.a.data), gemm.a.stride};
+    const Index k_size = gemm.k;
+    const Index ramp_up = min(k_size, (Accumulators::kVectors - 1) * kLag);
+    Prefetcher ahead(gemm.next, k_size / kKPerPrefetch<T> * gemm.panels, a.data);
+    for (Index n = 0; n < gemm.panels * kPanel; n += kPanel) {
+      Accumulators acc;
+      acc.load(gemm.c.data + n, gemm.c.stride, gemm.accumulate);
+      // Adds the products of [k, k + kSide) to vector v of every row.
+      const auto add_products = [&](int v, Index k) CPU_OPS_INLINE_LAMBDA {
+        const auto add_one_k = [&](int i, typename V::Floats b) CPU_OPS_INLINE_LAMBDA {
           CPU_OPS_UNROLL
-          for (int r = 0; r < kRows; ++r) {
-            tile.sums[r][v] = V::accumulate(tile.sums[r][v], V::load_left(left.data + r * left.stride + k + i), right);
+          for (int r = 0; r < kMr; ++r) {
+            acc.sums[r][v] = V::accumulate(acc.sums[r][v], V::load_a(a.data + r * a.stride + k + i), b);
           }
         };
-        V::for_each_column(weight.data + (n + v * V::kLanes) * weight.stride + k, weight.stride, add_column);
+        V::for_each_column(weight.data + (n + v * V::kLanes) * weight.stride + k, weight.stride, add_one_k);
       };
+      // Moves the first vector from `begin` to `end`, with the others behind it. At an edge, some are outside K.
       const auto sweep = [&](Index begin, Index end, bool at_edge) CPU_OPS_INLINE_LAMBDA {
-        for (Index step = begin; step < end; step += kSide) {
+        for (Index leading_k = begin; leading_k < end; leading_k += kSide) {
           CPU_OPS_UNROLL
-          for (int i = 0; i < kSide / kPrefetchDepth<T>; ++i) ahead.step();
+          for (int i = 0; i < kSide / kKPerPrefetch<T>; ++i) ahead.step();
           CPU_OPS_UNROLL
-          for (int v = 0; v < Sums::kVectors; ++v) {
-            const Index k = step - v * kLag;
-            if (!at_edge || (k >= 0 && k < depth)) add_square(v, k);
+          for (int v = 0; v < Accumulators::kVectors; ++v) {
+            const Index k = leading_k - v * kLag;
+            if (!at_edge || (k >= 0 && k < k_size)) add_products(v, k);
           }
         }
       };
-      sweep(0, lead, true);
-      sweep(lead, depth, false);
-      sweep(depth, depth + (Sums::kVectors - 1) * kLag, true);
-      tile.store(product.c.data + n, product.c.stride);
+      sweep(0, ramp_up, true);
+      sweep(ramp_up, k_size, false);
+      sweep(k_size, k_size + (Accumulators::kVectors - 1) * kLag, true);
+      acc.store(gemm.c.data + n, gemm.c.stride);
     }
   }
 };
 
-// Calls run(tile) with the tile of `rows` rows, which are at most kMost.
-template <class V, class T, int kMost, class Run>
-CPU_OPS_INLINE void with_plain_tile(Index rows, Run run) {
-  if constexpr (kMost > 1) {
-    if (rows < kMost) return with_plain_tile<V, T, kMost - 1>(rows, run);
+// Turns `mr`, which is at most kMaxRows, into a template argument: it calls run(InPlaceMicrokernels<V, T, mr>()).
+template <class V, class T, int kMaxRows, class Run>
+CPU_OPS_INLINE void with_microkernels(Index mr, Run run) {
+  if constexpr (kMaxRows > 1) {
+    if (mr < kMaxRows) return with_microkernels<V, T, kMaxRows - 1>(mr, run);
   }
-  run(PlainTile<V, T, kMost>());
+  run(InPlaceMicrokernels<V, T, kMaxRows>());
 }
 
 template <class V, class T>
-void multiply_plain(const Gemm& product, const Matrix& weight) {
+void multiply_in_place(const Gemm& gemm, const Matrix& weight) {
   const T* const data = as<T>(weight.data);
   if (weight.column_stride == 1) {
-    return with_plain_tile<V, T, kMaxTransposingRows>(
-        product.m, [&](auto tile) { tile.run_rows(product, {data, weight.row_stride}); });
+    return with_microkernels<V, T, kMaxTransposingRows>(
+        gemm.m, [&](auto microkernels) { microkernels.row_major(gemm, {data, weight.row_stride}); });
   }
-  constexpr int kMost = min(4, kTileRows<V>);
-  const Passes<kMost> passes(product.m);
-  Gemm strip = product;
-  for (Index k = 0; k < product.k; k += kInPlaceKStep) {
-    for (Index pass = 0; pass < passes.count(); ++pass) {
-      with_plain_tile<V, T, kMost>(passes.height(pass), [&](auto tile) {
-        tile.run_strip(strip, passes.first_row(pass), {data + k * weight.column_stride, weight.column_stride}, pass,
-                       passes.count());
+  constexpr int kMaxRows = min(4, kMaxMr<V>);
+  const RowBlocks<kMaxRows> blocks(gemm.m);
+  Gemm strip = gemm;
+  for (Index k = 0; k < gemm.k; k += kInPlaceKStep) {
+    for (Index block = 0; block < blocks.count(); ++block) {
+      with_microkernels<V, T, kMaxRows>(blocks.rows(block), [&](auto microkernels) {
+        microkernels.column_major(strip, blocks.first_row(block),
+                                  {data + k * weight.column_stride, weight.column_stride}, block, blocks.count());
       });
     }
     strip.a.data += kInPlaceKStep * kBytes<float>;

@@ -10,8 +10,8 @@ namespace {
 template <class Types, class T>
 consteval auto in_place_kernel() -> void (*)(const Gemm&, const Matrix&) {
   using V = typename Types::template For<T>;
-  if constexpr (V::kPack == 1) {
-    return multiply_plain<V, T>;
+  if constexpr (V::kKMultiple == 1) {
+    return multiply_in_place<V, T>;
   } else {
     return nullptr;
   }

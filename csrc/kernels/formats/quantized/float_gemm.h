@@ -1,124 +1,85 @@
-// Float inputs times quantised weights.
+// The GEMM of float activations and a quantised weight, such as W4A16 and W8A16.
 //
-// A code minus its zero point has at most 8 significant bits, so it is exact in float32 and in bfloat16. Few rows
-// decode in registers. More decode a piece once into L1, and run the float tile on it. The sums are the same chains
-// either way.
+// It has two paths. With few rows, a microkernel dequantises B in registers, just before it multiplies. With more rows
+// that work would be repeated for each row block, so B is dequantised once into a buffer in L1, and the float GEMM runs
+// on that. Both paths add the same products in the same order, so they give the same bits.
 #pragma once
 
-#include "kernels/formats/quantized/groups.h"
-#include "kernels/formats/quantized/int8_accumulators.h"
+#include "kernels/formats/quantized/dequantize.h"
+#include "kernels/formats/quantized/gemm_loops.h"
+#include "kernels/gemm/gemm.h"
 
 namespace cpu_ops::quantized {
 namespace {
 
-// Decodes kLanes columns, four depths at a time. Results are kGain times too large, which the scales make up for.
+// The microkernels that dequantise in registers. V::kDequantizingNrPanels gives their shapes, as kNrPanels does for
+// float weights. For one row of A and int4 codes, their limit is not memory but the dequantising: on AVX2, they take
+// 3.6 vector operations for each 8 weights.
 template <class V, Code kCode>
-struct Decoder {
-  using Floats = typename V::Floats;
-  using Bits = typename V::Bits;
-  using Bytes = Lanes<std::uint8_t, sizeof(Bits)>;
+struct DequantizingMicrokernels {
+  static constexpr int kMaxRows = sizeof V::kDequantizingNrPanels / sizeof V::kDequantizingNrPanels[0];
+  static constexpr int kRowMultiple = 1;
+  static constexpr int nr_panels(Index mr) { return V::kDequantizingNrPanels[mr - 1]; }
 
-  // A byte goes to the top of its lane, where its sign needs no extending.
-  static constexpr float kGain = 0x1p24F;
-  using Quad = Bits;
-
-  Bits zero;
-
-  CPU_OPS_INLINE void start(const Columns<V>& columns) {
-    const auto zeros = columns.zeros();
-    zero = kCode == Code::kInt4 ? bit_cast<Bits>(zeros) * 0x01010101
-                                : bit_cast<Bits>(__builtin_convertvector(zeros, Floats) * kGain);
-  }
-
-  // `codes` is a panel at a multiple of 8 depths, and `half` picks the first four or the rest.
-  [[nodiscard]] CPU_OPS_INLINE Quad quad(const std::byte* codes, int column, int half) const {
-    if constexpr (kCode == Code::kInt8) return load_quad<Bits, 8>(codes, column, half);
-    return bit_cast<Bits>(bit_cast<Bytes>(load_quad<Bits, 4>(codes, column, half)) - bit_cast<Bytes>(zero));
-  }
-
-  [[nodiscard]] CPU_OPS_INLINE Floats at(Quad quad, int depth) const {
-    const Floats code = __builtin_convertvector(V::byte_to_top(quad, depth), Floats);
-    return kCode == Code::kInt4 ? code : code - bit_cast<Floats>(zero);
-  }
-};
-
-template <class V>
-struct Decoder<V, Code::kFloat8> {
-  static constexpr float kGain = kLoadGain<Float8E4M3>;
-  using Quad = const Float8E4M3*;
-
-  CPU_OPS_INLINE void start(const Columns<V>& /*columns*/) {}
-  CPU_OPS_INLINE Quad quad(const std::byte* codes, int column, int half) const {
-    return as<Float8E4M3>(codes) + half * 4 * kPanel + column;
-  }
-  CPU_OPS_INLINE typename V::Floats at(Quad quad, int depth) const { return V::load(quad + depth * kPanel); }
-};
-
-template <class V, Code kCode>
-struct DecodingTiles {
-  static constexpr int kRows = sizeof V::kDecodingPanels / sizeof V::kDecodingPanels[0];
-  static constexpr int kRowStep = 1;
-  static constexpr int panels(Index rows) { return V::kDecodingPanels[rows - 1]; }
-
-  // Of the prefetcher, for 8 depths.
+  // The steps of the Prefetcher in one iteration of the inner loop, which takes 8 values of K.
   template <int kPanels>
-  static constexpr int kSteps = ceil_div(kPanels * 8, kStepDepth<kCode>);
+  static constexpr int kPrefetchSteps = ceil_div(kPanels * 8, kCodeKPerPrefetch<kCode>);
 
-  template <int kHeight, int kPanels>
-  [[gnu::noinline]] static void run(const QuantizedGemm& product, Index row, Index panel, Prefetcher& prefetcher) {
-    using Decode = Decoder<V, kCode>;
-    using Sums = VectorSums<V, kHeight, kPanels>;
-    constexpr int kVectors = Sums::kVectors;
-    const Layout& layout = *product.layout;
-    const Index left_stride = product.a.stride;
-    const Index right_stride = layout.panel_bytes;
-    const Index stride = product.c.stride;
-    const Index corner = row * stride + panel * kPanel;
-    const float* left = as<float>(product.a.data) + row * left_stride;
-    const std::byte* right = product.b + panel * right_stride + layout.codes_at + product.k_begin * kDepthBytes<kCode>;
+  template <int kMr, int kPanels>
+  [[gnu::noinline]] static void run(const QuantizedGemm& gemm, Index row, Index panel, Prefetcher& prefetcher) {
+    using Dequantize = Dequantizer<V, kCode>;
+    using Accumulators = VectorAccumulators<V, kMr, kPanels>;
+    constexpr int kVectors = Accumulators::kVectors;
+    constexpr int kPerPanel = Accumulators::kPerPanel;
+    const Layout& layout = *gemm.layout;
+    const Index a_stride = gemm.a.stride;
+    const Index b_stride = layout.panel_bytes;
+    const Index c_stride = gemm.c.stride;
+    const Index c_offset = row * c_stride + panel * kPanel;
+    const float* a = as<float>(gemm.a.data) + row * a_stride;
+    const std::byte* b = gemm.b + panel * b_stride + layout.codes_at + gemm.k_begin * kBytesPerK<kCode>;
     Prefetcher ahead = prefetcher;
 
-    for_each_piece(product, layout.k, [&](const Piece& piece) CPU_OPS_INLINE_LAMBDA {
-      const auto columns = [&](int v) CPU_OPS_INLINE_LAMBDA {
-        return Columns<V>(layout, piece, panel + v / Sums::kPerPanel, v % Sums::kPerPanel * V::kLanes);
+    for_each_group_part(gemm, layout.k, [&](const GroupPart& part) CPU_OPS_INLINE_LAMBDA {
+      const auto record = [&](int v) CPU_OPS_INLINE_LAMBDA {
+        return GroupRecord<V>(layout, part, panel + v / kPerPanel, v % kPerPanel * V::kLanes);
       };
-      Decode decoders[kVectors];
+      Dequantize dequantizers[kVectors];
       CPU_OPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) decoders[v].start(columns(v));
-      Sums tile;
-      tile.load(product.partial + corner, stride, piece.goes_on);
-      for (Index k = piece.begin; k < piece.end; k += 8, left += 8, right += 8 * kDepthBytes<kCode>) {
+      for (int v = 0; v < kVectors; ++v) dequantizers[v].start(record(v));
+      Accumulators acc;
+      acc.load(gemm.partial + c_offset, c_stride, part.continues_group);
+      for (Index k = part.k_begin; k < part.k_end; k += 8, a += 8, b += 8 * kBytesPerK<kCode>) {
         CPU_OPS_UNROLL
-        for (int step = 0; step < kSteps<kPanels>; ++step) ahead.step();
+        for (int step = 0; step < kPrefetchSteps<kPanels>; ++step) ahead.step();
         CPU_OPS_UNROLL
         for (int half = 0; half < 2; ++half) {
-          typename Decode::Quad quads[kVectors];
+          typename Dequantize::Quads quads[kVectors];
           CPU_OPS_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            quads[v] =
-                decoders[v].quad(right + v / Sums::kPerPanel * right_stride, v % Sums::kPerPanel * V::kLanes, half);
+            quads[v] = dequantizers[v].load(b + v / kPerPanel * b_stride, v % kPerPanel * V::kLanes, half);
           }
           CPU_OPS_UNROLL
-          for (int depth = 0; depth < 4; ++depth) {
+          for (int i = 0; i < 4; ++i) {
             CPU_OPS_UNROLL
             for (int v = 0; v < kVectors; ++v) {
-              const auto weights = decoders[v].at(quads[v], depth);
+              const auto weights = dequantizers[v].at(quads[v], i);
               CPU_OPS_UNROLL
-              for (int r = 0; r < kHeight; ++r) {
-                const auto x = V::load_left(left + r * left_stride + 4 * half + depth);
-                tile.sums[r][v] = V::accumulate(tile.sums[r][v], x, weights);
+              for (int r = 0; r < kMr; ++r) {
+                const auto x = V::load_a(a + r * a_stride + 4 * half + i);
+                acc.sums[r][v] = V::accumulate(acc.sums[r][v], x, weights);
               }
             }
           }
         }
       }
-      if (!piece.is_last) return tile.store(product.partial + corner, stride);
+      if (!part.ends_group) return acc.store(gemm.partial + c_offset, c_stride);
       CPU_OPS_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const auto scales = columns(v).scales() * (1 / Decode::kGain);
+        const auto scales = record(v).scales() * (1 / Dequantize::kFactor);
         CPU_OPS_UNROLL
-        for (int r = 0; r < kHeight; ++r) {
-          fold<V>(product.c.data + corner + r * stride + v * V::kLanes, tile.sums[r][v], scales);
+        for (int r = 0; r < kMr; ++r) {
+          add_scaled<V>(gemm.c.data + c_offset + r * c_stride + v * V::kLanes, acc.sums[r][v], scales);
         }
       }
     });
@@ -126,112 +87,83 @@ struct DecodingTiles {
   }
 };
 
-// Stores kLanes columns at four depths, as they lie in a panel of V's left type.
-template <class V>
-CPU_OPS_INLINE void store_quad(typename V::Left* depths, int column, const typename V::Floats (&quad)[4]) {
-  if constexpr (V::kPack == 1) {
-    CPU_OPS_UNROLL
-    for (int k = 0; k < 4; ++k) V::store(depths + k * kPanel + column, quad[k]);
-  } else {
-    using Bits = typename V::Bits;
-    Bits pairs[] = {bit_cast<Bits>(quad[0]) >> 16 | bit_cast<Bits>(quad[1]),
-                    bit_cast<Bits>(quad[2]) >> 16 | bit_cast<Bits>(quad[3])};
-    if constexpr (V::kPack == 4) riffle<4>(pairs);
-    write(depths + column * V::kPack, pairs[0]);
-    write(depths + column * V::kPack + (V::kPack == 4 ? 2 * V::kLanes : 2 * kPanel), pairs[1]);
-  }
-}
-
+// Scales the sums of a finished group, which are in gemm.partial, and adds them to every row of one panel of C.
 template <class V, Code kCode>
-CPU_OPS_INLINE void decode_panel(const QuantizedGemm& product, const Piece& piece, Index panel, typename V::Left* to,
-                                 Prefetcher& ahead) {
-  constexpr int kVectors = kPanel / V::kLanes;
-  const Layout& layout = *product.layout;
-  const std::byte* codes = product.b + panel * layout.panel_bytes + layout.codes_at + piece.begin * kDepthBytes<kCode>;
-  Decoder<V, kCode> decoders[kVectors];
-  CPU_OPS_UNROLL
-  for (int v = 0; v < kVectors; ++v) decoders[v].start({layout, piece, panel, v * V::kLanes});
-  for (Index k = piece.size(); k > 0; k -= 8, codes += 8 * kDepthBytes<kCode>, to += 8 * kPanel) {
-    ahead.step();
-    CPU_OPS_UNROLL
-    for (int i = 0; i < 2 * kVectors; ++i) {
-      const auto& decoder = decoders[i / 2];
-      const auto quad = decoder.quad(codes, i / 2 * V::kLanes, i % 2);
-      store_quad<V>(to + i % 2 * 4 * kPanel, i / 2 * V::kLanes,
-                    {decoder.at(quad, 0), decoder.at(quad, 1), decoder.at(quad, 2), decoder.at(quad, 3)});
-    }
-  }
-}
-
-template <class V, Code kCode>
-CPU_OPS_INLINE void fold_panel(const QuantizedGemm& product, const Piece& piece, Index panel) {
+CPU_OPS_INLINE void add_scaled_panel(const QuantizedGemm& gemm, const GroupPart& part, Index panel) {
   constexpr int kVectors = kPanel / V::kLanes;
   typename V::Floats scales[kVectors];
   CPU_OPS_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    scales[v] = Columns<V>(*product.layout, piece, panel, v * V::kLanes).scales() * (1 / Decoder<V, kCode>::kGain);
+    scales[v] =
+        GroupRecord<V>(*gemm.layout, part, panel, v * V::kLanes).scales() * (1 / Dequantizer<V, kCode>::kFactor);
   }
-  const auto [sums, stride] = product.c;
-  const float* const partial = product.partial;
-  for (Index at = panel * kPanel, end = product.m * stride; at < end; at += stride) {
+  const auto [c, stride] = gemm.c;
+  const float* const partial = gemm.partial;
+  for (Index at = panel * kPanel, end = gemm.m * stride; at < end; at += stride) {
     CPU_OPS_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      fold<V>(sums + at + v * V::kLanes, V::load(partial + at + v * V::kLanes), scales[v]);
+    for (int v = 0; v < kVectors; ++v) {
+      add_scaled<V>(c + at + v * V::kLanes, V::load(partial + at + v * V::kLanes), scales[v]);
+    }
   }
 }
 
+// The path for many rows. It dequantises NR columns of a group at a time, or as much of that as fits its buffer, and
+// the float GEMM sums their products into gemm.partial.
 template <class V, Code kCode>
-void multiply_decoded(const QuantizedGemm& product) {
-  using Left = typename V::Left;
-  constexpr Index kElements = (16 << 10) / sizeof(Left);
-  alignas(kCacheLine) Left decoded[kElements];
-  const Index width = tile_panels<V>(product.m);
-  const Index stride = product.c.stride;
-  Prefetcher ahead(product.next, product.panels * (product.k_end - product.k_begin) / 8, decoded);
+void multiply_through_buffer(const QuantizedGemm& gemm) {
+  using Element = typename V::PackedA;
+  constexpr Index kBufferElements =
+      (16 << 10) / sizeof(Element);  // 16 KiB, which leaves half of a small L1 for A and C.
+  alignas(kCacheLine) Element buffer[kBufferElements];
+  const Index max_panels = nr_panels<V>(gemm.m);
+  const Index c_stride = gemm.c.stride;
+  Prefetcher ahead(gemm.next, gemm.panels * (gemm.k_end - gemm.k_begin) / 8, buffer);
 
-  for (Index first = 0; first < product.panels; first += width) {
-    const Index panels = min(width, product.panels - first);
-    const Index most = round_down(kElements / (panels * kPanel), kChunk);
-    float* const partial = product.partial + first * kPanel;
-    for_each_piece(product, most, [&](const Piece& piece) CPU_OPS_INLINE_LAMBDA {
+  for (Index first = 0; first < gemm.panels; first += max_panels) {
+    const Index panels = min(max_panels, gemm.panels - first);
+    const Index max_k = round_down(kBufferElements / (panels * kPanel), kChunk);
+    float* const partial = gemm.partial + first * kPanel;
+    for_each_group_part(gemm, max_k, [&](const GroupPart& part) CPU_OPS_INLINE_LAMBDA {
       Prefetcher local = ahead;
-      for (Index p = 0; p < panels; ++p)
-        decode_panel<V, kCode>(product, piece, first + p, decoded + p * most * kPanel, local);
+      for (Index p = 0; p < panels; ++p) {
+        dequantize_panel<V, kCode>(gemm, part, first + p, buffer + p * max_k * kPanel, local);
+      }
       ahead = local;
-      multiply<V, Left>({
-          .a = {product.a.data + (piece.begin - product.k_begin) * kBytes<Left>, product.a.stride},
-          .b = {as_bytes(decoded), most * kPanel},
-          .c = {partial, stride},
-          .m = product.m,
+      multiply<V, Element>({
+          .a = {gemm.a.data + (part.k_begin - gemm.k_begin) * kBytes<Element>, gemm.a.stride},
+          .b = {as_bytes(buffer), max_k * kPanel},
+          .c = {partial, c_stride},
+          .m = gemm.m,
           .panels = panels,
-          .k = piece.size(),
-          .accumulate = piece.goes_on,
+          .k = part.size(),
+          .accumulate = part.continues_group,
       });
-      for (Index p = first; p < first + panels && piece.is_last; ++p) fold_panel<V, kCode>(product, piece, p);
+      for (Index p = first; p < first + panels && part.ends_group; ++p) add_scaled_panel<V, kCode>(gemm, part, p);
     });
   }
 }
 
-// Dot instructions have to do every height of tile, or a row's bits would depend on its batch.
+// The path for few rows multiplies with FMA, and bfloat16 instructions round differently. An ISA that uses those must
+// therefore take the buffer for every M, or a row's bits would depend on the size of its batch.
 template <class V, Code kCode>
-CPU_OPS_INLINE bool decodes_in_registers(Index rows) {
-  return V::kPack == 1 && rows <= DecodingTiles<V, kCode>::kRows;
+CPU_OPS_INLINE bool dequantizes_in_registers(Index m) {
+  return V::kKMultiple == 1 && m <= DequantizingMicrokernels<V, kCode>::kMaxRows;
 }
 
 template <class V, Code kCode>
-Index decoding_panels(Index rows) {
-  return decodes_in_registers<V, kCode>(rows) ? DecodingTiles<V, kCode>::panels(rows) : tile_panels<V>(rows);
+Index float_input_nr_panels(Index m) {
+  return dequantizes_in_registers<V, kCode>(m) ? DequantizingMicrokernels<V, kCode>::nr_panels(m) : nr_panels<V>(m);
 }
 
 template <class V, Code kCode>
-void multiply_decoding(const QuantizedGemm& product) {
-  if constexpr (V::kPack == 1) {
-    if (decodes_in_registers<V, kCode>(product.m)) {
-      return TileRunner<DecodingTiles<V, kCode>>::multiply(product,
-                                                           (product.k_end - product.k_begin) / kStepDepth<kCode>);
+void multiply_float_inputs(const QuantizedGemm& gemm) {
+  if constexpr (V::kKMultiple == 1) {
+    if (dequantizes_in_registers<V, kCode>(gemm.m)) {
+      const Index prefetch_steps = (gemm.k_end - gemm.k_begin) / kCodeKPerPrefetch<kCode>;
+      return GemmLoops<DequantizingMicrokernels<V, kCode>>::multiply(gemm, prefetch_steps);
     }
   }
-  multiply_decoded<V, kCode>(product);
+  multiply_through_buffer<V, kCode>(gemm);
 }
 
 }  // namespace

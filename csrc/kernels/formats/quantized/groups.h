@@ -1,113 +1,76 @@
-// What all products on quantised weights share: their records, and the walk along their groups.
+// Walking along the quantisation groups of a weight, and reading their scales and zero points.
 #pragma once
 
 #include "contract/formats/quantized.h"
-#include "kernels/gemm/gemm.h"
+#include "kernels/simd/vector.h"
 
 namespace cpu_ops::quantized {
 namespace {
 
-// The bytes of a panel's codes at one depth.
-template <Code kCode>
-inline constexpr Index kDepthBytes = kCode == Code::kInt4 ? kPanel / 2 : kPanel;
+// A range of K that lies within one group. It is the whole group, unless the end of a call or of a buffer cuts it. The
+// unscaled sums of a group then wait in QuantizedGemm::partial until its next part.
+struct GroupPart {
+  Index k_begin;
+  Index k_end;
+  const std::byte* record;  // The group's record in the first panel of B.
+  bool continues_group;     // Whether an earlier part has left sums to start from.
+  bool ends_group;
 
-// Depths [begin, end) of one group.
-struct Piece {
-  Index begin;
-  Index end;
-  const std::byte* record;  // In the product's first panel.
-  bool goes_on;             // From an earlier piece.
-  bool is_last;
-
-  [[nodiscard]] CPU_OPS_INLINE Index size() const { return end - begin; }
+  [[nodiscard]] CPU_OPS_INLINE Index size() const { return k_end - k_begin; }
 };
 
+// Cuts the GEMM's range of K at the ends of groups, and into parts of at most `max_size`. Calls visit(part) in order.
 template <class Visit>
-CPU_OPS_INLINE void for_each_piece(const QuantizedGemm& product, Index most, Visit visit) {
-  const Layout& layout = *product.layout;
-  const Index first = product.k_begin < layout.group_size ? 0 : product.k_begin / layout.group_size;
-  const std::byte* record = product.b + first * layout.record_bytes;
-  for (Index k = product.k_begin, start = first * layout.group_size; k < product.k_end;) {
-    const Index group_end = min(layout.k, start + layout.group_size);
-    const Index end = min(min(product.k_end, group_end), k + most);
-    visit(Piece{k, end, record, k > start, end == group_end});
+CPU_OPS_INLINE void for_each_group_part(const QuantizedGemm& gemm, Index max_size, Visit visit) {
+  const Layout& layout = *gemm.layout;
+  const Index first_group = gemm.k_begin < layout.group_size ? 0 : gemm.k_begin / layout.group_size;
+  const std::byte* record = gemm.b + first_group * layout.record_bytes;
+  for (Index k = gemm.k_begin, group_begin = first_group * layout.group_size; k < gemm.k_end;) {
+    const Index group_end = min(layout.k, group_begin + layout.group_size);
+    const Index end = min(min(gemm.k_end, group_end), k + max_size);
+    visit(GroupPart{k, end, record, k > group_begin, end == group_end});
     k = end;
     if (k < group_end) continue;
-    start = group_end;
+    group_begin = group_end;
     record += layout.record_bytes;
   }
 }
 
-// kLanes columns of a piece's records.
+// Reads one vector of columns from a group's record: those from `column` on, within panel number `panel`.
 template <class V>
-class Columns {
+class GroupRecord {
  public:
-  CPU_OPS_INLINE Columns(const Layout& layout, const Piece& piece, Index panel, Index lane)
-      : layout_(layout), record_(piece.record + panel * layout.panel_bytes), lane_(lane) {}
+  CPU_OPS_INLINE GroupRecord(const Layout& layout, const GroupPart& part, Index panel, Index column)
+      : layout_(layout), record_(part.record + panel * layout.panel_bytes), column_(column) {}
 
   [[nodiscard]] CPU_OPS_INLINE typename V::Floats scales() const {
-    if (layout_.scale_dtype == Dtype::kBFloat16) return V::load(as<BFloat16>(record_) + lane_);
-    if (layout_.scale_dtype == Dtype::kFloat16) return V::load(as<Float16>(record_) + lane_);
-    return V::load(as<float>(record_) + lane_);
+    if (layout_.scale_dtype == Dtype::kBFloat16) return V::load(as<BFloat16>(record_) + column_);
+    if (layout_.scale_dtype == Dtype::kFloat16) return V::load(as<Float16>(record_) + column_);
+    return V::load(as<float>(record_) + column_);
   }
 
-  // The stored code that means zero.
-  [[nodiscard]] CPU_OPS_INLINE typename V::Ints zeros() const {
+  // The stored code that stands for zero. It is the zero point, if the weight has those, plus the code offset.
+  [[nodiscard]] CPU_OPS_INLINE typename V::Ints zero_codes() const {
     const auto offset = layout_.code_offset + typename V::Ints{};
-    return layout_.zero_points_at == 0 ? offset : offset + V::widen_bytes(record_ + layout_.zero_points_at + lane_);
+    return layout_.zero_points_at == 0 ? offset : offset + V::widen_bytes(record_ + layout_.zero_points_at + column_);
   }
 
-  [[nodiscard]] CPU_OPS_INLINE typename V::Bits sums() const {
-    return read<typename V::Bits>(as<std::int32_t>(record_ + layout_.sums_at) + lane_);
+  // The sums of (code - zero point) over the group. Only a weight for asymmetric activations has them.
+  [[nodiscard]] CPU_OPS_INLINE typename V::Bits code_sums() const {
+    return read<typename V::Bits>(as<std::int32_t>(record_ + layout_.sums_at) + column_);
   }
 
  private:
   const Layout& layout_;
   const std::byte* record_;
-  Index lane_;
+  Index column_;
 };
 
+// Adds a finished group to one vector of C: c += group_sums * scales. Every quantised GEMM ends a group with this.
 template <class V>
-CPU_OPS_INLINE void fold(float* sum, typename V::Floats partial, typename V::Floats scales) {
-  V::store(sum, V::fma(partial, scales, V::load(sum)));
+CPU_OPS_INLINE void add_scaled(float* c, typename V::Floats group_sums, typename V::Floats scales) {
+  V::store(c, V::fma(group_sums, scales, V::load(c)));
 }
-
-// The depths of a panel that one step of prefetching brings in.
-template <Code kCode>
-inline constexpr Index kStepDepth = Prefetcher::kStepBytes / kDepthBytes<kCode>;
-
-// A family of tiles has kRows, kRowStep, panels(rows) and run<rows, panels>(product, row, panel, prefetcher). What is
-// left over after the last whole tile runs one panel at a time.
-template <class Family>
-class TileRunner {
- public:
-  using Passes = cpu_ops::Passes<Family::kRows, Family::kRowStep>;
-
-  static Index tile_panels(Index rows) { return Family::panels(Passes(rows).height(0)); }
-
-  // `steps` is how often the tiles of one pass step the prefetcher, for a panel.
-  static void multiply(const QuantizedGemm& product, Index steps) {
-    const Passes passes(product.m);
-    Prefetcher ahead(product.next, steps * product.panels * passes.count(), product.a.data);
-    for (Index pass = 0; pass < passes.count(); ++pass) {
-      run<Family::kRows>(product, passes.first_row(pass), passes.height(pass), ahead);
-    }
-  }
-
- private:
-  template <int kRows>
-  CPU_OPS_INLINE static void run(const QuantizedGemm& product, Index row, Index rows, Prefetcher& ahead) {
-    if constexpr (kRows > 1) {
-      if (rows < kRows) return run<kRows - 1>(product, row, rows, ahead);
-    }
-    constexpr int kPanels = Family::panels(kRows);
-    Index panel = 0;
-    for (; panel + kPanels <= product.panels; panel += kPanels) {
-      Family::template run<kRows, kPanels>(product, row, panel, ahead);
-    }
-    for (; panel < product.panels; ++panel) Family::template run<kRows, 1>(product, row, panel, ahead);
-  }
-};
 
 }  // namespace
 }  // namespace cpu_ops::quantized

@@ -1,123 +1,134 @@
-// A tile's int32 sums. They lie in the registers and the memory of float sums, bit for bit.
+// The accumulators of the int8 microkernels. Their sums are int32, but are kept as the bits of floats, so that they can
+// use the loads and stores of the float accumulators, and the same buffers.
 //
-// An ISA gives its shapes as kIntegerPanels[rows - 1]. Its tiles are one of these three, unless it has a template
-// IntegerSums<bits, rows, panels> of its own. add() takes kRound depths, and steps the prefetcher
-// once for every kStepBytes of codes.
+// An ISA uses one of the three kinds here, unless it defines a member template Int8Accumulators<code bits, MR, panels>.
+// Beside load() and store(), each kind has these members:
+//
+//   PackedA              the element type of packed A
+//   kUnrollK             how many values of K one call of add() takes
+//   add(a, b, ahead)     adds their products, and steps the prefetcher once for every Prefetcher::kStepBytes of codes
+//
+// The strides of `a` and `b` are in bytes here, from row to row and from panel to panel.
 #pragma once
 
-#include "contract/formats/quantized.h"
+#include "kernels/formats/quantized/codes.h"
 #include "kernels/gemm/accumulators.h"
 
 namespace cpu_ops::quantized {
 namespace {
 
-// Four depths of some columns, a byte each. `codes` is a panel at a multiple of 8 depths.
-template <class Bits, int kBits>
-CPU_OPS_INLINE Bits load_quad(const std::byte* codes, int column, int half) {
-  if constexpr (kBits == 8) return read<Bits>(codes + (half * kPanel + column) * 4);
-  return read<Bits>(codes + column * 4) >> 4 * half & 0x0f0f0f0f;
-}
-
-// A round of all three. 8 depths are kSteps steps, each of which multiplies a 32-bit word of each row by a vector of
-// each kLanes columns. It calls add(sum, word, vector, whether this is the round's first step).
-template <class V, int kBits, int kRound, int kSteps, int kRows, int kVectors, class Operand, class Add>
-CPU_OPS_INLINE void add_round(typename V::Floats (&sums)[kRows][kVectors], Rows<const std::byte> left,
-                              Rows<const std::byte> right, Prefetcher& ahead, Operand operand, Add add) {
+// The body of add() for all three kinds. It covers kUnrollK values of K.
+//
+// Eight values of K of a row of A are kWords words of 32 bits. For each word, load_b(codes, column, word) returns the
+// matching codes of one vector of columns, and add(sum, a, b, is_first) returns the updated accumulator. `is_first` is
+// true for the first word of the call.
+template <class V, int kBits, int kUnrollK, int kWords, int kMr, int kVectors, class LoadB, class Add>
+CPU_OPS_INLINE void add_int8_products(typename V::Floats (&sums)[kMr][kVectors], Rows<const std::byte> a,
+                                      Rows<const std::byte> b, Prefetcher& ahead, LoadB load_b, Add add) {
   constexpr int kPerPanel = kPanel / V::kLanes;
   CPU_OPS_UNROLL
-  for (int k = 0; k < kRound; k += 8, left.data += 4 * kSteps, right.data += kBits * kPanel) {
+  for (int k = 0; k < kUnrollK; k += 8, a.data += 4 * kWords, b.data += kBits * kPanel) {
+    // Eight values of K of a panel are one step of the prefetcher in int8, and half of one in int4.
     CPU_OPS_UNROLL
     for (int p = 0; p < kVectors / kPerPanel; ++p) {
       if (kBits == 8 || (p + k / 8) % 2 == 0) ahead.step();
     }
     CPU_OPS_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      asm volatile("" ::: "memory");  // Or GCC would keep codes in registers for a later step, and spill sums.
+    for (int word = 0; word < kWords; ++word) {
+      // Two words may need the same bytes of B. This barrier makes GCC load them again. Otherwise it would keep them in
+      // registers, and spill accumulators to make room.
+      asm volatile("" ::: "memory");
       add_outer_product(
-          sums, [&](int r) CPU_OPS_INLINE_LAMBDA { return V::load_word(left.data + r * left.stride + 4 * step); },
+          sums, [&](int r) CPU_OPS_INLINE_LAMBDA { return V::load_a_word(a.data + r * a.stride + 4 * word); },
           [&](int v) CPU_OPS_INLINE_LAMBDA {
-            return operand(right.data + v / kPerPanel * right.stride, v % kPerPanel * V::kLanes, step);
+            return load_b(b.data + v / kPerPanel * b.stride, v % kPerPanel * V::kLanes, word);
           },
-          [&](auto sum, auto x, auto codes) CPU_OPS_INLINE_LAMBDA { return add(sum, x, codes, k + step == 0); });
+          [&](auto sum, auto x, auto codes) CPU_OPS_INLINE_LAMBDA { return add(sum, x, codes, k + word == 0); });
     }
   }
 }
 
-// For a four-way dot instruction.
-template <class V, int kBits, int kRows, int kPanels>
-struct QuadSums : VectorSums<V, kRows, kPanels> {
-  using Left = std::int8_t;
-  static constexpr int kRound = 8;
+// For an ISA that has a dot product of four bytes, such as vpdpbusd, sdot or vmsummbm.
+template <class V, int kBits, int kMr, int kPanels>
+struct ByteDotAccumulators : VectorAccumulators<V, kMr, kPanels> {
+  using PackedA = std::int8_t;
+  static constexpr int kUnrollK = 8;
 
-  CPU_OPS_INLINE void add(Rows<const std::byte> left, Rows<const std::byte> right, Prefetcher& ahead) {
-    add_round<V, kBits, kRound, 2>(
-        this->sums, left, right, ahead,
-        [](const std::byte* codes, int column, int step)
-            CPU_OPS_INLINE_LAMBDA { return load_quad<typename V::Bits, kBits>(codes, column, step); },
+  CPU_OPS_INLINE void add(Rows<const std::byte> a, Rows<const std::byte> b, Prefetcher& ahead) {
+    add_int8_products<V, kBits, kUnrollK, 2>(
+        this->sums, a, b, ahead,
+        [](const std::byte* codes, int column, int word)
+            CPU_OPS_INLINE_LAMBDA { return load_quads<typename V::Bits, kBits>(codes, column, word); },
         [](auto sum, auto x, auto codes, bool)
             CPU_OPS_INLINE_LAMBDA { return V::template dot_bytes<kBits>(sum, x, codes); });
   }
 };
 
-// x86's multiply of bytes saturates, so 8-bit codes are widened: first the even bytes of a quad, and then the odd ones.
-template <class V, int kRows, int kPanels>
-struct PairSums : VectorSums<V, kRows, kPanels> {
-  using Left = std::int16_t;  // Each four in the order 0, 2, 1, 3.
-  static constexpr int kRound = 8;
+// For int8 codes on x86 without VNNI. Its byte multiply, vpmaddubsw, adds two products in int16 and saturates, so it
+// would not be exact. Both sides are widened to int16 instead, for vpmaddwd: a mask gives a quad's bytes 0 and 2, and a
+// shift its bytes 1 and 3.
+template <class V, int kMr, int kPanels>
+struct Int16DotAccumulators : VectorAccumulators<V, kMr, kPanels> {
+  using PackedA = std::int16_t;  // To match, quantize_a() stores each four values of K in the order 0, 2, 1, 3.
+  static constexpr int kUnrollK = 8;
 
-  CPU_OPS_INLINE void add(Rows<const std::byte> left, Rows<const std::byte> right, Prefetcher& ahead) {
-    using Words = Lanes<std::uint16_t, 2 * V::kLanes>;
-    add_round<V, 8, kRound, 4>(
-        this->sums, left, right, ahead,
-        [](const std::byte* codes, int column, int step) CPU_OPS_INLINE_LAMBDA {
-          const auto quad = bit_cast<Words>(load_quad<typename V::Bits, 8>(codes, column, step / 2));
-          return bit_cast<typename V::Bits>(step % 2 == 0 ? quad & 0xff : quad >> 8);
+  CPU_OPS_INLINE void add(Rows<const std::byte> a, Rows<const std::byte> b, Prefetcher& ahead) {
+    using Shorts = Lanes<std::uint16_t, 2 * V::kLanes>;
+    add_int8_products<V, 8, kUnrollK, 4>(
+        this->sums, a, b, ahead,
+        [](const std::byte* codes, int column, int word) CPU_OPS_INLINE_LAMBDA {
+          const auto quads = bit_cast<Shorts>(load_quads<typename V::Bits, 8>(codes, column, word / 2));
+          return bit_cast<typename V::Bits>(word % 2 == 0 ? quads & 0xff : quads >> 8);
         },
-        [](auto sum, auto x, auto codes, bool) CPU_OPS_INLINE_LAMBDA { return V::dot_pairs(sum, x, codes); });
+        [](auto sum, auto x, auto codes, bool) CPU_OPS_INLINE_LAMBDA { return V::dot_int16(sum, x, codes); });
   }
 };
 
-// With 4-bit codes it does not, and a whole chunk is summed in int16. Those sums fill the registers, so these stay in
-// memory.
-template <class V, int kRows, int kPanels>
-struct ShortSums : VectorSums<V, kRows, kPanels> {
-  using Left = std::int8_t;
+// For int4 codes on x86 without VNNI. Their products are so small that vpmaddubsw cannot saturate, and a whole chunk
+// can be summed in int16. Those int16 sums take up the registers. So the int32 sums stay in memory, and are updated
+// once for each chunk.
+template <class V, int kMr, int kPanels>
+struct Int4ChunkAccumulators : VectorAccumulators<V, kMr, kPanels> {
+  using PackedA = std::int8_t;
   using Bits = typename V::Bits;
-  static constexpr int kRound = kChunk;
+  static constexpr int kUnrollK = kChunk;
 
-  // A lane of int16 gets half of a chunk's products.
+  // A column has two int16 sums, and each gets half of a chunk's products.
   static_assert(kChunk / 2 * 15 * 128 <= INT16_MAX);
 
-  CPU_OPS_INLINE void add(Rows<const std::byte> left, Rows<const std::byte> right, Prefetcher& ahead) {
-    constexpr int kVectors = ShortSums::kVectors;
-    VectorSums<V, kRows, kPanels> chunk;
+  CPU_OPS_INLINE void add(Rows<const std::byte> a, Rows<const std::byte> b, Prefetcher& ahead) {
+    constexpr int kVectors = Int4ChunkAccumulators::kVectors;
+    VectorAccumulators<V, kMr, kPanels> chunk;
     chunk.load(nullptr, 0, false);
-    add_round<V, 4, kRound, 2>(
-        chunk.sums, left, right, ahead,
-        [](const std::byte* codes, int column, int step)
-            CPU_OPS_INLINE_LAMBDA { return load_quad<Bits, 4>(codes, column, step); },
-        [](auto sum, auto x, auto codes, bool first)
-            CPU_OPS_INLINE_LAMBDA { return first ? V::start_shorts(x, codes) : V::dot_shorts(sum, x, codes); });
+    add_int8_products<V, 4, kUnrollK, 2>(
+        chunk.sums, a, b, ahead,
+        [](const std::byte* codes, int column, int word)
+            CPU_OPS_INLINE_LAMBDA { return load_quads<Bits, 4>(codes, column, word); },
+        [](auto sum, auto x, auto codes, bool is_first) CPU_OPS_INLINE_LAMBDA {
+          return is_first ? V::multiply_byte_pairs(x, codes) : V::dot_byte_pairs(sum, x, codes);
+        });
     CPU_OPS_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i)
-      V::add_shorts(this->sums[i / kVectors][i % kVectors], chunk.sums[i / kVectors][i % kVectors]);
+    for (int i = 0; i < kMr * kVectors; ++i) {
+      V::add_int16_pairs(this->sums[i / kVectors][i % kVectors], chunk.sums[i / kVectors][i % kVectors]);
+    }
   }
 };
 
-template <class V, int kBits, int kRows, int kPanels>
-consteval auto choose_integer_sums() {
-  if constexpr (requires { typename V::template IntegerSums<8, 1, 1>; }) {
-    return std::type_identity<typename V::template IntegerSums<kBits, kRows, kPanels>>();
-  } else if constexpr (V::kDotsBytes) {
-    return std::type_identity<QuadSums<V, kBits, kRows, kPanels>>();
+template <class V, int kBits, int kMr, int kPanels>
+consteval auto choose_int8_accumulators() {
+  if constexpr (requires { typename V::template Int8Accumulators<8, 1, 1>; }) {
+    return std::type_identity<typename V::template Int8Accumulators<kBits, kMr, kPanels>>();
+  } else if constexpr (V::kHasByteDot) {
+    return std::type_identity<ByteDotAccumulators<V, kBits, kMr, kPanels>>();
   } else {
-    return std::type_identity<
-        std::conditional_t<kBits == 8, PairSums<V, kRows, kPanels>, ShortSums<V, kRows, kPanels>>>();
+    return std::type_identity<std::conditional_t<kBits == 8, Int16DotAccumulators<V, kMr, kPanels>,
+                                                 Int4ChunkAccumulators<V, kMr, kPanels>>>();
   }
 }
 
-template <class V, int kBits, int kRows, int kPanels>
-using IntegerSumsOf = typename decltype(choose_integer_sums<V, kBits, kRows, kPanels>())::type;
+// The accumulators of V's int8 microkernel of kMr rows and kPanels panels, for codes of kBits bits.
+template <class V, int kBits, int kMr, int kPanels>
+using Int8AccumulatorsOf = typename decltype(choose_int8_accumulators<V, kBits, kMr, kPanels>())::type;
 
 }  // namespace
 }  // namespace cpu_ops::quantized

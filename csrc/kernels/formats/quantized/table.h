@@ -3,6 +3,7 @@
 
 #include "kernels/formats/quantized/float_gemm.h"
 #include "kernels/formats/quantized/int8_gemm.h"
+#include "kernels/formats/quantized/quantize_a.h"
 
 namespace cpu_ops::quantized {
 namespace {
@@ -14,10 +15,10 @@ template <class Types, class T, Code kCode>
 consteval CodeKernels float_kernels() {
   using V = typename Types::template For<T>;
   return {
-      .a_bytes = sizeof(typename V::Left),
-      .nr_panels = decoding_panels<V, kCode>,
+      .a_bytes = sizeof(typename V::PackedA),
+      .nr_panels = float_input_nr_panels<V, kCode>,
       .code_offset = kCode == Code::kInt4 ? kInt4Offset : 0,
-      .multiply = multiply_decoding<V, kCode>,
+      .multiply = multiply_float_inputs<V, kCode>,
       .find_range = nullptr,
       .quantize_a = nullptr,
   };
@@ -26,17 +27,18 @@ consteval CodeKernels float_kernels() {
 template <class Types, class T, Code kCode>
 consteval CodeKernels int8_kernels() {
   using V = typename Types::Int8;
-  using Microkernels = IntegerTiles<V, kCode>;
+  using Microkernels = Int8Microkernels<V, kCode>;
   return {
-      .a_bytes = sizeof(typename Microkernels::Left),
-      .nr_panels = TileRunner<Microkernels>::tile_panels,
+      .a_bytes = sizeof(typename Microkernels::PackedA),
+      .nr_panels = GemmLoops<Microkernels>::nr_panels,
       .code_offset = kCode == Code::kInt4 ? kInt4Offset : V::kInt8Offset,
-      .multiply = multiply_integers<V, kCode>,
+      .multiply = multiply_int8_inputs<V, kCode>,
       .find_range = find_range<V, T>,
-      .quantize_a = quantize<V, T, typename Microkernels::Left>,
+      .quantize_a = quantize_a<V, T, typename Microkernels::PackedA>,
   };
 }
 
+// Fills in the kernels for activations of type T, which `dtype` names.
 template <class Types, class T>
 consteval void add_dtype(Kernels& kernels, Dtype dtype) {
   CodeKernels* const floats = kernels.float_inputs[static_cast<int>(dtype)];
