@@ -4,12 +4,12 @@
 #include <immintrin.h>
 
 #include "contract/features.h"
-#include "kernels/simd/vector.h"
+#include "isa/avx2/x86_vector.h"
 
 namespace cpu_ops {
 namespace {
 
-struct Avx2 : Vector<Avx2, 8> {
+struct Avx2 : X86Vector<Avx2, 8> {
   static constexpr Features kNeeds = {
       .cpuid_1_ecx = 1U << 12 | 1U << 28 | 1U << 29,  // FMA, AVX, F16C
       .cpuid_7_ebx = 1U << 5,                         // AVX2
@@ -156,44 +156,6 @@ struct Avx2 : Vector<Avx2, 8> {
       panel[1] = shuffle<4, 5, 6, 7, 12, 13, 14, 15>(panel[0], panel[1]);
       panel[0] = first;
     }
-  }
-
-  // This is volatile assembly, which fixes both the form of the instruction and its place in the loop. Given an
-  // intrinsic, GCC picks forms that overwrite a factor and moves loads earlier, and then has to spill accumulators.
-  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats a, Floats b) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-    return sum;
-  }
-
-  // The next four functions take the place of dot_bytes(). formats/quantized/int8_accumulators.h says how they are
-  // used.
-  static constexpr bool kHasByteDot = false;
-
-  // Adds to each int32 of `sum` the dot product of that lane's two int16 in `a` and in `b`.
-  CPU_OPS_INLINE static Floats dot_int16(Floats sum, Bits a, Bits b) {
-    Bits products;
-    asm volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(a), "x"(b));
-    asm volatile("vpaddd %2, %1, %0" : "=x"(sum) : "x"(sum), "x"(products));
-    return sum;
-  }
-
-  // Adds multiply_byte_pairs(a, b) to the int16 of `sum`.
-  CPU_OPS_INLINE static Floats dot_byte_pairs(Floats sum, Bits a, Bits b) {
-    asm volatile("vpaddw %2, %1, %0" : "=x"(sum) : "x"(sum), "x"(multiply_byte_pairs(a, b)));
-    return sum;
-  }
-
-  // Returns in each int16 the dot product of its two signed bytes in `a` and its two unsigned bytes in `b`.
-  CPU_OPS_INLINE static Floats multiply_byte_pairs(Bits a, Bits b) {
-    Floats sum;
-    asm volatile("vpmaddubsw %1, %2, %0" : "=x"(sum) : "x"(a), "x"(b));
-    return sum;
-  }
-
-  // Adds both int16 of each lane of `shorts` to the int32 of `sum`, which stays in memory.
-  CPU_OPS_INLINE static void add_int16_pairs(Floats& sum, Floats shorts) {
-    static constexpr Bits kOnes = 0x00010001 + Bits{};
-    asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %0, %1, %1\n\tvmovups %1, %0" : "+m"(sum), "+x"(shorts) : "m"(kOnes));
   }
 
  private:

@@ -7,7 +7,7 @@
 namespace cpu_ops {
 namespace {
 
-struct Avx512 : Vector<Avx512, 16> {
+struct Avx512 : X86Vector<Avx512, 16> {
   static constexpr Features kNeeds = {
       .cpuid_1_ecx = Avx2::kNeeds.cpuid_1_ecx,
       .cpuid_7_ebx = Avx2::kNeeds.cpuid_7_ebx | 1U << 16 | 1U << 17 | 1U << 30 | 1U << 31,  // F, DQ, BW, VL
@@ -116,36 +116,6 @@ struct Avx512 : Vector<Avx512, 16> {
     if constexpr (std::is_same_v<T, BFloat16>) {
       *panel = __builtin_shufflevector(*panel, *panel, 0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15);
     }
-  }
-
-  CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats a, Floats b) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-  }
-
-  static constexpr bool kHasByteDot = false;
-
-  CPU_OPS_INLINE static Floats dot_int16(Floats sum, Bits a, Bits b) {
-    Bits products;
-    asm volatile("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(a), "v"(b));
-    asm volatile("vpaddd %2, %1, %0" : "=v"(sum) : "v"(sum), "v"(products));
-    return sum;
-  }
-
-  CPU_OPS_INLINE static Floats dot_byte_pairs(Floats sum, Bits a, Bits b) {
-    asm volatile("vpaddw %2, %1, %0" : "=v"(sum) : "v"(sum), "v"(multiply_byte_pairs(a, b)));
-    return sum;
-  }
-
-  CPU_OPS_INLINE static Floats multiply_byte_pairs(Bits a, Bits b) {
-    Floats sum;
-    asm volatile("vpmaddubsw %1, %2, %0" : "=v"(sum) : "v"(a), "v"(b));
-    return sum;
-  }
-
-  CPU_OPS_INLINE static void add_int16_pairs(Floats& sum, Floats shorts) {
-    static constexpr Bits kOnes = 0x00010001 + Bits{};
-    asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %0, %1, %1\n\tvmovups %1, %0" : "+m"(sum), "+v"(shorts) : "m"(kOnes));
   }
 
  protected:

@@ -235,7 +235,7 @@ struct Vector {
   // ones, and the weight is the unsigned side.
   static constexpr int kInt8Offset = 128;
 
-  // Whether the microkernels use dot_bytes(). If not, the ISA must define the four int16 functions that Avx2 has.
+  // Whether the microkernels use dot_bytes(). If not, the ISA must define the four int16 functions of X86Vector.
   static constexpr bool kHasByteDot = true;
 
   // Loads 32 bits of a row of A, in the form that dot_bytes() takes.
