@@ -14,6 +14,8 @@ from tests.isas.targets import ROOT, TARGETS, build, output
 
 TESTS = [
     "tests/ops",
+    "tests/weights",
+    "tests/prepack",
     "tests/inductor_lowerings/test_any_cpu.py",
     "tests/vllm_plugin/test_runner_ops.py",
     "tests/vllm_plugin/test_stock_ops.py",
