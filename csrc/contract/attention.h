@@ -57,6 +57,7 @@ struct QueryRow {
   const std::byte* mask = nullptr;  // One element for each token of the context.
 };
 
+// Masks are for dense attention only. A float mask is added to the scores.
 enum class MaskKind : std::uint8_t { kNone, kBool, kFloat32, kQueryDtype };
 
 // How the dot product of a query and a key becomes a score.
@@ -83,7 +84,7 @@ struct AttentionTile {
   Index rows = 0;
   Index start = 0;                     // The tile's first token.
   const Segments* segments = nullptr;  // They cover every token of the tile that any of the rows attends to.
-  const Segments* next = nullptr;      // The tile that the caller will pass next, to be prefetched.
+  const Segments* next = nullptr;      // The tile to prefetch. It has no segments if there is none.
   BlockShape shape;
   Scoring scoring;
 };
@@ -91,7 +92,7 @@ struct AttentionTile {
 struct AttentionKernels {
   Index cache_bytes;  // The size of an element of the cache.
 
-  // The fastest way to widen float8 leaves its value multiplied by this power of two. The caller divides it out of the
+  // The fastest way to widen float8 E4M3 leaves its value multiplied by this power of two. The caller divides it out of the
   // softmax scale and the value scale, where that is free. It is 1 for the other formats.
   float load_factor;
 

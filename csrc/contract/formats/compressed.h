@@ -47,8 +47,8 @@ struct Kernels {
   // Decompresses `units` units of the cursor's first panel into an ordinary packed panel.
   void (*decompress)(const Cursor&, Index units, std::byte* panel);
 
-  // Gives the bits of GemmKernels::multiply, but takes B from the cursor. Gemm::b must point to `scratch`, with panels
-  // long enough for whole units, where the kernel keeps what it has decompressed.
+  // Gives the bits of GemmKernels::multiply, but takes B from the cursor. All panels must lie in the cursor's band.
+  // Gemm::b must point to `scratch`, where the kernel keeps what it has decompressed, with room for whole units.
   void (*multiply)(const Gemm&, const Cursor&, std::byte* scratch);
 };
 

@@ -16,7 +16,8 @@ inline constexpr Index kMaxTransposingRows = 2;
 
 struct Kernels {
   // Gives the bits of GemmKernels::multiply, but takes B from `weight` and ignores Gemm::b. One stride of the weight
-  // must be 1, and K a multiple of kInPlaceKStep. It is null for a dtype whose GEMM has a k_multiple above 1.
+  // must be 1, N whole panels, and K a multiple of kInPlaceKStep. For a row-major weight, M must be at most
+  // kMaxTransposingRows. It is null for a dtype whose GEMM has a k_multiple above 1.
   void (*multiply_in_place[kDtypes])(const Gemm&, const Matrix& weight);
 };
 

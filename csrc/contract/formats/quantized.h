@@ -52,7 +52,8 @@ struct QuantizedGemm {
   const std::byte* b = nullptr;  // The start of the first panel, not k_begin.
   Rows<float> c;
 
-  // Carries the unscaled sums of a group that k_end cuts in two over to the next call. It has the stride of `c`.
+  // Scratch memory with the shape and stride of `c`. If k_end cuts a group in two, this carries the group's unscaled
+  // sums over to the next call.
   float* partial = nullptr;
 
   Index m = 0;
@@ -62,10 +63,10 @@ struct QuantizedGemm {
   Prefetch next;
 };
 
-// Packs A for the int8 kernels: a = clamp(round(x * scaling / scale) + zero point), padded with zeros to a whole chunk.
+// Packs A for the int8 kernels: a = clamp(round(x * scaling / scale) + zero point), with x padded to a whole chunk.
 struct QuantizeA {
   Rows<const std::byte> x;
-  Scaling scaling;                            // Its pointers may be null.
+  Scaling scaling;                            // Both of its pointers are null, or neither.
   const float* scales = nullptr;              // [m]
   const std::int32_t* zero_points = nullptr;  // [m]
   Rows<std::byte> a;
@@ -82,7 +83,8 @@ struct Range {
 
 // The kernels for one dtype of activations, one kind of Inputs and one Code.
 struct CodeKernels {
-  Index a_bytes;  // These two mean what they do in GemmKernels.
+  // These two mean what they do in GemmKernels. Some ISAs hold int8 activations as int16, so a_bytes may be 2.
+  Index a_bytes;
   Index (*nr_panels)(Index m);
   std::int32_t code_offset;  // The Layout::code_offset that `multiply` expects.
   void (*multiply)(const QuantizedGemm&);

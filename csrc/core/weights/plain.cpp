@@ -20,7 +20,9 @@ class PlainWeight final : public Weight {
     WeightTraits traits = Weight::traits(context, m);
     traits.packs_b = true;
     traits.runs_along_n = matrix_.column_stride > 1;
-    traits.prefers_wide_tasks = reads_transposed_in_place(context, m);  // Wider tasks read longer runs of memory.
+    // A task reads a short run of every row of a [K, N] weight, which reaches only 60% to 80% of the bandwidth. Wider
+    // tasks make the runs longer. Giving each thread whole rows instead would split the sums, and change their bits.
+    traits.prefers_wide_tasks = reads_transposed_in_place(context, m);
     return traits;
   }
 
