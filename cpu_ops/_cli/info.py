@@ -34,6 +34,7 @@ def _report() -> dict[str, Any]:
         "caches": {"l1": l1, "l2": l2, "l3": machine.cache_bytes(3, cpus) or None},
         "isa": cpu_ops.active_isa(),
         "available_isas": cpu_ops.available_isas(),
+        "tuning": ops._tuning_name(),
         "provider": _providers.active(),
         "versions": {"python": platform.python_version()}
         | {name: _version(name) for name in ("cpu-ops", "torch", "vllm", "zentorch")},
@@ -53,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
             ("Cores", f"{report['cores']}, with {report['threads']} threads in torch"),
             ("Caches", ", ".join(caches)),
             ("ISA", f"{report['isa']} (of {', '.join(report['available_isas'])})"),
+            ("Tuning", report["tuning"]),
             ("Provider", report["provider"]),
             (
                 "Versions",

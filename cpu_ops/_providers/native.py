@@ -4,10 +4,7 @@ import torch
 from torch import Tensor
 
 from cpu_ops._providers.base import Provider
-from cpu_ops._runtime.library import FLOAT_DTYPES, active_isa, ops
-
-# The ISAs on which compressed weights were measured to speed up decode.
-_COMPRESSING_ISAS = ("avx2", "avx512", "avx512_vnni", "avx512_bf16")
+from cpu_ops._runtime.library import FLOAT_DTYPES, ops
 
 
 class Native(Provider):
@@ -20,7 +17,7 @@ class Native(Provider):
         return FLOAT_DTYPES
 
     def compresses_by_default(self) -> bool:
-        return active_isa() in _COMPRESSING_ISAS
+        return ops._compression_pays()
 
     def pack(self, weight: Tensor, *, compress: bool, for_linear_only: bool) -> Tensor:
         return ops._pack_weight.default(weight, compress)

@@ -92,8 +92,8 @@ struct AttentionTile {
 struct AttentionKernels {
   Index cache_bytes;  // The size of an element of the cache.
 
-  // The fastest way to widen float8 E4M3 leaves its value multiplied by this power of two. The caller divides it out of the
-  // softmax scale and the value scale, where that is free. It is 1 for the other formats.
+  // The fastest way to widen float8 E4M3 leaves its value multiplied by this power of two. The caller divides it out of
+  // the softmax scale and the value scale, where that is free. It is 1 for the other formats.
   float load_factor;
 
   // Queries are the A operand of the first GEMM, so these two mean what `a_bytes` and `pack_a` do in GemmKernels.

@@ -1,4 +1,4 @@
-// Test data between guard pages, with conversions that share nothing with the kernels'.
+// Test data between guard pages. Its float conversions share no code with the kernels, so that they can check those.
 #pragma once
 
 #include <memory>
@@ -10,8 +10,8 @@ namespace cpu_ops::test {
 
 inline constexpr Dtype kAllDtypes[] = {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16};
 
-// Bytes of 0xff, which are NaN in every dtype. They touch an unreadable page: at their end, or one time in four at
-// their start. Where sizes allow, they start on a cache line.
+// Memory filled with 0xff, which is NaN in every dtype. It ends at an unreadable page, or one time in four starts at
+// one, so that an access just outside it crashes. It starts on a cache line if its size is a multiple of one.
 class Guarded {
  public:
   explicit Guarded(Index bytes);

@@ -12,11 +12,20 @@ namespace cpu_ops::test {
 
 bool add_test(const char* name, void (*body)(const Context&));
 
-// Under an emulator, sweeps keep their edges and drop their larger cases.
+// True under an emulator. Sweeps then keep their edge cases and drop their larger ones.
 bool quick();
 
-// The same ISA, on another machine.
 Context with_threads(Context context, Index threads);
+
+// A context whose workers all run on the calling thread, from the last to the first.
+Context without_threads(Context context);
+
+// Seeded random numbers. `between` includes both ends, and `up_to` gives small numbers as often as large ones.
+Index between(Index low, Index high);
+Index up_to(Index high);
+
+// A record in which every entry is random, and most are far from any that a CPU would have.
+Tuning random_tuning();
 
 template <class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
@@ -25,7 +34,7 @@ template <class... Parts>
   throw std::runtime_error(message.str());
 }
 
-// The message with which `call` is refused.
+// The message with which `call` is refused, or an empty string if it is not.
 template <class Call>
 std::string refusal(const Call& call) {
   try {

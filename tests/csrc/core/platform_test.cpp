@@ -1,9 +1,8 @@
-// Detection, on machines that are made up.
-#include "core/dispatch.h"
-
+// The choice of ISA and of tuning record, for CPUs that this machine is not.
 #include <algorithm>
 #include <string_view>
 
+#include "core/platform/dispatch.h"
 #include "harness.h"
 
 namespace cpu_ops::test {
@@ -13,6 +12,7 @@ struct Machine {
   const char* name;
   Features features;
   std::string_view best;
+  Vendor vendor = Vendor::kOther;
 };
 
 #if defined(__x86_64__)
@@ -24,7 +24,7 @@ constexpr Machine kMachines[] = {
     {"Knights Landing, with no BW or VL", {0x7ff8f3bf, 0x1c0d23ab, 0x1, 0, 0xe7}, "avx2"},
     {"Skylake-X", {0x7ffefbff, 0xd39ffffb, 0x18, 0, 0x2ff}, "avx512"},
     {"Ice Lake, with VNNI and no BF16", {0x7ffefbff, 0xf3bfbffb, 0x40417f5e, 0, 0x2e7}, "avx512_vnni"},
-    {"Sapphire Rapids", {0x7ffefbff, 0xf3bfbffb, 0x40417f5e, 0x1c30, 0x602e7, 0, 0, true}, "avx512_vnni"},
+    {"Sapphire Rapids", {0x7ffefbff, 0xf3bfbffb, 0x40417f5e, 0x1c30, 0x602e7}, "avx512_vnni", Vendor::kIntel},
     {"Zen 4", {0x7efa320b, 0xf1bf97a9, 0x00415fde, 0x20, 0x2e7}, "avx512_bf16"},
     {"Zen 4 with AVX-512 off in XCR0", {0x7efa320b, 0xf1bf97a9, 0x00415fde, 0x20, 0x207}, "avx2"},
 };
@@ -50,9 +50,21 @@ TEST(each_machine_gets_the_best_isa_that_it_can_run) {
   for (const Machine& machine : kMachines) {
     // CPU_OPS_ISAS may have left it out.
     if (std::ranges::none_of(built_isas(), [&](const Isa* isa) { return isa->name == machine.best; })) continue;
-    CHECK(usable_isas(machine.features).front()->name == machine.best, machine.name);
+    CHECK(usable_isas(machine.features, machine.vendor).front()->name == machine.best, machine.name);
   }
-  CHECK(usable_isas({}).size() == 1);
+  CHECK(usable_isas({}, Vendor::kOther).size() == 1);
+}
+
+TEST(each_microarchitecture_gets_its_tuning_record) {
+  const auto name = [](Vendor vendor, unsigned family, unsigned model) {
+    return std::string_view(tuning_for({vendor, family, model}).name);
+  };
+  CHECK(name(Vendor::kAmd, 25, 1) == "zen3" && name(Vendor::kAmd, 25, 33) == "zen3");
+  CHECK(name(Vendor::kAmd, 25, 17) == "zen4" && name(Vendor::kAmd, 25, 97) == "zen4");
+  CHECK(name(Vendor::kAmd, 26, 2) == "zen5");
+  CHECK(name(Vendor::kIntel, 6, 85) == "skylake" && name(Vendor::kIntel, 6, 106) == "ice_lake");
+  CHECK(name(Vendor::kIntel, 6, 143) == "sapphire_rapids" && name(Vendor::kIntel, 6, 207) == "sapphire_rapids");
+  CHECK(name(Vendor::kAmd, 6, 85).starts_with("generic") && name(Vendor::kOther, 0, 0).starts_with("generic"));
 }
 
 TEST(cache_sizes_are_kept_if_a_cpu_could_have_them_and_replaced_if_not) {

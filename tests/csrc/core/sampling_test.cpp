@@ -1,4 +1,4 @@
-#include "core/sampling.h"
+#include "core/sampling/sampling.h"
 
 #include <algorithm>
 #include <cmath>
@@ -16,7 +16,7 @@ TEST(greedy_takes_the_first_largest_and_skips_nan) {
       logits.set(0, NAN);
       for (const Index winner : {count - 1, count / 2}) {
         logits.set(winner, 2);
-        CHECK(greedy_token({context.kernels(dtype), logits.at(), count}) == winner, count);
+        CHECK(greedy_token({context.kernels(dtype).rowwise, dtype, logits.at(), count}) == winner, count);
       }
     }
   }
@@ -29,7 +29,7 @@ TEST(a_draw_lands_on_the_token_whose_share_holds_it) {
     for (const Index masked : {0, 1, 255, 256, 530}) logits.set(masked, -INFINITY);
     const Buffer scratch(Dtype::kFloat32, kScratchPerToken * kCount);
     const auto sample = [&](double draw) {
-      return sample_token({context.kernels(dtype), logits.at(), kCount}, 0.5F, draw, scratch.floats());
+      return sample_token({context.kernels(dtype).rowwise, dtype, logits.at(), kCount}, 0.5F, draw, scratch.floats());
     };
 
     double total = 0;
@@ -59,7 +59,7 @@ TEST(top_k_and_top_p_keep_what_a_sort_would) {
       while (last + 1 < sorted.size() && (top_p == 1 || (goal -= std::exp(sorted[last])) > 0)) ++last;
 
       const Buffer scratch(Dtype::kFloat32, kScratchPerToken * kCount);
-      keep_top(context.kernels(Dtype::kFloat32), {logits.floats(), kCount}, top_k, top_p, scratch.floats());
+      keep_top(context.kernels(Dtype::kFloat32).rowwise, {logits.floats(), kCount}, top_k, top_p, scratch.floats());
       for (Index i = 0; i < kCount; ++i)
         CHECK(logits[i] == (before[i] >= sorted[last] ? before[i] : -INFINITY), top_k, top_p);
     }

@@ -3,8 +3,7 @@
 #include <numeric>
 
 #include "buffer.h"
-#include "core/attention_plan.h"
-#include "core/paged_attention.h"
+#include "core/attention/paged.h"
 #include "harness.h"
 
 namespace cpu_ops::test {
@@ -19,8 +18,8 @@ struct Options {
   float scale = 0.4F;
 };
 
-// One request's whole history, of which any stretch can be the queries. Its cache has scattered blocks, and NaN
-// wherever nothing was written.
+// All tokens of one request, any range of which can be run as the queries. Its cache has its blocks in reverse order,
+// and holds NaN wherever nothing was written.
 struct History {
   Dtype dtype;
   Index length;
@@ -59,13 +58,13 @@ struct History {
                    {value.at(tokens.begin * kv_width), kv_width, head_size}, slots);
   }
 
-  [[nodiscard]] Attention call() const {
+  [[nodiscard]] AttentionLayer layer() const {
     const auto* const floats = per_head.floats();
     return {.dtype = dtype,
             .heads = heads,
             .kv_heads = kv_heads,
             .head_size = head_size,
-            .cache = &cache,
+            .cache = cache,
             .scoring = {options.scale, options.softcap},
             .causal = options.causal,
             .window = options.window,
@@ -73,13 +72,13 @@ struct History {
             .sinks = options.sinks ? floats : nullptr};
   }
 
-  // One batch, in which each stretch between two cuts is a request that ends there.
+  // Runs one batch, with a request for each pair of neighbouring cuts. Its queries are the tokens between the two.
   [[nodiscard]] Buffer run(const Context& context, const std::vector<Index>& cuts) const {
     std::vector<std::int32_t> starts;
     for (const Index cut : cuts) starts.push_back(static_cast<std::int32_t>(cut - cuts[0]));
     const std::vector<std::int32_t> lengths(cuts.begin() + 1, cuts.end());
     const Buffer out(dtype, starts.back() * width);
-    paged_attention(context, call(),
+    paged_attention(context, layer(),
                     {starts.back(),
                      {query.at(cuts[0] * width), width, head_size},
                      out.at(),
@@ -99,16 +98,15 @@ struct History {
                              .out = {out.at(), width, head_size},
                              .keys = {key.at(), kv_width, head_size},
                              .values = {value.at(), kv_width, head_size}};
-    Attention dense = call();
-    dense.cache = nullptr;
-    dense.requests = {&request, 1};
-    attention(context, dense);
+    AttentionLayer dense = layer();
+    dense.cache.reset();
+    attention(context, dense, {&request, 1});
     return out;
   }
 
   // Compares the outputs of the last tokens with float64.
   [[nodiscard]] Index count_wrong(const Context& context, const Buffer& out) const {
-    const double weight_roundoff = context.kernels(dtype).linear.left_bytes == 2 ? 0x1p-8 : 0;
+    const double weight_roundoff = context.kernels(dtype).gemm.a_bytes == 2 ? 0x1p-8 : 0;
     const std::vector<double> keys = key.values();
     const std::vector<double> values = value.values();
     const Index first = length - out.size() / width;
@@ -186,11 +184,11 @@ TEST(lengths_round_every_block_tile_and_span_edge) {
   }
 }
 
-TEST(every_group_size_is_right) {
+TEST(every_gqa_ratio_is_right) {
   for (const Dtype dtype : kAllDtypes) {
-    for (Index group = 1; group <= 2 * context.kernels(dtype).linear.tile_rows + 1; ++group) {
-      History{dtype, 70, 2 * group, 2, quick() ? 16 : 80, 64}.check(context, 1);
-      History{dtype, 9, group, 1, 16}.check(context, 9);
+    for (Index ratio = 1; ratio <= 2 * context.kernels(dtype).gemm.mr + 1; ++ratio) {
+      History{dtype, 70, 2 * ratio, 2, quick() ? 16 : 80, 64}.check(context, 1);
+      History{dtype, 9, ratio, 1, 16}.check(context, 9);
     }
   }
 }
@@ -232,16 +230,31 @@ TEST(a_row_is_the_same_however_its_prompt_is_cut_and_on_any_threads) {
   }
 }
 
-TEST(one_long_request_goes_to_every_thread_in_bounded_waves) {
+TEST(one_long_request_goes_to_every_thread_in_bounded_rounds) {
   const History history = {Dtype::kBFloat16, 66 * kSpanTokens + 5, 2, 1, 4, 128};
   history.write(context, {0, history.length});
   const std::vector<Index> cuts = {history.length - 1, history.length};
   CHECK(history.run(with_threads(context, 2), cuts).same_as(history.run(context, cuts)));
 
   const Request request = {.queries = 1, .length = 1 << 17, .first_position = (1 << 17) - 1};
-  const Attention call = {.heads = 8, .kv_heads = 1, .head_size = 128, .requests = {&request, 1}, .causal = true};
-  const AttentionPlan plan = plan_attention(with_threads(context, 64), call);
-  CHECK(plan.workers == 64 && plan.whole.empty() && plan.split.size() == 1 && plan.split[0].spans().size() >= 4 * 64);
+  const AttentionLayer layer = {.heads = 8, .kv_heads = 1, .head_size = 128, .causal = true};
+  RowBlock block;
+  const AttentionSchedule schedule = schedule_attention(with_threads(context, 64), layer, {&request, 1}, &block);
+  CHECK(schedule.workers == 64 && schedule.whole.empty() && schedule.split.size() == 1 &&
+        block.spans().size() >= 4 * 64);
+}
+
+TEST(no_tuning_record_changes_a_bit_of_attention) {
+  for (Index round = 0; round < (quick() ? 2 : 30); ++round) {
+    const Index length = between(520, 1200);
+    const History history = {kAllDtypes[round % kDtypes], length, 2 * between(1, 4), 2, 16};
+    const Tuning tuning = random_tuning();
+    Context tuned = with_threads(context, between(1, 4));
+    tuned.tuning = &tuning;
+    history.write(tuned, {0, length});
+    const std::vector<Index> cuts = {length - 1 - up_to(quick() ? 8 : 100), length - 1, length};
+    CHECK(history.run(tuned, cuts).same_as(history.run(context, cuts)), round);
+  }
 }
 
 TEST(a_nan_that_a_row_does_not_see_leaves_it_alone) {

@@ -1,4 +1,4 @@
-#include "core/linear.h"
+#include "core/linear/linear.h"
 
 #include <cmath>
 #include <numeric>
@@ -6,8 +6,9 @@
 #include <utility>
 
 #include "buffer.h"
-#include "core/linear_plan.h"
+#include "core/weights/plain.h"
 #include "harness.h"
+#include "weights.h"
 
 namespace cpu_ops::test {
 namespace {
@@ -29,46 +30,43 @@ struct Layer {
   Dtype dtype;
   Index rows;
   Index columns;
-  Index depth;
+  Index k;
   Activation activation = Activation::kNone;
   bool gated = false;
   bool extras = false;  // Bias, scale and residual.
   Index width = gated ? columns / 2 : columns;
-  Buffer x = Buffer::random(dtype, rows* depth);
-  Buffer weight = Buffer::random(dtype, columns* depth);
+  Buffer x = Buffer::random(dtype, rows* k);
+  Buffer weight = Buffer::random(dtype, columns* k);
   Buffer bias = Buffer::random(dtype, columns);
   Buffer residual = Buffer::random(dtype, rows* width);
 
   [[nodiscard]] Buffer run(const Context& context, Layout layout, Interval part) const {
-    Index row_stride = depth;
+    Index row_stride = k;
     Index column_stride = 1;
-    if (layout == Layout::kPageRows) row_stride = round_up(depth + 1, 2048);
+    if (layout == Layout::kPageRows) row_stride = round_up(k + 1, 2048);
     if (layout == Layout::kColumns) std::tie(row_stride, column_stride) = std::pair(1, columns);
-    if (layout == Layout::kScattered) std::tie(row_stride, column_stride) = std::pair(2 * depth + 3, 2);
-    const Buffer stored(dtype, columns * depth == 0 ? 0 : (columns - 1) * row_stride + (depth - 1) * column_stride + 1);
-    for (Index n = 0; n < columns; ++n) {
-      for (Index k = 0; k < depth; ++k) stored.set_bits(n * row_stride + k * column_stride, weight.bits(n * depth + k));
+    if (layout == Layout::kScattered) std::tie(row_stride, column_stride) = std::pair(2 * k + 3, 2);
+    const Buffer stored(dtype, columns * k == 0 ? 0 : (columns - 1) * row_stride + (k - 1) * column_stride + 1);
+    for (Index column = 0; column < columns; ++column) {
+      for (Index j = 0; j < k; ++j)
+        stored.set_bits(column * row_stride + j * column_stride, weight.bits(column * k + j));
     }
 
     const Buffer out(dtype, part.size() * width);
-    Linear call = {
-        .shape = {dtype, columns, depth},
-        .rows = part.size(),
-        .x = {x.at(part.begin * depth), depth},
-        .weight = {.plain = {stored.at(), row_stride, column_stride}, .bias = extras ? bias.at() : nullptr},
-        .activation = activation,
-        .gated = gated,
-        .out_scale = extras ? 0.75F : 1,
-        .residual = {extras ? residual.at(part.begin * width) : nullptr, width},
-        .out = {out.at(), width},
+    const WeightShape shape = {dtype, columns, k};
+    const Matrix matrix = {stored.at(), row_stride, column_stride};
+    const std::unique_ptr plain = plain::view(context, shape, matrix);
+    std::optional<StoredWeight> packed;
+    if (layout == Layout::kPacked) packed = StoredWeight::packed(context, shape, matrix);
+    const LinearLayer layer = {
+        .shape = shape,
+        .projection = {packed ? packed->get() : plain.get(), extras ? bias.at() : nullptr},
+        .fusion = {.activation = activation, .gated = gated, .out_scale = extras ? 0.75F : 1},
     };
-    const std::size_t bytes = layout == Layout::kPacked ? packed_bytes(context, call.shape) : 0;
-    const Guarded packed(static_cast<Index>(bytes));
-    if (layout == Layout::kPacked) {
-      pack_weight(context, call.shape, std::exchange(call.weight.plain, {}), packed.data());
-      call.weight.panels = open_packed(context, "linear", {packed.data(), bytes}).panels;
-    }
-    linear(context, call);
+    linear(context, layer, part.size(),
+           {.x = {x.at(part.begin * k), k},
+            .residual = {extras ? residual.at(part.begin * width) : nullptr, width},
+            .out = {out.at(), width}});
     return out;
   }
 
@@ -78,16 +76,16 @@ struct Layer {
 
   // Elements that are further from the float64 result than float32 sums and one rounding can explain.
   [[nodiscard]] Index count_wrong(const Buffer& out) const {
-    const std::vector<double> left = x.values();
-    const std::vector<double> right = weight.values();
-    const auto sum = [&](Index r, Index n) {
-      double value = extras ? bias[n] : 0;
+    const std::vector<double> a = x.values();
+    const std::vector<double> b = weight.values();
+    const auto sum = [&](Index r, Index column) {
+      double value = extras ? bias[column] : 0;
       double magnitude = std::abs(value);
-      for (Index k = 0; k < depth; ++k) {
-        value += left[r * depth + k] * right[n * depth + k];
-        magnitude += std::abs(left[r * depth + k] * right[n * depth + k]);
+      for (Index j = 0; j < k; ++j) {
+        value += a[r * k + j] * b[column * k + j];
+        magnitude += std::abs(a[r * k + j] * b[column * k + j]);
       }
-      return std::pair(value, magnitude * (2 * std::sqrt(depth) + 8) * 0x1p-24);
+      return std::pair(value, magnitude * (2 * std::sqrt(k) + 8) * 0x1p-24);
     };
     Index wrong = 0;
     for (Index i = 0; i < rows * width; ++i) {
@@ -108,18 +106,18 @@ struct Layer {
 
   void check(const Context& context) const {
     const Buffer out = run(context);
-    CHECK(count_wrong(out) == 0, static_cast<int>(dtype), rows, columns, depth);
+    CHECK(count_wrong(out) == 0, static_cast<int>(dtype), rows, columns, k);
     for (const Layout layout : kPlainLayouts) {
-      CHECK(run(context, layout).same_as(out), static_cast<int>(dtype), rows, columns, depth, static_cast<int>(layout));
+      CHECK(run(context, layout).same_as(out), static_cast<int>(dtype), rows, columns, k, static_cast<int>(layout));
     }
   }
 };
 
-TEST(every_tile_shape_is_right_in_every_layout) {
+TEST(every_microkernel_is_right_in_every_layout) {
   for (const Dtype dtype : kAllDtypes) {
-    const LinearKernels& kernels = context.kernels(dtype).linear;
-    for (Index rows = 0; rows <= 2 * kernels.tile_rows + 1; ++rows) {
-      for (Index panels = 1; panels <= kernels.tile_panels(max(rows, 1)) + 1; ++panels) {
+    const GemmKernels& kernels = context.kernels(dtype).gemm;
+    for (Index rows = 0; rows <= 2 * kernels.mr + 1; ++rows) {
+      for (Index panels = 1; panels <= kernels.nr_panels(max(rows, 1)) + 1; ++panels) {
         Layer{dtype, rows, panels * kPanel, 16}.check(context);
         for (const Index edge : {-1, 1}) Layer{dtype, rows, panels * kPanel + edge, 11 + edge * 2}.check(context);
       }
@@ -127,7 +125,7 @@ TEST(every_tile_shape_is_right_in_every_layout) {
   }
 }
 
-TEST(every_short_depth_and_width_is_right) {
+TEST(every_small_k_and_n_is_right) {
   for (const Dtype dtype : kAllDtypes) {
     for (Index size = 0; size <= 34; ++size) {
       for (const Index rows : {1, 7}) {
@@ -157,7 +155,7 @@ TEST(slices_blocks_and_tasks_meet_at_their_edges) {
 
 TEST(epilogues_are_right_wherever_the_gate_ends) {
   for (const Dtype dtype : kAllDtypes) {
-    for (int activation = 0; activation < kActivations; ++activation) {
+    for (int activation = 0; activation < kLinearActivations; ++activation) {
       Layer{dtype, 3, 37, 24, static_cast<Activation>(activation), false, true}.check(context);
       for (const Index half : {1, 15, 16, 17, 530}) {
         Layer{dtype, 2, 2 * half, 8, static_cast<Activation>(activation), true, half % 2 == 0}.check(context);
@@ -182,53 +180,64 @@ TEST(a_row_is_the_same_alone_in_a_batch_and_on_any_machine) {
   }
 }
 
+TEST(no_tuning_record_changes_a_bit_of_a_linear_layer) {
+  for (Index round = 0; round < (quick() ? 3 : 60); ++round) {
+    const Layer layer = {kAllDtypes[round % kDtypes],
+                         up_to(40),
+                         2 * between(1, 150),
+                         between(1, 400),
+                         Activation::kSilu,
+                         round % 2 == 0,
+                         true};
+    const Buffer expected = layer.run(context);
+    const Tuning tuning = random_tuning();
+    Context tuned = with_threads(context, between(1, 4));
+    tuned.tuning = &tuning;
+    for (const Layout layout : {Layout::kPacked, Layout::kRows, Layout::kColumns}) {
+      CHECK(layer.run(tuned, layout).same_as(expected), round, static_cast<int>(layout));
+    }
+  }
+}
+
 TEST(a_separate_up_weight_gives_the_bits_of_a_merged_one) {
   for (const Dtype dtype : kAllDtypes) {
     for (const Index rows : {1, 7}) {
       const Layer layer = {dtype, rows, 2 * 83, 40, Activation::kSilu, true, true};
-      const auto half = [&](Index i) {
-        return Weight{.plain = {layer.weight.at(i * 83 * 40), 40, 1}, .bias = layer.bias.at(i * 83)};
-      };
+      const WeightShape half = {dtype, 83, 40};
+      const std::unique_ptr gate = plain::view(context, half, {layer.weight.at(), 40, 1});
+      const std::unique_ptr up = plain::view(context, half, {layer.weight.at(83 * 40), 40, 1});
       const Buffer out(dtype, rows * 83);
-      linear(context, {.shape = {dtype, 83, 40},
-                       .rows = rows,
-                       .x = {layer.x.at(), 40},
-                       .weight = half(0),
-                       .activation = Activation::kSilu,
-                       .gated = true,
-                       .up = half(1),
-                       .out_scale = 0.75F,
-                       .residual = {layer.residual.at(), 83},
-                       .out = {out.at(), 83}});
+      const LinearLayer separate = {.shape = half,
+                                    .projection = {gate.get(), layer.bias.at()},
+                                    .up = {up.get(), layer.bias.at(83)},
+                                    .fusion = {.activation = Activation::kSilu, .gated = true, .out_scale = 0.75F}};
+      linear(context, separate, rows, {{layer.x.at(), 40}, {layer.residual.at(), 83}, {out.at(), 83}});
       CHECK(out.same_as(layer.run(context)), rows);
     }
   }
 }
 
 // Against an identity matrix, the layer gives the norm alone.
-TEST(the_norm_is_right_at_every_depth) {
+TEST(the_norm_is_right_for_every_k) {
   Context small = with_threads(context, 3);
   small.caches = plausible({16 << 10, 128 << 10});
   for (const Dtype dtype : kAllDtypes) {
-    for (const auto& [rows, depth] : {std::pair<Index, Index>{1, 1}, {2, 15}, {3, 65}, {quick() ? 17 : 100, 161}}) {
-      const Buffer x = Buffer::random(dtype, rows * depth);
-      const Buffer norm = Buffer::random(dtype, depth);
-      const Buffer identity(dtype, depth * depth);
-      for (Index i = 0; i < depth * depth; ++i) identity.set(i, i % (depth + 1) == 0 ? 1 : 0);
-      const Buffer out(dtype, rows * depth);
-      linear(small, {.shape = {dtype, depth, depth},
-                     .rows = rows,
-                     .x = {x.at(), depth},
-                     .norm = {norm.at(), 0.25F},
-                     .weight = {.plain = {identity.at(), depth, 1}},
-                     .out = {out.at(), depth}});
+    for (const auto& [rows, k] : {std::pair<Index, Index>{1, 1}, {2, 15}, {3, 65}, {quick() ? 17 : 100, 161}}) {
+      const Buffer x = Buffer::random(dtype, rows * k);
+      const Buffer norm = Buffer::random(dtype, k);
+      const Buffer identity(dtype, k * k);
+      for (Index i = 0; i < k * k; ++i) identity.set(i, i % (k + 1) == 0 ? 1 : 0);
+      const Buffer out(dtype, rows * k);
+      const std::unique_ptr weight = plain::view(small, {dtype, k, k}, {identity.at(), k, 1});
+      linear(small, {.shape = weight->shape(), .projection = {weight.get()}, .fusion = {norm.at(), 0.25F}}, rows,
+             {.x = {x.at(), k}, .out = {out.at(), k}});
       for (Index r = 0; r < rows; ++r) {
         double mean_square = 0;
-        for (Index k = 0; k < depth; ++k) mean_square += std::pow(x[r * depth + k], 2) / static_cast<double>(depth);
-        for (Index k = 0; k < depth; ++k) {
-          const double value = x[r * depth + k] / std::sqrt(mean_square + 0.25) * norm[k];
+        for (Index j = 0; j < k; ++j) mean_square += std::pow(x[r * k + j], 2) / static_cast<double>(k);
+        for (Index j = 0; j < k; ++j) {
+          const double value = x[r * k + j] / std::sqrt(mean_square + 0.25) * norm[j];
           const double slack = std::abs(value) * 0x1p-20;
-          CHECK(std::abs(out[r * depth + k] - value) <= slack + half_step(dtype, std::abs(value) + slack), depth, r, k);
+          CHECK(std::abs(out[r * k + j] - value) <= slack + half_step(dtype, std::abs(value) + slack), k, r, j);
         }
       }
     }
@@ -252,18 +261,17 @@ TEST(the_tolerance_notices_one_step_and_one_term) {
 TEST(unpacking_returns_every_bit) {
   for (const Dtype dtype : kAllDtypes) {
     const WeightShape shape = {dtype, 35, 27};
-    const Buffer weight(dtype, shape.columns * shape.depth);
+    const Buffer weight(dtype, shape.n * shape.k);
     for (Index i = 0; i < weight.size(); ++i) weight.set_bits(i, static_cast<std::uint32_t>(i) * 2654435761U);
-    const std::size_t bytes = packed_bytes(context, shape);
-    const Guarded packed(static_cast<Index>(bytes));
-    pack_weight(context, shape, {weight.at(), shape.depth, 1}, packed.data());
+    const StoredWeight packed = StoredWeight::packed(context, shape, {weight.at(), shape.k, 1});
 
-    std::vector<Index> rows(shape.columns);
+    std::vector<Index> rows(shape.n);
     std::iota(rows.begin(), rows.end(), 0);
     const Buffer out(dtype, weight.size());
-    unpack_rows(context, open_packed(context, "unpack", {packed.data(), bytes}), rows, out.at());
+    packed.get()->unpack_rows(context, rows, out.at());
     CHECK(out.same_as(weight));
-    CHECK(refusal([&] { open_packed(context, "linear", {packed.data(), bytes - 1}); }).find("its layout takes") !=
+    const std::span cut_short = packed.bytes().first(packed.bytes().size() - 1);
+    CHECK(refusal([&] { open_weight(context, "linear", cut_short, dtype); }).find("its layout takes") !=
           std::string::npos);
   }
 }
@@ -271,18 +279,18 @@ TEST(unpacking_returns_every_bit) {
 TEST(tasks_cover_the_output_once_with_bounded_scratch) {
   for (const Index threads : {1, 2, 7, 64}) {
     for (const Index rows : {1, 5, 97, 100000}) {
-      const Linear call = {
-          .shape = {Dtype::kBFloat16, 4100, 1 << 20}, .rows = rows, .weight = {.plain = {nullptr, 1 << 20, 1}}};
-      const LinearPlan plan = plan_linear(with_threads(context, threads), call);
+      const std::unique_ptr weight = plain::view(context, {Dtype::kBFloat16, 4100, 1 << 20}, {nullptr, 1 << 20, 1});
+      const Tiling tiling = choose_tiling(with_threads(context, threads), {weight->shape(), {weight.get()}}, rows);
+      const Blocking& blocking = tiling.blocking;
       Index covered = 0;
-      for (Index task = 0; task < plan.row_tasks * plan.column_tasks; ++task) {
-        const Index height = task_rows(plan, call, task).size();
-        const Index width = task_columns(plan, call, task).size();
-        CHECK(height > 0 && height <= plan.task_rows && width > 0 && width <= plan.task_panels * kPanel);
+      for (Index task = 0; task < tiling.tasks(); ++task) {
+        const Index height = tiling.rows_of(task).size();
+        const Index width = tiling.columns_of(task).size();
+        CHECK(height > 0 && height <= blocking.mc && width > 0 && width <= blocking.nc_panels * kPanel);
         covered += height * width;
       }
-      CHECK(covered == rows * call.shape.columns && plan.workers <= threads && plan.workers > threads / 2);
-      CHECK(plan.task_rows * plan.block_depth * 4 <= context.caches.l2);
+      CHECK(covered == rows * weight->shape().n && tiling.workers <= threads && tiling.workers > threads / 2);
+      CHECK(blocking.mc * blocking.kc * 4 <= context.caches.l2);
     }
   }
 }

@@ -1,81 +1,80 @@
-#include "core/mixture.h"
+#include "core/moe/moe.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "buffer.h"
 #include "harness.h"
+#include "weights.h"
 
 namespace cpu_ops::test {
 namespace {
 
-constexpr Index kExperts = 3;
-constexpr Index kChoices = 2;
+using quantized::Code;
 
-// One layer of all experts. With `code`, the weights are whole numbers that 4 bits hold, times a scale.
+constexpr Index kExperts = 3;
+constexpr Index kTopK = 2;
+
+// One layer of all experts, quantised if `code` is given. The weights are integers that fit in 4 bits, times a scale.
 class Stack {
  public:
   Stack(const Context& context, const WeightShape& shape, std::optional<Code> code)
-      : shape_(shape), rows_(round_up(shape.columns, kPanel)), values_(shape.dtype, kExperts * rows_ * shape.depth) {
+      : k_(shape.k), rows_(shape.panels() * kPanel), values_(shape.dtype, kExperts * rows_ * k_) {
     std::vector<std::byte> codes(values_.size());
     for (Index i = 0; i < values_.size(); ++i) {
       const auto whole = static_cast<std::int8_t>(random_value() * 8);
       codes[i] = static_cast<std::byte>(whole);
       values_.set(i, whole * kScale);
     }
-    const WeightShape all = {shape.dtype, kExperts * rows_, shape.depth};
-    const Scheme scheme = {all.columns, all.depth, all.depth, 0, 0, code.value_or(Code::kInt8)};
-    bytes_ = code ? quantized_bytes(context, scheme) : packed_bytes(context, all);
-    std::fill_n(packed_.emplace(bytes_).data(), bytes_, std::byte{0});
-    const std::vector scales(all.columns, kScale);
-    code ? pack_quantized(context, scheme, {codes.data(), std::as_bytes(std::span(scales)).data()}, packed_->data())
-         : pack_weight(context, all, {values_.at(), all.depth, 1}, packed_->data());
+    const Index n = kExperts * rows_;
+    const std::vector scales(n, kScale);
+    stored_ = code ? StoredWeight::quantized(context, shape.dtype, {.n = n, .k = k_, .group_size = k_, .code = *code},
+                                             {codes.data(), std::as_bytes(std::span(scales)).data()})
+                   : StoredWeight::packed(context, {shape.dtype, n, k_}, {values_.at(), k_, 1});
   }
 
-  [[nodiscard]] Experts open(const Context& context) const {
-    return {shape_, open_any_packed(context, "", {packed_->data(), packed_->data() + bytes_}, shape_.dtype).second};
-  }
+  [[nodiscard]] Projection projection() const { return {stored_->get()}; }
 
   [[nodiscard]] double dot(Index expert, Index column, std::span<const double> x) const {
     double sum = 0;
-    for (Index k = 0; k < shape_.depth; ++k) sum += x[k] * values_[(expert * rows_ + column) * shape_.depth + k];
+    for (Index j = 0; j < k_; ++j) sum += x[j] * values_[(expert * rows_ + column) * k_ + j];
     return sum;
   }
 
  private:
   static constexpr float kScale = 0x1p-4F;
-  WeightShape shape_;
+  Index k_;
   Index rows_;
   Buffer values_;
-  Index bytes_ = 0;
-  std::optional<Guarded> packed_;
+  std::optional<StoredWeight> stored_;
 };
 
 void check(const Context& context, Dtype dtype, std::optional<Code> code, Index tokens, Index width, Index inner) {
   const Stack gate_up(context, {dtype, 2 * inner, width}, code);
   const Stack down(context, {dtype, width, inner}, code);
   const Buffer x = Buffer::random(dtype, tokens * width);
-  const Buffer weights = Buffer::random(Dtype::kFloat32, tokens * kChoices);
-  const Buffer out(dtype, tokens * width);
-  std::vector<std::int32_t> ids(tokens * kChoices);
-  for (std::int32_t& id : ids) id = static_cast<std::int32_t>((random_value() + 1) * 2) - 1;
-  const Mixture call = {kExperts,
-                        tokens,
-                        kChoices,
-                        {x.at(), width},
-                        ids.data(),
-                        weights.floats(),
-                        gate_up.open(context),
-                        down.open(context),
-                        Activation::kRelu,
-                        out.at()};
-  mixture(context, call, Guarded(mixture_scratch_bytes(context, call)).data());
+  const Buffer weights = Buffer::random(Dtype::kFloat32, tokens * kTopK);
+  std::vector<std::int32_t> ids(tokens * kTopK);
+  for (std::int32_t& id : ids) id = static_cast<std::int32_t>(between(-1, kExperts - 1));
+  const MoeLayer layer = {
+      dtype, kExperts, kTopK, width, inner, gate_up.projection(), down.projection(), Activation::kRelu};
+  const auto run = [&](const Context& on) {
+    const Buffer result(dtype, tokens * width);
+    moe(on, layer, tokens, {{x.at(), width}, ids.data(), weights.floats(), result.at()});
+    return result;
+  };
+  const Buffer out = run(context);
+
+  const Tuning tuning = random_tuning();
+  Context tuned = context;
+  tuned.tuning = &tuning;
+  CHECK(run(tuned).same_as(out), tokens, width, inner);
 
   const std::vector<double> inputs = x.values();
   for (Index t = 0; t < tokens; ++t) {
     std::vector<double> expected(width);
     double size = 0;  // Bounds every partial sum, since no weight is above 1 / 2.
-    for (Index c = t * kChoices; c < (t + 1) * kChoices; ++c) {
+    for (Index c = t * kTopK; c < (t + 1) * kTopK; ++c) {
       if (ids[c] < 0) continue;
       std::vector<double> hidden(inner);
       const std::span row = std::span(inputs).subspan(t * width);
@@ -91,7 +90,7 @@ void check(const Context& context, Dtype dtype, std::optional<Code> code, Index 
   }
 }
 
-TEST(experts_are_right_in_every_format_and_across_waves) {
+TEST(experts_are_right_in_every_format_and_across_batches) {
   for (const Dtype dtype : kAllDtypes) {
     for (const std::optional<Code> code : {std::optional<Code>(), {Code::kInt8}, {Code::kInt4}}) {
       check(context, dtype, code, 1, 32, 16);
