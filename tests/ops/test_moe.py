@@ -68,7 +68,7 @@ def arguments():
     gate_up, down = layer(3, 20, 8, torch.float32, None)[0], layer(3, 8, 10, torch.float32, None)[0]
     batch = {"x": torch.randn(2, 8), "ids": torch.tensor([[0, 2], [1, 2]]), "weights": torch.rand(2, 2)}
     layers = {"gate_up": gate_up.weight._data, "down": down.weight._data, "gate_up_bias": None, "down_bias": down.bias}
-    return batch | layers | {"experts": 3, "inner": 10, "activation": 2}
+    return batch | layers | {"experts": 3, "intermediate_size": 10, "activation": 2}
 
 
 def test_opcheck():

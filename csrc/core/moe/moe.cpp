@@ -43,6 +43,11 @@ Index batch_tokens_for(const Context& context, const MoeLayer& layer, Index toke
 
 }  // namespace
 
+void check_weights(const Context& context, const MoeLayer& layer) {
+  gate_up_of(context, layer);
+  down_of(context, layer);
+}
+
 // A row is one token at one of its experts. The rows of `hidden` and `intermediate` are sorted by expert.
 struct MoePlan::Workspace {
   Workspace(Arena& arena, const MoePlan& plan) {

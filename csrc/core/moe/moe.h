@@ -29,10 +29,13 @@ struct MoeBuffers {
   std::byte* out = nullptr;           // [tokens, hidden_size]
 };
 
+// Refuses weights that do not have the layer's shape and dtype.
+void check_weights(const Context& context, const MoeLayer& layer);
+
 // A layer, prepared for a number of tokens and for any routing of them. It is immutable.
 class MoePlan {
  public:
-  // Refuses weights that do not have the layer's shape. They must outlive the plan.
+  // Calls check_weights(). The layer's memory must outlive the plan.
   MoePlan(const Context& context, const MoeLayer& layer, Index tokens);
 
   // This stops growing with the tokens once they give each expert Tuning::moe_rows_per_expert.

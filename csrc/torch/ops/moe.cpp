@@ -48,16 +48,20 @@ Tensor moe_op(Tensor x_tensor, Tensor ids_tensor, Tensor weights_tensor, Tensor 
 
   const std::unique_ptr gate_up = open_weight(context, kOp, gate_up_bytes.packed_bytes(), dtype);
   const std::unique_ptr down = open_weight(context, kOp, down_bytes.packed_bytes(), dtype);
-  const MoeLayer layer = {
+  MoeLayer layer = {
       .dtype = dtype,
       .experts = experts,
       .top_k = top_k,
       .hidden_size = hidden_size,
       .intermediate_size = intermediate_size,
-      .gate_up = {gate_up.get(), bias_of("gate_up_bias", gate_up_bias, dtype, experts, 2 * intermediate_size)},
-      .down = {down.get(), bias_of("down_bias", down_bias, dtype, experts, hidden_size)},
+      .gate_up = {gate_up.get()},
+      .down = {down.get()},
       .activation = static_cast<Activation>(activation),
   };
+  check_weights(context, layer);  // First, since a wrong size or dtype would otherwise be blamed on a bias.
+  layer.gate_up.bias = bias_of("gate_up_bias", gate_up_bias, dtype, experts, 2 * intermediate_size);
+  layer.down.bias = bias_of("down_bias", down_bias, dtype, experts, hidden_size);
+
   Tensor result = allocate(x.shape(), x.dtype());
   moe(context, layer, tokens,
       {
