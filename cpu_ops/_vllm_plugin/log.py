@@ -19,6 +19,7 @@ logger = logging.getLogger("vllm.cpu_ops")
 # Lines that are untrue or useless under cpu-ops, as the module that logs each and a part of its message.
 MISLEADING_LINES = (
     ("torch.utils.cpp_extension", "No CUDA runtime is found"),
+    ("torch._library.triton", "Triton not available"),
     # vLLM says this of the compilation mode that it has itself chosen for CPUs, which does use Inductor.
     ("vllm.config.vllm", "Inductor compilation was disabled by user settings"),
     # Our worker needs nothing preloaded.
@@ -36,7 +37,14 @@ def _is_helpful(record: logging.LogRecord) -> bool:
     return not any(record.name == name and words in str(record.msg) for name, words in MISLEADING_LINES)
 
 
+def _is_about_installed_module(record: logging.LogRecord) -> bool:
+    """vLLM says that the optional module "a.b" "was found but failed to import" even if "a" is not installed."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, ModuleNotFoundError) and f"Module {error.name}." in record.getMessage())
+
+
 def drop_misleading_lines() -> None:
+    logging.getLogger("vllm.utils.import_utils").addFilter(_is_about_installed_module)
     for name, _ in MISLEADING_LINES:
         logging.getLogger(name).addFilter(_is_helpful)
 

@@ -52,7 +52,7 @@ class CpuOpsPlatform(CpuPlatform):
             # We have no kernel for multi-head latent attention, but vLLM can expand it into ordinary attention.
             os.environ.setdefault("VLLM_MLA_DISABLE", "1")
         # Unless this is set, SIGTERM gives the engine no time to exit. vLLM then kills it, and warns of a leak.
-        os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "10")
+        os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "30")
 
     @classmethod
     def get_current_memory_usage(cls, device: Any = None) -> float:

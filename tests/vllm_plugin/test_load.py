@@ -1,7 +1,10 @@
 """A real `vllm serve` under a crowd, with a cache so small that requests are preempted."""
 
 import random
+import re
+import signal
 
+import psutil
 import pytest
 
 from benchmarks import load
@@ -29,3 +32,13 @@ def test_no_request_fails_and_a_greedy_one_is_the_same_as_alone(server, crowd):
     assert outcome.compared >= 20
     assert outcome.differing == 0
     assert load.preemptions(server) > before
+
+
+def test_sigterm_lets_the_engine_exit_by_itself(server):
+    """This ends the server, so it must stay last."""
+    process = psutil.Process(server.pid)
+    process.send_signal(signal.SIGTERM)
+    process.wait(120)
+    text = server.log.read_text()
+    assert "EngineCore: exiting busy loop" in text
+    assert re.findall(r".*(?:force killing|leaked).*", text) == []

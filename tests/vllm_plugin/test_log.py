@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import sys
 import threading
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from cpu_ops._vllm_plugin import log
 from cpu_ops._vllm_plugin.activation import Host
+from tests.vllm_plugin.process import in_process
 
 
 class Lines(logging.Handler):
@@ -51,6 +53,21 @@ def test_a_cpu_with_amx_is_told_once_of_the_faster_build(host, hints, lines):
     log.announce(host)
     assert len(lines.messages) == 1 + hints
     assert sum("has AMX" in message for message in lines.messages) == hints
+
+
+def look_for_optional_modules(folder):
+    from vllm.utils.import_utils import _has_module
+
+    sys.path.append(str(folder))
+    return {"found": [_has_module(name) for name in ("absent_package.part", "broken_package")]}
+
+
+def test_a_broken_optional_module_gets_a_warning_and_an_absent_one_does_not(tmp_path):
+    (tmp_path / "broken_package.py").write_text("import its_absent_dependency")
+    result = in_process(look_for_optional_modules, tmp_path)
+    assert result.found == [False, False]
+    assert "Module broken_package was found" in result.log
+    assert "absent_package" not in result.log
 
 
 def test_a_long_compile_keeps_reporting(lines):

@@ -2,10 +2,8 @@
 
 import json
 import re
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -156,13 +154,3 @@ def test_structured_output_follows_its_schema(server):
     )
     assert reply["colour"] in ("red", "green")
     assert isinstance(reply["ripe"], bool)
-
-
-def test_sigterm_lets_the_engine_exit_by_itself(server):
-    """This ends the module's server, so it must stay last."""
-    process = psutil.Process(server.pid)
-    process.send_signal(signal.SIGTERM)
-    process.wait(120)
-    text = server.log.read_text()
-    assert "EngineCore: exiting busy loop" in text
-    assert re.findall(r".*(?:force killing|leaked).*", text) == []
