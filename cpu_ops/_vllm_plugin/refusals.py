@@ -22,10 +22,9 @@ def find(error: BaseException) -> str | None:
     """Returns the message, if `error` is a refusal. pydantic wraps one that is raised while vLLM builds its config."""
     from pydantic import ValidationError
 
-    if isinstance(error, ValidationError):
-        error = error.errors()[0].get("ctx", {}).get("error")
-    is_refusal = isinstance(error, ValueError) and re.search(r"(?<![\w/])(cpu-ops |CPU_OPS_)", str(error))
-    return str(error) if is_refusal else None
+    cause = error.errors()[0].get("ctx", {}).get("error") if isinstance(error, ValidationError) else error
+    is_refusal = isinstance(cause, ValueError) and re.search(r"(?<![\w/])(cpu-ops |CPU_OPS_)", str(cause))
+    return str(cause) if is_refusal else None
 
 
 def shorten_in_cli() -> None:

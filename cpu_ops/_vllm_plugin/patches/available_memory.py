@@ -7,7 +7,7 @@ from typing import Any
 from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
 
 
-def _with_our_reading(stock: Callable[[int], Any], available: Callable[[], int]) -> Callable[[int], Any]:
+def _with_our_reading(stock: Callable[[int], Any], available: Callable[[], int]) -> Callable[..., Any]:
     return lambda node_id=0: dataclasses.replace(stock(node_id), available_memory=available())
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from vllm.config import CompilationMode
 from vllm.v1.worker.cpu.model_runner import CPUModelRunner
+from vllm.v1.worker.cpu.sampler import CPUSampler
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from cpu_ops._vllm_plugin import log, logger
@@ -29,6 +30,8 @@ class _RunnerOverrides(_VllmRunner):
     """What we change in both of vLLM's CPU runners."""
 
     layer_counts: dict[str, int]  # How many layers of each kind run on our kernels.
+    max_num_tokens: int
+    max_num_reqs: int
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with stock_packing.PATCH.applied(linear.is_ours), moe_method.PATCH.applied(moe.choose_method):
@@ -90,7 +93,7 @@ class _RunnerOverrides(_VllmRunner):
     def warm_up_mode(self) -> Iterator[None]:
         """Lowers the limits from which vLLM sizes its warm-up batches, and lets it load a saved graph."""
         scheduler = self.scheduler_config
-        limits: tuple[int, int, int] = self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs
+        limits = self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs
         small = _WARM_UP_TOKENS, _WARM_UP_REQUESTS, _WARM_UP_REQUESTS
         self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = map(min, limits, small)
         try:
@@ -102,6 +105,8 @@ class _RunnerOverrides(_VllmRunner):
 
 class ModelRunner(_RunnerOverrides, StandaloneCPUModelRunner):
     """Our runner. It extends the one of vLLM's that needs no Triton, whose bookkeeping ops stock_ops.py supplies."""
+
+    sampler: CPUSampler | None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
