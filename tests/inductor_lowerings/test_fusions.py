@@ -123,7 +123,18 @@ def test_a_gate_needs_one_input_and_a_private_partner(operands):
         up = F.linear(x, weight.flip(0))
         return F.silu(F.linear(x, weight)) * up, up, F.silu(F.linear(x, weight)) * F.linear(x.flip(0), weight)
 
-    assert "gate" not in fused(layer, *operands)
+    assert_expected_inline(
+        fused(layer, *operands),
+        """\
+stock: rev
+linear (plain)
+linear + silu (plain)
+stock: mul
+linear + silu (plain)
+stock: rev
+linear (plain)
+stock: mul""",
+    )
 
 
 def test_a_residual_is_not_fused_across_an_all_reduce(operands, tmp_path):
@@ -158,7 +169,12 @@ def test_a_norm_that_others_read_stays(operands):
         normed = F.rms_norm(x, (24,), bias[:24], 1e-5)
         return F.linear(normed, weight), normed
 
-    assert "norm" not in fused(layer, *operands)
+    assert_expected_inline(
+        fused(layer, *operands),
+        """\
+stock: add mean mul pow rsqrt
+linear (plain)""",
+    )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -190,7 +206,14 @@ def test_quantised_weights_fuse_too_but_share_a_gate_only_with_their_own_kind():
     assert (
         fused(layer, x, up) == "linear + norm + silu + gate (packed 128, two weights)\nlinear + residual (packed 128)"
     )
-    assert "gate" not in fused(layer, x, other)
+    assert_expected_inline(
+        fused(layer, x, other),
+        """\
+linear + norm + silu (packed 128)
+linear + norm (packed 128)
+stock: mul
+linear + residual (packed 128)""",
+    )
     torch._dynamo.reset()
     assert generated(layer, x, up, cpp_wrapper=True).count("= cpu_ops_linear(") == 2
 
@@ -210,7 +233,17 @@ linear + residual (packed 64)""",
 
 
 def test_freezing_as_an_option_packs_nothing_since_weights_stay_inputs():
-    assert "packed" not in fused(DecoderLayer(), torch.randn(3, 7, 64), freezing=True)
+    assert_expected_inline(
+        fused(DecoderLayer(), torch.randn(3, 7, 64), freezing=True),
+        """\
+linear + norm (plain)
+linear + norm + bias (plain)
+linear + norm + bias (plain)
+attention (4/2 heads, mask None)
+linear + residual (plain)
+linear + norm + silu + gate (plain, two weights)
+linear + residual (plain)""",
+    )
 
 
 def test_without_the_pattern_matcher_ops_are_replaced_but_not_fused(operands):

@@ -16,10 +16,13 @@ INTEGERS = [-(2**63), -(2**31), -2, -1, 0, 1, 3, 17, 2**31 - 1, 2**32, 2**63 - 1
 def good_call(name):
     batch, x = PagedBatch([(3, 40), (1, 17)], 4, 2, 8, torch.float32, 16), torch.randn(3, 64)
     codes, qkv = quantized_weight(32, 64, bits=4, block=(1, 32)), [torch.randn(2, 4, 5, 8) for _ in range(3)]
-    compressed = cpu_ops.pack_weight(torch.randn(32, 512).bfloat16(), compress=True)
+    plain = torch.randn(64, 512).bfloat16()
+    compressed = cpu_ops.pack_weight(plain, compress=True)
+    assert compressed.nbytes < plain.nbytes
     return {
         "linear": [x, torch.randn(32, 64), torch.randn(32), 2, True, 0.5, torch.randn(3, 16)],
         "_linear": [x, cpu_ops.pack_quantized(**codes)._data, 32, torch.randn(32), 1],
+        "_linear compressed": [torch.randn(3, 512).bfloat16(), compressed._data, 64],
         "_unpack_rows": [compressed._data, torch.tensor([2, 0]), 512, compressed.dtype],
         "_pack_quantized": [codes["values"], codes["scales"], None, 4, 32, 0, None, 0],
         "write_kv_cache": [torch.randn(3, 2, 8), torch.randn(3, 2, 8), batch.cache, torch.tensor([0, -1, 20])],
@@ -30,11 +33,11 @@ def good_call(name):
 
 
 def with_an_element_changed(tensor, data):
-    """In a packed weight, that is a byte of the header."""
+    """In a packed weight that is a byte of the header, or any other, such as one in a table of compression."""
     flat = tensor.flatten().clone()
     if len(flat) > 0 and not tensor.is_floating_point():
         value = torch.tensor(data.draw(st.sampled_from(INTEGERS)))
-        flat[data.draw(st.integers(0, min(len(flat), 80) - 1))] = value.to(tensor.dtype)
+        flat[data.draw(st.integers(0, min(len(flat), 80) - 1) | st.integers(0, len(flat) - 1))] = value.to(tensor.dtype)
     return flat.view(tensor.shape)
 
 
@@ -66,6 +69,7 @@ def spoiled(value, data):
     [
         "linear",
         "_linear",
+        "_linear compressed",
         "_unpack_rows",
         "_pack_quantized",
         "write_kv_cache",
@@ -77,12 +81,12 @@ def spoiled(value, data):
 @settings(max_examples=300)
 @given(data=st.data())
 def test_a_spoiled_call_is_served_or_refused_by_name(name, data):
-    arguments, refusal = good_call(name), None
-    getattr(ops, name)(*arguments)
+    op, arguments, refusal = getattr(ops, name.split()[0]), good_call(name), None
+    op(*arguments)
     for i in data.draw(st.lists(st.integers(0, len(arguments) - 1), min_size=1, max_size=2)):
         arguments[i] = spoiled(arguments[i], data)
     try:
-        getattr(ops, name)(*arguments)
+        op(*arguments)
     except (ValueError, RuntimeError) as error:
         refusal = str(error)
     assert refusal is None or refusal.startswith("cpu_ops.")

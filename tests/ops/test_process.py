@@ -1,5 +1,6 @@
 """The ops among other threads, after a fork, and in a process that is short of threads."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -45,6 +46,22 @@ assert results() == expected and len(os.listdir("/proc/self/task")) >= 4
 os._exit(0)
 """
 
+# The sizes are such that torch would split each copy, index and conversion among its threads.
+PACKS_AFTER_A_FORK = """
+import pickle
+from cpu_ops._testing.samples import quantized_weight
+plain, codes = torch.randn(40000, 64), quantized_weight(40000, 64, bits=4, block=(2, 32), zero_points=True)
+codes["zero_points"] = codes["zero_points"].int()
+def unpacked():
+    weights = cpu_ops.pack_weight(plain), cpu_ops.pack_quantized(**codes)
+    return [pickle.loads(pickle.dumps(weight)).unpack(torch.float64).numpy().tobytes() for weight in weights]
+before = unpacked()
+if os.fork():
+    os._exit(os.wait()[1] != 0)
+signal.alarm(60)
+os._exit(unpacked() != before or torch.get_num_threads() != 4)
+"""
+
 INSIDE_A_REGION = """
 import ctypes
 openmp = ctypes.CDLL(next(line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line))
@@ -58,8 +75,13 @@ assert found == [True, True]
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("script", "env"),
-    [(FORKS, {}), (INSIDE_A_REGION, {}), ("assert results() == expected", {"OMP_THREAD_LIMIT": "2"})],
-    ids=["after a fork", "inside a parallel region", "with fewer threads than asked for"],
+    [
+        (FORKS, {}),
+        (PACKS_AFTER_A_FORK, {}),
+        (INSIDE_A_REGION, {}),
+        ("assert results() == expected", {"OMP_THREAD_LIMIT": "2"}),
+    ],
+    ids=["after a fork", "packing after a fork", "inside a parallel region", "with fewer threads than asked for"],
 )
 def test_ops_finish_with_the_same_bits(script, env):
     subprocess.run([sys.executable, "-c", PRELUDE + script], env=os.environ | env, check=True, timeout=120)
@@ -89,3 +111,24 @@ def test_packing_holds_one_layer_twice_at_most():
     steady, peak = map(float, subprocess.check_output([sys.executable, "-c", MEMORY]).split())
     assert 16 <= steady <= 16.5
     assert peak <= 17.5
+
+
+UNPACKS = """
+import re, torch, cpu_ops
+from cpu_ops._testing.samples import quantized_weight
+def size(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+weight = cpu_ops.pack_quantized(**quantized_weight(8192, 4096, bits=4, block=(1, 128), zero_points=True))
+open("/proc/self/clear_refs", "w").write("5")  # Resets the peak.
+start, plain = size("VmRSS"), weight.unpack()
+print((size("VmHWM") - start) / plain.nbytes)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_unpacking_a_quantised_weight_holds_only_its_codes_beside_the_result():
+    assert 1 <= float(subprocess.check_output([sys.executable, "-c", UNPACKS])) <= 1.8
+
+
+def test_the_version_is_that_of_the_distribution():
+    assert cpu_ops.__version__ == importlib.metadata.version("cpu-ops")

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpu_ops
+from cpu_ops._ops import quantized_linear
 from cpu_ops._ops.attention import FLOAT8_DTYPES
 from cpu_ops._ops.linear import ACTIVATIONS
 from cpu_ops._runtime.library import FLOAT_DTYPES, use_isa
@@ -130,6 +131,31 @@ def test_the_exported_op_sees_a_changed_weight():
     for tensor, expected in ((values, 8), (scales, 16), (values, 32)):
         tensor.mul_(2)
         assert torch.ops.cpu_ops.quantized_linear(x, values, scales, None, 8, 4, 0, None, 0).tolist() == [expected] * 3
+
+
+def packings(*calls):
+    with torch.profiler.profile() as profile:
+        for values, scales in calls:
+            out = torch.ops.cpu_ops.quantized_linear(torch.ones(4), values, scales, None, 8, 4, 0, None, 0)
+            assert torch.equal(out, (values * scales).sum(1))
+    return [event.name for event in profile.events()].count("cpu_ops::_pack_quantized")
+
+
+def test_the_exported_op_packs_each_view_of_a_storage_once():
+    values, scales = torch.randint(-9, 9, (8, 4), dtype=torch.int8), torch.arange(8.0)[:, None]
+    halves = list(zip(values.chunk(2), scales.chunk(2), strict=True))
+    assert packings(*halves * 3) == 2
+    assert packings(*[(values, scales), (values, scales + 1)] * 3) == 2
+    assert packings(*halves) == 0
+
+
+def test_the_exported_op_keeps_a_bounded_number_of_packings_and_none_of_freed_scales():
+    values, scales = torch.ones(8, 4, dtype=torch.int8), [torch.full((8, 1), float(i)) for i in range(9)]
+    assert packings(*((values, each) for each in scales)) == 9
+    assert len(quantized_linear._cache[values.untyped_storage()]) == 4
+    scales.clear()
+    for i in range(20):  # These take the addresses of freed ones.
+        assert packings((values, torch.full((8, 1), 10.0 + i))) == 1
 
 
 @pytest.mark.parametrize(
