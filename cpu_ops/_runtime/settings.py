@@ -46,8 +46,8 @@ def vllm_forced_to_stock_cpu() -> bool:
 
 
 def threads() -> int | None:
-    """The thread count that the user gave OpenMP."""
-    count = os.environ.get("OMP_NUM_THREADS", "")
+    """The thread count that the user gave OpenMP. In a list, the first count is that of the outermost region."""
+    count = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return int(count) if count.isdigit() and int(count) > 0 else None
 
 
