@@ -5,11 +5,12 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from cpu_ops._runtime import settings
+from cpu_ops._runtime.autograd import autograd_kernel
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -71,18 +72,14 @@ def use_isa(name: str) -> Iterator[None]:
         ops._select_isa(before)
 
 
+_python_ops = torch.library.Library("cpu_ops", "FRAGMENT")
+
 # Each op's fake, by the op's name. A fake gives the shape and dtype of the result while tracing.
 FAKES: dict[str, Callable[..., Any]] = {}
 
 
 def fake(name: str, *, returns_floats: bool = True) -> Callable[[_Function], _Function]:
     """Registers a function as an op's fake. An op that returns floats also gets an error for autograd."""
-
-    def backward(*_: Any) -> NoReturn:
-        raise RuntimeError(
-            f"cpu_ops.{name} is for inference and has no backward; "
-            "call it under torch.no_grad() or torch.inference_mode()"
-        )
 
     def register(function: _Function) -> _Function:
         def checked(*args: Any, **kwargs: Any) -> Any:
@@ -98,13 +95,10 @@ def fake(name: str, *, returns_floats: bool = True) -> Callable[[_Function], _Fu
         FAKES[name] = function
         torch.library.register_fake(f"cpu_ops::{name}", checked)
         if returns_floats:
-            torch.library.register_autograd(f"cpu_ops::{name}", backward)
+            _python_ops.impl(name, autograd_kernel(getattr(ops, name).default), "Autograd", with_keyset=True)
         return function
 
     return register
-
-
-_python_ops = torch.library.Library("cpu_ops", "FRAGMENT")
 
 
 def define(name: str, signature: str, shapes: Callable[..., Any]) -> Callable[[_Function], _Function]:

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import cpu_ops
 from cpu_ops._runtime.library import ops, use_isa
@@ -152,3 +153,22 @@ def test_the_ops_say_that_they_have_no_backward():
     for out in (cpu_ops.linear(x, x[0]), cpu_ops.linear(x, cpu_ops.pack_weight(x[0])), cpu_ops.attention(x, x, x)):
         with refused("is for inference and has no backward"):
             out.sum().backward()
+
+
+def test_the_ops_say_that_they_have_no_forward_derivative():
+    x, batch = torch.ones(2, 4, 4), PagedBatch([(2, 5)], 4, 2, 4, torch.float32)
+    packed, codes = cpu_ops.pack_weight(x[0]), (x[0].to(torch.int8), x[0, :, :1], None, 8, 4, 0, None, 0)
+    for function in (
+        lambda y: cpu_ops.linear(y, x[0]),
+        lambda y: cpu_ops.linear(x, y[0]),
+        lambda y: cpu_ops.linear(x, packed, residual=y),
+        lambda y: ops.quantized_linear(y, *codes),
+        lambda y: cpu_ops.attention(x, x, y),
+        lambda y: cpu_ops.paged_attention(y, *batch.arguments()[1:]),
+    ):
+        with refused("has no forward-mode derivative"):
+            torch.func.jvp(function, (x,), (x,))
+        with forward_ad.dual_level(), refused("has no forward-mode derivative"):
+            function(forward_ad.make_dual(x, x))
+    _, tangent = torch.func.jvp(lambda y: y * cpu_ops.linear(x, packed), (x,), (x,))  # No tangent enters the op.
+    assert torch.equal(tangent, 4 * x)
