@@ -1,149 +1,287 @@
-"""A packed weight that passes for the plain tensor, for `prepack`."""
+"""The tensor subclass that `prepack` puts in the place of a layer's weight."""
 
+import contextlib
 import sys
 import warnings
-import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch._ops import HigherOrderOperator
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cpu_ops._ops.linear import linear
-from cpu_ops._ops.pack import pack_weight
+from cpu_ops._prepack.contents import HOW_TO_UNDO, Contents, TracedContents
+from cpu_ops._prepack.linear import try_linear
 from cpu_ops._runtime.library import FLOAT_DTYPES
 from cpu_ops._weights.formats.floating import FloatFormat
-from cpu_ops._weights.packed_weight import PackedWeight
+from cpu_ops._weights.packed_weight import PackedWeight, pack
 
 aten = torch.ops.aten
 
-# The plain copies that a state_dict holds, by the id of the packed tensor.
-_saved: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def is_packable(weight: Tensor) -> bool:
+    """Whether a `PackedTensor` can stand for this tensor."""
+    is_ordinary = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided and not weight.is_nested
+    return is_ordinary and weight.is_cpu and weight.dim() == 2 and weight.dtype in FLOAT_DTYPES
+
+
+def _never_traced(function: _Function) -> _Function:
+    """Keeps Dynamo from compiling a function that runs eagerly between two graphs, and all that it calls.
+
+    Unlike `torch.compiler.disable`, this adds no wrapper to each call, and does not import Dynamo.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _on_plain_copy(name: str) -> Any:
+    """Redirects a method that reads the tensor's memory directly, and so never reaches `__torch_dispatch__`."""
+
+    @_never_traced
+    def method(self: "PackedTensor", *args: Any, **kwargs: Any) -> Any:
+        plain = self._plain.requires_grad_(self.requires_grad)
+        result = getattr(plain, name)(*args, **kwargs)
+        return self if result is plain else result
+
+    return method
+
+
+def _address_of_plain_copy(name: str) -> Any:
+    @_never_traced
+    def method(self: "PackedTensor") -> int:
+        if isinstance(self._contents, TracedContents):
+            return 0
+        warnings.warn(
+            f"{name}() needs a prepacked weight to stay unpacked, which is slower; call cpu_ops.prepack again later",
+            stacklevel=2,
+        )
+        self._contents.keep_plain()
+        return getattr(self._plain, name)()
+
+    return method
 
 
 class PackedTensor(Tensor):
-    """`F.linear` and embedding look-ups read the packed form. Other ops get a plain copy, and writes pack it again."""
+    """Behaves as the plain weight. `F.linear` and embedding look-ups read the packed buffer, and all else a plain copy.
 
-    _data: Tensor
-    _provider: str
+    It is always contiguous. Its own storage has no memory; contents.py explains how views and writes work.
+    """
 
-    @staticmethod
-    def __new__(cls: Any, data: Tensor, provider: str, shape: Any, dtype: torch.dtype) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=data.device)
+    _contents: Contents
 
-    def __init__(self, data: Tensor, provider: str, shape: Any, dtype: torch.dtype) -> None:
-        self._data = data
-        self._provider = provider
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
+        """Libraries such as accelerate replace a parameter with `type(parameter)(values, requires_grad=...)`."""
+        return nn.Parameter(data, requires_grad)
 
     @staticmethod
-    def of(weight: PackedWeight) -> "PackedTensor":
-        return PackedTensor(weight._data, weight._format.provider, weight.shape, weight.dtype)
+    def wrap(contents: Contents, shape: Any, dtype: torch.dtype) -> "PackedTensor":
+        self: Any = Tensor._make_wrapper_subclass(PackedTensor, shape, dtype=dtype, device=torch.device("cpu"))
+        self._contents = contents
+        if not isinstance(contents, TracedContents):
+            # C++ that bypasses the dispatcher would otherwise read through a null pointer.
+            message = f"a prepacked weight has no memory that could be accessed directly; {HOW_TO_UNDO}"
+            torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, message)
+        return self
 
-    def packed(self) -> PackedWeight:
-        return PackedWeight(FloatFormat(self.shape[0], self.shape[1], self.dtype, self._provider), self._data)
+    @staticmethod
+    def of(plain: Tensor) -> "PackedTensor":
+        """Packs a copy of `plain`."""
+        return PackedTensor.wrap(Contents(pack(plain)), plain.shape, plain.dtype)
 
-    def unpack_once(self, among: Iterable[Any]) -> Tensor:
-        """A plain copy, or the one that `among` has already, so that tied weights stay tied."""
-        plain = _saved.get(id(self))
-        if plain is None or not any(plain is other for other in among):
-            plain = _saved[id(self)] = self._plain
-        return plain
+    @_never_traced
+    def repack(self) -> None:
+        """Packs a weight that has had to stay plain. Aliases of the plain copy no longer share its values."""
+        if isinstance(weight := self._contents.operand(), Tensor):
+            self._contents = Contents(pack(weight))
 
     @property
+    @_never_traced
     def _plain(self) -> Tensor:
-        return self.packed().unpack()
+        return self._contents.plain()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"PackedTensor(shape={list(self.shape)}, dtype={self.dtype})"
+
+    # Running ops
+
+    @classmethod
+    @_never_traced
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Another subclass, or a higher-order op such as `torch.cond`, has its own rules, and none for this class.
+        if isinstance(func, HigherOrderOperator) or (len(types) > 1 and set(types) - {cls, Tensor}):
+            args, kwargs = tree_map_only(cls, lambda x: x.view_as(x), (args, kwargs))
+            return func(*args, **kwargs)
+        if func is F.linear and (result := _linear(*args, **kwargs)) is not None:
+            return result
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    @_never_traced
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0] if args else None, kwargs or {}
+        if isinstance(first, cls):
+            if func in (aten.detach.default, aten.alias.default):
+                with torch.inference_mode(first.is_inference()):
+                    return cls.wrap(first._contents, first.shape, first.dtype)
+            if func is aten.embedding.default and isinstance(weight := first._contents.operand(), PackedWeight):
+                return weight._rows(args[1].flatten()).view(*args[1].shape, first.shape[1])
+            if torch.Tag.inplace_view in func.tags:
+                return first._change_view(func, args[1:], kwargs)
+        result = _run_on_plain_copies(func, args, kwargs)
+        for tensor in tree_leaves((args, kwargs)):
+            if isinstance(tensor, cls):
+                tensor._contents.operand()  # Frees the plain copy, unless the result is a view of it.
+        return result
+
+    def _change_view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Runs an op such as `t_` or `set_`, which changes where a tensor looks and not what is there."""
+        plain = self._plain
+        func(plain, *args, **kwargs)
+        _check_shape(self, plain)
+        self._contents = Contents(plain.contiguous())
+        return self
+
+    @property
+    @_never_traced
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    @_never_traced
+    def data(self, value: Tensor) -> None:
+        """As for a plain tensor, the weight now shares `value`'s memory, and its old aliases keep the old values."""
+        if not isinstance(value, Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+        if isinstance(value, PackedTensor):
+            contents = value._contents
+        elif is_packable(value) and sys._getframe(1).f_code is nn.Module._apply.__code__:
+            # `Module.to` and its kin drop `value` at once, so no alias remains and packing need not wait.
+            contents = Contents(pack(value))
+        elif is_packable(value):
+            contents = Contents(value.detach().contiguous())
+        else:
+            self._become(value.detach())
+            return
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            with torch.inference_mode(self.is_inference()):
+                Tensor.data.__set__(self, PackedTensor.wrap(contents, value.shape, value.dtype))  # type: ignore[attr-defined]
+        self._contents = contents
+
+    def _become(self, plain: Tensor) -> None:
+        """Turns this very object into an ordinary tensor, so that layers that share it stay tied."""
+        plain = self._like_self(plain)
+        vars(plain).update(self._user_attributes())
+        try:
+            torch.utils.swap_tensors(self, plain)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"a prepacked weight that is in use elsewhere cannot become {plain.dtype} {list(plain.shape)}; "
+                f"{HOW_TO_UNDO}"
+            ) from error
+
+    # Direct access to memory
+
+    as_subclass = _on_plain_copy("as_subclass")
+    numpy = _on_plain_copy("numpy")
+    tolist = _on_plain_copy("tolist")
+    apply_ = _on_plain_copy("apply_")
+    map_ = _on_plain_copy("map_")
+    map2_ = _on_plain_copy("map2_")
+    share_memory_ = _on_plain_copy("share_memory_")
+    is_shared = _on_plain_copy("is_shared")
+    __dlpack__ = _on_plain_copy("__dlpack__")
+    data_ptr = _address_of_plain_copy("data_ptr")
+    const_data_ptr = _address_of_plain_copy("const_data_ptr")
+
+    # Copying and saving
+
+    def _like_self(self, tensor: Tensor) -> Tensor:
+        if isinstance(self, nn.Parameter):
+            return nn.Parameter(tensor, self.requires_grad)
+        return tensor.requires_grad_(self.requires_grad)
+
+    def _user_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_contents", "_is_param")}
+
+    @_never_traced
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._like_self(PackedTensor.of(self.detach().clone()))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self._like_self(self._plain)
+        vars(plain).update(self._user_attributes())
+        return plain.__reduce_ex__(protocol)
+
+    # Compiling. A graph takes `_data` as an input, and is compiled again if `_provider` changes.
+
+    @property
+    @_never_traced
+    def _data(self) -> Tensor:
+        """The packed buffer, or the plain copy while there is none."""
+        weight = self._contents.operand()
+        return weight._data if isinstance(weight, PackedWeight) else weight
+
+    @property
+    @_never_traced
+    def _provider(self) -> str | None:
+        """The provider that reads `_data`, or None if that is plain."""
+        weight = self._contents.operand()
+        return weight._format.provider if isinstance(weight, PackedWeight) else None
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        # A decomposed export keeps what it gets here, and users save that. Only its module tells it from a compilation.
-        is_kept = sys._getframe(1).f_globals.get("__name__", "").endswith(".subclass_parametrization")
-        return ["_plain" if is_kept else "_data"], (self._provider, self.dtype)
+        # `ExportedProgram.run_decompositions` keeps the tensors that are named here, and users save them, so it must
+        # get plain values. Nothing but the calling module tells it from a compilation, which needs the packed buffer.
+        is_saved = sys._getframe(1).f_globals.get("__name__", "").endswith(".subclass_parametrization")
+        return ["_plain" if is_saved else "_data"], (self._provider, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> Tensor:
         if "_plain" in tensors:
             return tensors["_plain"]
-        return PackedTensor(tensors["_data"], context[0], shape, context[1])
+        data, (provider, dtype) = tensors["_data"], context
+        # A graph returns a weight's `.data` or `.detach()` as its buffer. The result must share the weight's contents.
+        if owner := Contents.owning(data):
+            return PackedTensor.wrap(owner, shape, dtype)
+        kind = Contents if type(data) is Tensor and data.is_cpu else TracedContents
+        weight = data if provider is None else PackedWeight(FloatFormat(shape[0], shape[1], dtype, provider), data)
+        return PackedTensor.wrap(kind(weight), shape, dtype)
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self._provider, self.dtype, self.shape, self._data.shape, self.requires_grad))
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not torch.compiler.is_exporting():
-            result = _linear(*args, **kwargs or {})
-            if result is not None:
-                return result
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first, kwargs = args[0], kwargs or {}
-        if func in (aten.detach.default, aten.alias.default):
-            with torch.inference_mode(first.is_inference()):
-                return cls.of(first.packed())
-        if func is aten.embedding.default and isinstance(first, cls):
-            return first.packed()._rows(args[1].flatten()).view(*args[1].shape, first.shape[1])
+def _check_shape(weight: PackedTensor, plain: Tensor) -> None:
+    if plain.shape != weight.shape:
+        raise ValueError(
+            f"a prepacked weight of {list(weight.shape)} cannot become {list(plain.shape)} in place; {HOW_TO_UNDO}"
+        )
 
-        plain = {id(x): x._plain for x in tree_leaves((args, kwargs)) if isinstance(x, cls)}
-        plain_args, plain_kwargs = tree_map_only(cls, lambda x: plain[id(x)], (args, kwargs))
+
+def _run_on_plain_copies(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    written = _written(func, args, kwargs)
+    with contextlib.ExitStack() as stack:
+        plain = {id(x): stack.enter_context(x._contents.writing()) for x in written}
+        for x in tree_leaves((args, kwargs)):
+            if isinstance(x, PackedTensor) and id(x) not in plain:
+                plain[id(x)] = x._plain
+        plain_args, plain_kwargs = tree_map_only(PackedTensor, lambda x: plain[id(x)], (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
-        for written in _written(func, args, kwargs):
-            written._store(plain[id(written)])
-            result = written if result is plain[id(written)] else result
-        # This is how Module.to() converts. A traced graph would pack on every call.
-        if func is aten._to_copy.default and type(result) is Tensor and result.is_cpu and result.dtype in FLOAT_DTYPES:
-            return cls.of(pack_weight(result))
-        return result
-
-    def _store(self, plain: Tensor) -> None:
-        if plain.shape != self.shape:
-            raise ValueError(f"a prepacked weight of {list(self.shape)} cannot become {list(plain.shape)} in place")
-        weight = pack_weight(plain)
-        if weight._format.provider != self._provider:
-            raise ValueError(
-                f"this weight was packed for {self._provider}, but the provider is now {weight._format.provider}"
-            )
-        self._data.set_(weight._data)  # type: ignore[call-overload]
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, plain: Tensor) -> None:
-        if (plain.shape, plain.dtype, plain.device) == (self.shape, self.dtype, self.device):
-            self._store(plain._plain if isinstance(plain, PackedTensor) else plain)
-        else:
-            torch.utils.swap_tensors(self, self._like_self(plain.detach()))
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        plain = self._plain
-        plain[index] = value
-        self.copy_(plain)
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._plain.numpy(force=force)
-
-    def tolist(self) -> list[Any]:
-        return self._plain.tolist()
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"PackedTensor(shape={list(self.shape)}, dtype={self.dtype})"
-
-    def _like_self(self, tensor: Tensor) -> Tensor:
-        return nn.Parameter(tensor, self.requires_grad) if isinstance(self, nn.Parameter) else tensor
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._like_self(PackedTensor.of(pack_weight(self._plain)))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._like_self(self._plain).__reduce_ex__(protocol)
+    for weight in written:
+        _check_shape(weight, plain[id(weight)])
+    originals = {id(plain[id(weight)]): weight for weight in written}
+    return tree_map_only(Tensor, lambda x: originals.get(id(x), x), result) if written else result
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[PackedTensor]:
+    """The prepacked weights that an op writes to, according to its schema."""
     formals = func._schema.arguments
     given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
     targets = [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
@@ -151,16 +289,7 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[PackedTensor]
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    """None if the call is for torch to make."""
-    if not isinstance(weight, PackedTensor) or isinstance(input, PackedTensor):
+    """Takes the arguments of `F.linear`."""
+    if not isinstance(weight, PackedTensor) or isinstance(input, PackedTensor) or isinstance(bias, PackedTensor):
         return None
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias)):
-        if not torch.compiler.is_compiling():
-            warnings.warn(
-                "a gradient is needed, so a prepacked weight is unpacked on every call; use torch.inference_mode()",
-                stacklevel=3,
-            )
-        return None
-    if torch.is_autocast_enabled("cpu"):
-        return linear(input.to(weight.dtype), weight.packed(), bias).to(torch.get_autocast_dtype("cpu"))
-    return linear(input, weight.packed(), bias)
+    return try_linear(input, weight, weight._contents, bias)

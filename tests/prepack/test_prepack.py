@@ -1,8 +1,11 @@
 """A prepacked module behaves as it did before."""
 
 import copy
+import ctypes
 import io
+import multiprocessing
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -140,3 +143,83 @@ def test_layers_that_cannot_use_a_packed_weight_stay_plain():
     assert {type(parameter) for parameter in cpu_ops.prepack(layers).parameters()} == {nn.Parameter}
     with pytest.raises(TypeError, match="module is a Tensor"):
         cpu_ops.prepack(torch.ones(2, 2))
+
+
+def ops_of(layer):
+    with torch.profiler.profile() as profile:
+        layer(torch.ones(2, 24))
+    return [event.name.removeprefix("cpu_ops::") for event in profile.events() if event.name.startswith("cpu_ops")]
+
+
+@pytest.fixture
+def layer():
+    with torch.no_grad():
+        yield cpu_ops.prepack(nn.Linear(24, 40))
+
+
+def test_it_runs_packed_beside_a_state_dict_and_frees_the_plain_copy_after_it(layer):
+    state = layer.state_dict()
+    memory = weakref.ref(state["weight"].untyped_storage())
+    assert ops_of(layer) == ["_linear"]
+    torch.save(state, io.BytesIO())
+    state["weight"].mul_(2)
+    assert [ops_of(layer), ops_of(layer)] == [["_pack_weight", "_linear"], ["_linear"]]
+    del state
+    assert ops_of(layer) == ["_linear"]
+    assert memory() is None
+
+
+def test_it_runs_plain_with_the_same_bits_only_while_a_writer_may_exist(layer):
+    x = torch.randn(3, 24)
+    expected, array = layer(x), layer.weight.numpy()
+    assert ops_of(layer) == ["linear"]
+    assert torch.equal(layer(x), expected)
+    del array
+    assert [ops_of(layer), ops_of(layer)] == [["_pack_weight", "_linear"], ["_linear"]]
+
+
+def test_an_address_stays_valid_until_it_is_prepacked_again(layer):
+    with pytest.warns(UserWarning, match="stay unpacked"):
+        address = layer.weight.data_ptr()
+    assert ops_of(layer) == ["linear"]
+    ctypes.memset(address, 0, layer.weight.nbytes)
+    assert torch.equal(layer(torch.ones(24)), layer.bias)
+    assert ops_of(cpu_ops.prepack(layer)) == ["_linear"]
+
+
+@pytest.mark.native
+def test_a_write_by_another_process_to_shared_memory_is_seen(layer):
+    layer.share_memory()(torch.ones(24))
+    child = multiprocessing.get_context("fork").Process(target=layer.weight.zero_)
+    child.start()
+    child.join()
+    assert torch.equal(layer(torch.ones(24)), layer.bias)
+
+
+@pytest.mark.native
+def test_threads_may_run_it_while_others_read_its_weight(layer):
+    x = torch.randn(3, 24)
+    expected = layer(x)
+
+    @torch.no_grad()
+    def work(i):
+        alias = [None, layer.state_dict, layer.weight.numpy, layer.weight.t][i % 4]
+        return alias and alias(), layer(x)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda i: torch.equal(work(i)[1], expected), range(400)))
+
+
+def test_a_compiled_write_to_a_view_is_an_error_and_changes_nothing(layer):
+    before = layer.weight.clone()
+    with pytest.raises(RuntimeError, match="cannot mutate"):
+        torch.compile(lambda: layer.weight[0].zero_(), backend="aot_eager")()
+    assert torch.equal(layer.weight, before)
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (4, 0)])
+def test_an_empty_weight_has_a_state_dict_and_takes_writes(shape):
+    layer = nn.Linear(1, 1, bias=False)
+    layer.weight = nn.Parameter(torch.ones(shape))
+    cpu_ops.prepack(layer).load_state_dict(layer.state_dict())
+    assert torch.equal(layer(torch.ones(2, shape[1])), torch.zeros(2, shape[0]))
