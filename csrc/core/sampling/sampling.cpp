@@ -25,12 +25,19 @@ float max_of(const Logits& logits, Index begin, Index count) {
 // Maps the bits of a float to an integer that sorts in the opposite order. Applied twice, it gives the bits back.
 std::uint32_t descending_key(std::uint32_t bits) { return bits >> 31 != 0 ? bits : ~bits & 0x7fffffff; }
 
+struct Selection {
+  float value;
+  double weight;  // Of all the entries that have this value.
+  double needed;  // How much of that weight it takes to reach the goal.
+};
+
 // Imagine the values sorted from the largest down, and weight(i) summed in that order. This returns the value at which
 // the sum reaches `goal`. It uses radix selection: each of three passes builds a histogram and fixes 11 more bits.
 template <class Weight>
-float value_at(std::span<const float> values, double goal, const Weight& weight) {
+Selection value_at(std::span<const float> values, double goal, const Weight& weight) {
   constexpr int kBits = 11;
   std::uint64_t prefix = 0;
+  double weight_of_bin = 0;
   for (int shift = 2 * kBits; shift >= 0; shift -= kBits) {
     std::array<double, 1 << kBits> bins = {};
     for (Index i = 0; i < std::ssize(values); ++i) {
@@ -43,12 +50,13 @@ float value_at(std::span<const float> values, double goal, const Weight& weight)
     std::size_t bin = 0;
     for (; bin < last && (bins[bin] == 0 || bins[bin] < goal); ++bin) goal -= bins[bin];
     prefix = prefix << kBits | bin;
+    weight_of_bin = bins[bin];
   }
-  return std::bit_cast<float>(descending_key(static_cast<std::uint32_t>(prefix)));
+  return {std::bit_cast<float>(descending_key(static_cast<std::uint32_t>(prefix))), weight_of_bin, goal};
 }
 
 float kth_largest(std::span<const float> values, Index k) {
-  return value_at(values, static_cast<double>(k), [](Index) { return 1.0; });
+  return value_at(values, static_cast<double>(k), [](Index) { return 1.0; }).value;
 }
 
 // Copies the values that are at least `floor` to `out`, without branches.
@@ -70,25 +78,39 @@ float top_k_cut(const RowwiseKernels& kernels, std::span<const float> logits, In
   return kth_largest(at_least(logits, floor, scratch), k);
 }
 
-// The smallest logit that top-p keeps.
-float top_p_cut(const RowwiseKernels& kernels, std::span<const float> logits, float p, float* scratch, float* weights) {
+void mask_below(std::span<float> logits, float cut) {
+  for (float& logit : logits) logit = logit >= cut ? logit : kMasked;
+}
+
+void mask_first(std::span<float> logits, float value, Index count) {
+  for (auto logit = logits.begin(); count > 0 && logit != logits.end(); ++logit) {
+    if (*logit != value) continue;
+    *logit = kMasked;
+    --count;
+  }
+}
+
+void keep_top_p(const RowwiseKernels& kernels, std::span<float> logits, float p, float* scratch, float* weights) {
   const float largest = kernels.max_logit(std::as_bytes(logits).data(), std::ssize(logits));
-  if (!std::isfinite(largest)) return kMasked;
+  if (!std::isfinite(largest)) return mask_below(logits, kMasked);
   const auto exponentiate = [&](std::span<const float> values) {
     return kernels.exp_logits(std::as_bytes(values).data(), std::ssize(values), largest, 1, weights);
   };
   const float total = exponentiate(logits);
+
   // Tokens below this weight cannot be kept: all of them together hold less than half of the probability that top-p
   // drops. Leaving them out makes the selection much shorter.
   const float negligible = (1 - p) * total / static_cast<float>(2 * logits.size());
-  const std::span<const float> candidates =
-      at_least(logits, std::min(largest, largest + std::log(negligible)), scratch);
+  const std::span candidates = at_least(logits, std::min(largest, largest + std::log(negligible)), scratch);
   exponentiate(candidates);
-  return value_at(candidates, static_cast<double>(p) * total, [&](Index i) { return weights[i]; });
-}
+  const Selection cut = value_at(candidates, static_cast<double>(p) * total, [&](Index i) { return weights[i]; });
+  mask_below(logits, cut.value);
 
-void mask_below(std::span<float> logits, float cut) {
-  for (float& logit : logits) logit = logit >= cut ? logit : kMasked;
+  // Several logits may equal the cut, as is common in bfloat16. Only as many of them stay as it takes to reach p.
+  const double weight_of_one = exponentiate({&cut.value, 1});
+  if (!(weight_of_one > 0)) return;
+  const double surplus = std::round(cut.weight / weight_of_one) - std::max(1.0, std::ceil(cut.needed / weight_of_one));
+  if (surplus > 0) mask_first(logits, cut.value, static_cast<Index>(surplus));
 }
 
 }  // namespace
@@ -152,7 +174,7 @@ Index sample_token(const Logits& logits, float scale, double draw, float* scratc
 void keep_top(const RowwiseKernels& float_kernels, std::span<float> logits, Index top_k, float top_p, float* scratch) {
   const Index count = std::ssize(logits);
   if (top_k > 0 && top_k < count) mask_below(logits, top_k_cut(float_kernels, logits, top_k, scratch));
-  if (top_p < 1) mask_below(logits, top_p_cut(float_kernels, logits, top_p, scratch, scratch + count));
+  if (top_p < 1) keep_top_p(float_kernels, logits, top_p, scratch, scratch + count);
 }
 
 }  // namespace cpu_ops

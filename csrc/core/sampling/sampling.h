@@ -26,8 +26,11 @@ double uniform_draw(std::int64_t seed, std::int64_t position, std::uint64_t stre
 // The token at which the running sum of softmax(logits * scale) exceeds `draw`.
 Index sample_token(const Logits& logits, float scale, double draw, float* scratch);
 
-// Keeps the `top_k` largest logits, and of those the fewest largest whose probabilities add up to `top_p`. Logits that
-// equal the last one kept stay too. The rest become -infinity. It takes linear time, with no sort.
+// Keeps the `top_k` largest logits, and of those the fewest largest whose probabilities add up to `top_p`. The rest
+// become -infinity. It takes linear time, with no sort.
+//
+// Ties are treated as vLLM's sort treats them: top-k keeps all that equal the kth, and top-p keeps only as many as it
+// needs, preferring the higher token ids.
 void keep_top(const RowwiseKernels& float_kernels, std::span<float> logits, Index top_k, float top_p, float* scratch);
 
 }  // namespace cpu_ops

@@ -66,5 +66,21 @@ TEST(top_k_and_top_p_keep_what_a_sort_would) {
   }
 }
 
+TEST(top_p_keeps_only_the_ties_that_it_needs_and_top_k_keeps_all) {
+  const auto kept = [&](std::vector<float> logits, Index top_k, float top_p) {
+    std::vector<float> scratch(kScratchPerToken * logits.size());
+    keep_top(context.kernels(Dtype::kFloat32).rowwise, logits, top_k, top_p, scratch.data());
+    std::string marks;
+    for (const float logit : logits) marks += logit == -INFINITY ? '.' : 'x';
+    return marks;
+  };
+  CHECK(kept({20, 20, 10, 5}, 0, 0.01F) == ".x..");
+  CHECK(kept({20, 20, 10, 5}, 0, 0) == ".x..");
+  CHECK(kept({20, 20, 10, 5}, 0, 0.6F) == "xx..");
+  CHECK(kept({0, 0, 0, 0, 0}, 0, 0.5F) == "..xxx");
+  CHECK(kept({0, 2, 0, 0, -9}, 0, 0.85F) == ".xxx.");
+  CHECK(kept({20, 20, 10, 5}, 1, 1) == "xx..");
+}
+
 }  // namespace
 }  // namespace cpu_ops::test
