@@ -25,6 +25,15 @@ def test_the_kernel_tests_pass_on_every_isa_of_this_cpu(sanitized):
     assert re.findall(r"^(\w+): [1-9]\d* passed, 0 failed$", report, re.MULTILINE) == cpu_ops.available_isas()
 
 
+def test_threads_share_their_work_with_no_data_race():
+    # The core does all the threading, in the same way for every ISA, so the smallest one is enough.
+    flags = "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread"
+    program = build_tests("thread-sanitized", flags, "-DCPU_OPS_ISAS=portable") / "tests/csrc/kernel_tests"
+    # GCC 12's ThreadSanitizer cannot start under the address randomisation of newer kernels. A race exits with 66.
+    report = output("setarch", platform.machine(), "--addr-no-randomize", program, "--quick")
+    assert re.fullmatch(r"portable: [1-9]\d* passed, 0 failed\n", report)
+
+
 @pytest.mark.parametrize("optimized", [True, False])
 def test_an_isa_exports_its_table_and_nothing_that_could_run_on_another_cpu(optimized):
     folder = HOST.build_tests() if optimized else build_tests("unoptimized", target="cpu_ops_core")
