@@ -31,6 +31,9 @@ struct CacheWrite {
   Index count = 0;
   float key_scale = 1;  // A float8 cache holds keys and values divided by these.
   float value_scale = 1;
+
+  // As each token is copied, the key and value this many tokens further on are prefetched. They need not exist.
+  Index prefetch_ahead = 0;
 };
 
 // Tokens [start, start + count) of a context, which lie in one block from slot `offset` on.
@@ -54,7 +57,7 @@ struct QueryRow {
   Index end = 0;
   Index position = 0;               // Of the query in its context.
   float slope = 0;                  // ALiBi adds slope * (token - position) to each score.
-  const std::byte* mask = nullptr;  // One element for each token of the context.
+  const std::byte* mask = nullptr;  // One element for each token. See AttentionTile::mask_start.
 };
 
 // Masks are for dense attention only. A float mask is added to the scores.
@@ -83,6 +86,7 @@ struct AttentionTile {
   Rows<float> states;
   Index rows = 0;
   Index start = 0;                     // The tile's first token.
+  Index mask_start = 0;                // The index of that token's element in each row's mask.
   const Segments* segments = nullptr;  // They cover every token of the tile that any of the rows attends to.
   const Segments* next = nullptr;      // The tile to prefetch. It has no segments if there is none.
   BlockShape shape;

@@ -35,6 +35,9 @@ struct AttentionLayer {
   const float* slopes = nullptr;  // [heads], for ALiBi.
   const float* sinks = nullptr;   // [heads]
 
+  // If set, the mask is [queries, heads, 1]: a row's one element applies to its whole context.
+  bool mask_is_per_row = false;
+
   // The query heads that share one KV head.
   [[nodiscard]] Index gqa_ratio() const { return heads / kv_heads; }
 

@@ -40,7 +40,8 @@ AttentionWorker::AttentionWorker(Arena& arena, const Context& context, const Att
       row_info_(arena.take<QueryRow>(max_rows)),
       total_(arena.take<float>(max_rows * stride_)),
       partial_(arena.take<float>(max_rows * stride_)),
-      dense_tile_(arena.take<std::byte>(layer.cache ? 0 : 2 * kTileTokens * layer.head_size * bytes_)) {}
+      dense_tile_(arena.take<std::byte>(layer.cache ? 0 : 2 * kTileTokens * layer.head_size * bytes_)),
+      tile_masks_(arena.take<std::byte>(layer.mask_is_per_row ? max_rows * kTileTokens * sizeof(float) : 0)) {}
 
 void AttentionWorker::run_whole(const RowBlock& block, NextBlock next_block) {
   load_queries(block);
@@ -65,9 +66,19 @@ void AttentionWorker::load_queries(const RowBlock& block) {
         .end = visible.end,
         .position = request.first_position + query,
         .slope = layer_.slopes ? layer_.slopes[head] : 0,
-        .mask = request.mask.data ? request.mask.at(query, head, mask_bytes(layer_.scoring.mask, bytes_)) : nullptr,
+        .mask = mask_of(request, query, head, i),
     };
   }
+}
+
+const std::byte* AttentionWorker::mask_of(const Request& request, Index query, Index head, Index row) {
+  if (!request.mask.data) return nullptr;
+  const Index bytes = mask_bytes(layer_.scoring.mask, bytes_);
+  const std::byte* const mask = request.mask.at(query, head, bytes);
+  if (!layer_.mask_is_per_row) return mask;
+  std::byte* const repeated = tile_masks_ + row * kTileTokens * bytes;
+  for (Index token = 0; token < kTileTokens; ++token) std::copy_n(mask, bytes, repeated + token * bytes);
+  return repeated;
 }
 
 void AttentionWorker::attend_span(const RowBlock& block, Index span, float* states, NextBlock next_block) {
@@ -93,6 +104,7 @@ void AttentionWorker::attend_span(const RowBlock& block, Index span, float* stat
     } else {
       pack_dense_tile(block, tile.start, segments);
     }
+    tile.mask_start = layer_.mask_is_per_row ? 0 : tile.start;
     kernels_.attend(tile);
   }
 }
@@ -130,6 +142,7 @@ void AttentionWorker::pack_dense_tile(const RowBlock& block, Index start, Segmen
       .block = dense_tile_,
       .shape = {kTileTokens, layer_.head_size},
       .count = tokens.size(),
+      .prefetch_ahead = kTileTokens,
   });
 }
 

@@ -29,6 +29,8 @@ class AttentionWorker {
   void store(const RowBlock& block, const float* states) const;
 
  private:
+  const std::byte* mask_of(const Request& request, Index query, Index head, Index row);
+
   // Each of these three sets `segments` to where the tile that begins at token `start` is.
   void find_in_cache(const RowBlock& block, Index start, Segments& segments) const;
   void find_to_prefetch(const RowBlock& block, Index start, NextBlock next_block, Segments& segments) const;
@@ -43,6 +45,7 @@ class AttentionWorker {
   float* total_;           // The states of all spans so far.
   float* partial_;         // The states of the present span.
   std::byte* dense_tile_;  // A tile of dense keys and values, in the layout of a cache block.
+  std::byte* tile_masks_;  // If the mask is per row: each row's element, repeated for one tile.
 };
 
 }  // namespace cpu_ops

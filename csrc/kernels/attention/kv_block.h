@@ -45,26 +45,35 @@ void write_keys(const CacheWrite& task) {
     if (i < column || task.count - (i - column) < kPanel) {
       for (Index d = 0; d < in_whole_steps; ++d) panel[panel_index<V>(d, column)] = key[d];
     } else if (column == 0) {
-      pack_b<V, T>({as_bytes(key), task.keys.stride, 1}, kPanel, in_whole_steps, {as_writable_bytes(panel), 0}, {});
+      const Prefetch next = {as_bytes(key + task.prefetch_ahead * task.keys.stride), head_size * kBytes<T>, kPanel,
+                             task.keys.stride * kBytes<T>};
+      pack_b<V, T>({as_bytes(key), task.keys.stride, 1}, kPanel, in_whole_steps, {as_writable_bytes(panel), 0}, next);
     }
     for (Index d = in_whole_steps; d < head_size; ++d) panel[d * kPanel + column] = key[d];
   }
 }
 
-// A value is a row of each panel. Tokens that fill a K step are written together, and others element by element.
+// A value is a row of each panel. Tokens that fill a K step are written together, and others element by element. The
+// tokens are the outer loop, so that the source is read in order.
 template <class V, class T>
 void write_values(const CacheWrite& task) {
-  for (Index column = 0; column < task.shape.head_size; column += kPanel) {
-    const Index width = value_width(task.shape, column);
-    T* const panel = as<T>(task.block) + value_offset(task.shape, 0, column);
-    for (Index i = 0; i < task.count; ++i) {
-      const Index slot = task.offset + i;
-      const T* const value = as<T>(task.values.data) + i * task.values.stride + column;
+  const BlockShape shape = task.shape;
+  const Index stride = task.values.stride;
+  const Index ahead_bytes = task.prefetch_ahead * stride * kBytes<T>;
+  T* const block = as<T>(task.block);
+  for (Index i = 0, tokens = 0; i < task.count; i += tokens) {
+    const Index slot = task.offset + i;
+    const bool fills_step = slot % V::kKMultiple == 0 && task.count - i >= V::kKMultiple;
+    tokens = fills_step ? V::kKMultiple : 1;
+    for (Index column = 0; column < shape.head_size; column += kPanel) {
+      const Index width = value_width(shape, column);
+      T* const panel = block + value_offset(shape, 0, column);
+      const T* const value = as<T>(task.values.data) + i * stride + column;
+      for (Index t = 0; t < tokens; ++t) prefetch(reinterpret_cast<std::uintptr_t>(value + t * stride) + ahead_bytes);
       if (width < kPanel) {
-        copy(panel + slot * width, value, width);
-      } else if (slot % V::kKMultiple == 0 && task.count - i >= V::kKMultiple) {
-        pack_k_step<V, T>({value, task.values.stride}, panel + slot * kPanel);
-        i += V::kKMultiple - 1;
+        for (Index t = 0; t < tokens; ++t) copy(panel + (slot + t) * width, value + t * stride, width);
+      } else if (fills_step) {
+        pack_k_step<V, T>({value, stride}, panel + slot * kPanel);
       } else {
         for (Index n = 0; n < kPanel; ++n) panel[panel_index<V>(slot, n)] = value[n];
       }

@@ -91,7 +91,7 @@ class ScoreRow {
         const auto distance = lane_numbers<V>() + static_cast<std::int32_t>(tile.start + i - info.position);
         scores = V::fma(V::broadcast(info.slope), __builtin_convertvector(distance, Floats), scores);
       }
-      if (info.mask) scores = apply_mask<V, T>(scores, scoring.mask, info.mask, tile.start + i, end_ - i);
+      if (info.mask) scores = apply_mask<V, T>(scores, scoring.mask, info.mask, tile.mask_start + i, end_ - i);
       V::store(row_ + i, scores);
     });
     scale_ = 1;

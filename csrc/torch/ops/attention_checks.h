@@ -14,6 +14,11 @@ inline void check_head_size(const Argument& argument, Index head_size) {
   }
 }
 
+// Expanded tensors can have any size. This limit keeps the products of sizes from overflowing.
+inline void check_length(const Argument& argument, Index length, const char* unit) {
+  if (length > INT32_MAX) argument.refuse(" has ", length, " ", unit, ", but may have at most ", INT32_MAX);
+}
+
 inline void check_gqa_ratio(const Argument& query, Index heads, Index kv_heads) {
   if (kv_heads < 1 || heads % kv_heads != 0) {
     query.refuse(" has ", heads, " heads, but must have a multiple of the ", kv_heads, " KV heads");

@@ -39,7 +39,7 @@ std::vector<Index> broadcast_shape(const Argument& query, const Argument& key, b
   return shape;
 }
 
-MaskKind check_mask(Argument& mask, const Argument& query, std::vector<Index> scores) {
+MaskKind check_mask(Argument& mask, const Argument& query, std::span<const Index> scores) {
   const Index dims = std::ssize(scores);
   bool fits = mask.dims() <= dims;
   for (Index axis = -dims; axis < 0; ++axis)
@@ -49,18 +49,7 @@ MaskKind check_mask(Argument& mask, const Argument& query, std::vector<Index> sc
     mask.refuse(" is ", name_of(mask.dtype()), ", but must be bool, float32 or like query");
   }
 
-  // Kernels read a mask along the context, so that axis alone has to be spelled out.
-  if (scores.back() > 1 && stride_of(mask, -1) != 1) {
-    for (Index axis = -dims; axis < -1; ++axis) {
-      if (stride_of(mask, axis) == 0) scores[dims + axis] = min(1, scores[dims + axis]);
-    }
-    Tensor source = mask.tensor();
-    for (Index axis = 0; axis < mask.dims() - 1; ++axis) {
-      source = torch::stable::narrow(source, axis, 0, scores[dims - mask.dims() + axis]);
-    }
-    Tensor copy = allocate(scores, mask.dtype());
-    mask = Argument(kOp, "attn_mask", torch::stable::copy_(copy, source));
-  }
+  if (stride_of(mask, -1) != 0) mask.dense_rows();
   if (mask.dtype() == ScalarType::Bool) return MaskKind::kBool;
   return mask.dtype() == ScalarType::Float ? MaskKind::kFloat32 : MaskKind::kQueryDtype;
 }
@@ -87,6 +76,7 @@ Tensor attention_op(MaybeTensor given, Tensor query_tensor, Tensor key_tensor, T
   for (Argument* argument : {&query, &key, &value}) {
     if (argument->dims() < 2)
       argument->refuse(" has shape ", argument->shape(), ", but must be [..., length, head_size]");
+    check_length(*argument, argument->size(-2), "tokens");
     argument->with_dtype(query.dtype(), "query").dense_rows();
   }
   const Index head_size = query.size(-1);
@@ -128,6 +118,7 @@ Tensor attention_op(MaybeTensor given, Tensor query_tensor, Tensor key_tensor, T
       .head_size = head_size,
       .scoring = scoring,
       .causal = is_causal,
+      .mask_is_per_row = mask && stride_of(*mask, -1) == 0,
   };
   attention(current_context(), layer, requests);
   return out.tensor();

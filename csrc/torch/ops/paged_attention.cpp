@@ -24,13 +24,13 @@ float check_scale(const char* op, const char* name, double value, CacheFormat fo
 }
 
 // A float8 cache does not say which dtype it is used with, so `key_or_query` does.
-KvCache open_cache(const char* op, const Tensor& tensor, const Argument& key_or_query, double k_scale, double v_scale) {
+KvCache open_cache(const char* op, Argument& cache, const Argument& key_or_query, double k_scale, double v_scale) {
   constexpr const char* kAxes = "[num_blocks, num_kv_heads, block_size, 2 * head_size]";
-  Argument cache(op, "kv_cache", tensor);
   cache.with_dims(4, kAxes);
   if (cache.size(1) < 1 || cache.size(3) % 2 != 0) cache.refuse(" has shape ", cache.shape(), ", but must be ", kAxes);
   const BlockShape shape = {cache.size(2), cache.size(3) / 2};
   check_head_size(cache, shape.head_size);
+  check_length(cache, cache.size(0), "blocks");
   if (shape.size < 1 || shape.size % kPanel != 0) {
     cache.refuse(" has a block size of ", shape.size, ", but it must be a positive multiple of ", kPanel);
   }
@@ -53,15 +53,18 @@ void write_kv_cache_op(Tensor key, Tensor value, const Tensor& kv_cache, Tensor 
                        double v_scale) {
   constexpr const char* kOp = "write_kv_cache";
   Argument keys(kOp, "key", std::move(key));
-  const KvCache cache = open_cache(kOp, kv_cache, keys, k_scale, v_scale);
+  Argument memory(kOp, "kv_cache", kv_cache);
+  const KvCache cache = open_cache(kOp, memory, keys, k_scale, v_scale);
+  memory.writable();
   Argument slots(kOp, "slot_mapping", std::move(slot_mapping));
-  slots.with_dims(1, "[tokens]").as_integers(ScalarType::Long);
+  slots.with_dims(1, "[tokens]").as_integers(ScalarType::Long).apart_from(memory);
 
   Argument values(kOp, "value", std::move(value));
   for (Argument* argument : {&keys, &values}) {
     argument->with_dtype(scalar_type(cache.dtype), cache.format == CacheFormat::kLikeQuery ? "kv_cache" : "key")
         .with_shape(std::array{slots.size(0), cache.heads, cache.shape.head_size}, "[tokens, num_kv_heads, head_size]")
-        .dense_rows();
+        .dense_rows()
+        .apart_from(memory);
   }
   write_kv_cache(current_context(), cache, keys.heads(), values.heads(), slots.elements<const Index>());
 }
@@ -72,7 +75,8 @@ Tensor paged_attention_op(MaybeTensor given, Tensor query_tensor, const Tensor& 
                           MaybeTensor sinks, double k_scale, double v_scale) {
   constexpr const char* kOp = "paged_attention";
   Argument query(kOp, "query", std::move(query_tensor));
-  const KvCache cache = open_cache(kOp, kv_cache, query, k_scale, v_scale);
+  Argument memory(kOp, "kv_cache", kv_cache);
+  const KvCache cache = open_cache(kOp, memory, query, k_scale, v_scale);
   const Index head_size = cache.shape.head_size;
 
   query.with_dims(3, "[tokens, heads, head_size]").with_dtype(scalar_type(cache.dtype), "kv_cache").dense_rows();

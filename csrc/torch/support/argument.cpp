@@ -4,6 +4,8 @@
 #include <limits>
 #include <vector>
 
+#include "torch/support/threads.h"
+
 namespace cpu_ops {
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {
@@ -45,7 +47,11 @@ const char* name_of(ScalarType type) {
 // This calls torch's C shim directly. Going through the dispatcher would take as long as a small op does.
 Tensor allocate(std::span<const Index> sizes, ScalarType type) {
   std::vector<Index> strides(sizes.size(), 1);
-  for (Index i = std::ssize(sizes) - 1; i > 0; --i) strides[i - 1] = strides[i] * max(1, sizes[i]);
+  for (Index i = std::ssize(sizes) - 1; i > 0; --i) {
+    if (__builtin_mul_overflow(strides[i], max(1, sizes[i]), &strides[i - 1])) {
+      throw std::length_error("cpu_ops: a result or a copy would have more elements than memory can hold");
+    }
+  }
   const auto dtype = torch::stable::detail::to<std::int32_t>(torch::stable::detail::from(type));
   AtenTensorHandle handle = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), dtype,
@@ -62,7 +68,39 @@ Tensor output(const char* op, MaybeTensor given, std::span<const Index> sizes, S
 
 Argument::Argument(const char* op, const char* name, Tensor tensor) : op_(op), name_(name), tensor_(std::move(tensor)) {
   if (!tensor_.is_cpu()) refuse(" is on another device, but must be on the CPU");
+  std::int32_t layout = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor_.get(), &layout));
+  if (layout != aoti_torch_layout_strided())
+    refuse(" is a sparse or MKL-DNN tensor, but must be strided; call to_dense()");
   hold(tensor_);
+
+  // Offloading libraries free a tensor's memory by resizing its storage, and the tensor keeps its shape.
+  const Index extent = extent_bytes();
+  if (extent == 0) return;
+  Index held = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor_.get(), &held));
+  const Index needed = tensor_.storage_offset() * static_cast<Index>(tensor_.element_size()) + extent;
+  if (held < needed) refuse(" needs ", needed, " bytes of storage, but has ", held, "; was it freed or offloaded?");
+  if (!bytes()) refuse(" has no memory of its own, but must be an ordinary tensor");
+}
+
+Index Argument::extent_bytes() const {
+  Index last = 0;
+  for (Index axis = 0; axis < dims(); ++axis) {
+    if (size(axis) == 0) return 0;
+    last += (size(axis) - 1) * stride(axis);
+  }
+  return (last + 1) * static_cast<Index>(tensor_.element_size());
+}
+
+// The copy is contiguous.
+Argument& Argument::hold_copy(ScalarType type) {
+  Tensor copy;
+  run_fork_safe([&] {
+    copy = allocate(shape_, type);
+    torch::stable::copy_(copy, tensor_);
+  });
+  return hold(std::move(copy));
 }
 
 Argument& Argument::hold(Tensor tensor) {
@@ -92,26 +130,62 @@ Argument& Argument::with_dtype(ScalarType type, const char* source) {
   return *this;
 }
 
+// Taken from the smallest stride up, each axis must step over all that the axes before it cover.
+Argument& Argument::writable() {
+  if (tensor_.is_contiguous()) return *this;
+  std::vector<std::pair<Index, Index>> axes;
+  for (Index axis = 0; axis < dims(); ++axis) {
+    if (size(axis) > 1) axes.emplace_back(stride(axis), size(axis));
+  }
+  std::ranges::sort(axes);
+  Index covered = 1;
+  for (const auto& [step, count] : axes) {
+    if (step < covered) refuse(" has strides ", strides_, " for shape ", shape_, ", but its elements must not overlap");
+    covered += (count - 1) * step;
+  }
+  return *this;
+}
+
 Dtype Argument::float_dtype() const {
   if (const std::optional<Dtype> found = dtype_of(dtype())) return *found;
   refuse(" is ", name_of(dtype()), ", but must be float32, bfloat16 or float16");
 }
 
-Argument& Argument::dense() { return tensor_.is_contiguous() ? *this : hold(torch::stable::contiguous(tensor_)); }
+Argument& Argument::dense() { return tensor_.is_contiguous() ? *this : hold_copy(dtype()); }
 
-Argument& Argument::dense_rows() { return stride(-1) == 1 || size(-1) == 1 ? *this : dense(); }
+Argument& Argument::dense_rows() {
+  if (stride(-1) == 1 || size(-1) == 1 || tensor_.is_contiguous()) return *this;
 
-Argument& Argument::as_floats() {
-  if (float_dtype() != Dtype::kFloat32) hold(torch::stable::to(tensor_, ScalarType::Float));
-  return dense();
+  // An expanded axis is copied once, and expanded again afterwards.
+  const std::vector<Index> sizes(shape_.begin(), shape_.end());
+  for (Index axis = 0; axis < dims() - 1; ++axis) {
+    if (stride(axis) == 0) hold(torch::stable::narrow(tensor_, axis, 0, 1));
+  }
+  hold_copy(dtype());
+  std::vector<Index> strides(strides_.begin(), strides_.end());
+  for (Index axis = 0; axis < dims(); ++axis) {
+    if (size(axis) != sizes[axis]) strides[axis] = 0;
+  }
+  AtenTensorHandle expanded = nullptr;
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__reinterpret_tensor(tensor_.get(), dims(), sizes.data(), strides.data(), 0, &expanded));
+  return hold(Tensor(expanded));
 }
+
+Argument& Argument::apart_from(const Argument& written) {
+  const bool overlaps = std::less()(bytes(), written.bytes() + written.extent_bytes()) &&
+                        std::less()(written.bytes(), bytes() + extent_bytes());
+  return overlaps ? hold_copy(dtype()) : *this;
+}
+
+Argument& Argument::as_floats() { return float_dtype() == Dtype::kFloat32 ? dense() : hold_copy(ScalarType::Float); }
 
 Argument& Argument::as_integers(ScalarType type) {
   if (dtype() != ScalarType::Int && dtype() != ScalarType::Long) {
     refuse(" is ", name_of(dtype()), ", but must be int32 or int64");
   }
   if (dtype() == type) return dense_rows();
-  if (type == ScalarType::Long) return hold(torch::stable::to(tensor_, type)).dense_rows();
+  if (type == ScalarType::Long) return hold_copy(type);
 
   // Narrowing saturates. Wrapping around could turn a bad index into one that looks valid.
   const Tensor narrow = allocate(shape_, type);

@@ -37,7 +37,8 @@ Tensor output(const char* op, MaybeTensor given, std::span<const Index> sizes, S
 
 class Argument {
  public:
-  // Refuses a tensor that is not on the CPU.
+  // Refuses a tensor whose elements cannot be read through a pointer and strides: one on another device, a sparse or
+  // MKL-DNN one, or one whose storage has been freed.
   Argument(const char* op, const char* name, Tensor tensor);
 
   template <class... Parts>
@@ -50,6 +51,7 @@ class Argument {
   Argument& with_dims(Index dims, const char* axes);
   Argument& with_shape(std::span<const Index> shape, const char* axes);
   Argument& with_dtype(ScalarType type, const char* source = nullptr);
+  Argument& writable();  // No two of its elements may have the same address, as they do in an expanded tensor.
   [[nodiscard]] Dtype float_dtype() const;
 
   // Each of these replaces the tensor by a copy, unless it is already in the right form.
@@ -57,6 +59,9 @@ class Argument {
   Argument& dense_rows();                  // Contiguous along the last axis.
   Argument& as_floats();                   // Contiguous float32, from any float dtype.
   Argument& as_integers(ScalarType type);  // From int32 or int64, and contiguous along the last axis.
+
+  // For an input that is read while `written` is written. If the two share memory, this one is replaced by a copy.
+  Argument& apart_from(const Argument& written);
 
   // The tensor as a matrix, with all axes but the last flattened. It is copied only if no single stride can do that.
   Rows<const std::byte> flat_rows();
@@ -90,6 +95,10 @@ class Argument {
 
  private:
   Argument& hold(Tensor tensor);
+  Argument& hold_copy(ScalarType type);
+
+  // The bytes from the first element to the end of the last one.
+  [[nodiscard]] Index extent_bytes() const;
 
   const char* op_;
   const char* name_;

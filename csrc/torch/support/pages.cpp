@@ -3,7 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <new>
+#include <stdexcept>
+#include <string>
 
 #include "contract/index.h"
 
@@ -12,6 +13,13 @@ namespace {
 
 constexpr Index kHugePage = Index{2} << 20;
 
+// More than any address space. Rounding a size beyond this up could overflow.
+constexpr Index kTooManyBytes = Index{1} << 57;
+
+[[noreturn]] void out_of_memory(Index bytes) {
+  throw std::runtime_error("cpu_ops: there is not enough memory to allocate " + std::to_string(bytes) + " bytes");
+}
+
 }  // namespace
 
 void Unmap::operator()(void* data) const {
@@ -19,10 +27,11 @@ void Unmap::operator()(void* data) const {
 }
 
 Pages map_huge_pages(Index bytes) {
+  if (bytes >= kTooManyBytes) out_of_memory(bytes);
   bytes = round_up(max(bytes, 1), kHugePage);
   // mmap aligns only to small pages. So map one huge page more, and unmap what lies outside the aligned part.
   void* const area = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (area == MAP_FAILED) throw std::bad_alloc();
+  if (area == MAP_FAILED) out_of_memory(bytes);
   const auto lead = static_cast<Index>(-reinterpret_cast<std::uintptr_t>(area) % kHugePage);
   std::byte* const data = static_cast<std::byte*>(area) + lead;
   Unmap{lead}(area);
@@ -36,6 +45,7 @@ Pages map_huge_pages(Index bytes) {
 Pages map_shared_huge_pages(Index bytes) {
   constexpr Index kSlab = 128 * kHugePage;
   thread_local Pages rest;  // What has not yet been given out of the latest slab.
+  if (bytes >= kTooManyBytes) out_of_memory(bytes);
   bytes = round_up(bytes, sysconf(_SC_PAGESIZE));
   if (bytes > rest.get_deleter().bytes) rest = map_huge_pages(max(bytes, kSlab));
   const Index left = rest.get_deleter().bytes - bytes;

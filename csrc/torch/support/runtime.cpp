@@ -3,17 +3,18 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <string>
 
 #include "core/platform/dispatch.h"
+#include "torch/support/argument.h"
 #include "torch/support/pages.h"
 #include "torch/support/threads.h"
 
 namespace cpu_ops {
 namespace {
-
-using torch::stable::Tensor;
 
 // Each calling thread has a workspace of its own, so several threads may run ops at once. It only ever grows.
 std::byte* workspace(Index bytes) {
@@ -83,12 +84,15 @@ Context current_context() {
 
 Tensor allocate_streamed(Index bytes) {
   constexpr Index kSmall = 1 << 17;  // Below this, rounding up to whole pages could waste more than 3%.
-  if (bytes < kSmall) return torch::stable::full({bytes}, 0, torch::headeronly::ScalarType::Byte);
+  if (bytes < kSmall) {
+    Tensor zeros = allocate(std::array{bytes}, ScalarType::Byte);
+    std::fill_n(static_cast<std::byte*>(zeros.data_ptr()), bytes, std::byte{0});
+    return zeros;
+  }
   Pages memory = map_shared_huge_pages(bytes);
   const Unmap unmap = memory.get_deleter();
   return torch::stable::from_blob(memory.release(), {bytes}, {1},
-                                  torch::stable::Device(torch::headeronly::DeviceType::CPU),
-                                  torch::headeronly::ScalarType::Byte, unmap);
+                                  torch::stable::Device(torch::headeronly::DeviceType::CPU), ScalarType::Byte, unmap);
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {

@@ -175,7 +175,8 @@ Tensor get_prompt_logprobs_token_ids(Index num_tokens, const Tensor& query_start
   const Int32s done(__func__, "num_computed_tokens", num_computed_tokens);
   const Int32s history(__func__, "all_token_ids", all_token_ids);
   Tensor result = allocate(std::array{num_tokens}, ScalarType::Long);
-  const Int64s following(__func__, "the result", torch::stable::zero_(result));
+  const Int64s following(__func__, "the result", result);
+  for (Index t = 0; t < num_tokens; ++t) following(t) = 0;
   for_each_request(__func__, idx_mapping, query_start_loc, [&](Index, Index state, Interval tokens) {
     const Index count = min(tokens.size(), history.columns() - done(state) - 1);
     for (Index i = 0; i < count; ++i) following(tokens.begin + i) = history(state, done(state) + 1 + i);

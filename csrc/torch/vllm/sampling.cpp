@@ -77,7 +77,7 @@ Tensor gumbel_sample(const Tensor& logits_tensor, const Tensor& expanded_idx_map
 
 void top_k_top_p(const Tensor& logits_tensor, const std::optional<Tensor>& k, const std::optional<Tensor>& p) {
   Argument logits = open_logits(__func__, logits_tensor);
-  float* const data = logits.with_dtype(ScalarType::Float).elements<float>().data();
+  float* const data = logits.with_dtype(ScalarType::Float).writable().elements<float>().data();
   const std::array shape = {logits.size(0)};
   std::optional<Argument> top_k = optional_argument(__func__, "k", k);
   std::optional<Argument> top_p = optional_argument(__func__, "p", p);
