@@ -15,6 +15,7 @@ from torch._inductor.virtualized import V
 
 from cpu_ops._runtime.library import ops
 from inductor_lowerings._fx.graph import aten, is_call, only_user
+from inductor_lowerings._fx.strides import strides_matter
 
 _LOWERED = (ops._linear, ops._unpack_rows, ops.attention, ops.paged_attention, ops.write_kv_cache)
 _C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "bool": "bool", "ScalarType": "int32_t"}
@@ -129,7 +130,8 @@ def _layout(node: Any) -> Any:
     sizes = convert_shape_to_inductor(result.shape)
     order = list(reversed(range(result.dim())))
     user = only_user(node)
-    if node.target is ops.attention.default and is_call(user, aten.permute.default) and user.args[1] == [0, 2, 1, 3]:
+    swaps_heads_and_tokens = is_call(user, aten.permute.default) and user.args[1] == [0, 2, 1, 3]
+    if node.target is ops.attention.default and swaps_heads_and_tokens and not strides_matter(node):
         order = [3, 1, 2, 0]  # Store each token's heads together, so that the next linear layer needs no copy.
     return ir.FixedLayout(result.device, result.dtype, sizes, ir.FlexibleLayout.stride_ordered(sizes, order))
 

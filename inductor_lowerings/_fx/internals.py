@@ -55,6 +55,11 @@ def keep_output_strides(graph: fx.Graph) -> None:
     record_original_output_strides(graph.owning_module)  # type: ignore[arg-type]
 
 
+def is_root_output(output: fx.Node) -> bool:
+    """Whether this is the output of a whole function, and not of a subgraph. AOTAutograd describes only that."""
+    return "desc" in output.meta
+
+
 def keep_in_memory(node: fx.Node) -> None:
     """Makes Inductor store this value once, and not recompute it inside each kernel that reads it."""
     node.meta["inductor_realize_to_strides"] = True
@@ -94,7 +99,7 @@ def after_freezing(run: Callable[[fx.Graph], None], when: Callable[[], bool]) ->
     freezing_patterns.pass_patterns.append(Pass())
 
 
-def constant_of(node: Any) -> Tensor:
+def constant_of(node: Any) -> Any:
     return fx.graph_module._get_attr(node.graph.owning_module, node.target)
 
 

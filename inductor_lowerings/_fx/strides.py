@@ -8,8 +8,10 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch._ops import HigherOrderOperator
+from torch.fx import GraphModule, Node
 
+from inductor_lowerings._fx import internals
 from inductor_lowerings._fx.graph import aten, equal, is_call, value
 
 # Ops whose result, or whose validity, depends on how their first operand lies in memory.
@@ -28,7 +30,16 @@ def _reads_strides(user: Node, operand: Node) -> bool:
         # This wraps an op that writes in place. It finds a view that is written by its strides within its base.
         bases: Any = user.kwargs["_all_bases"]
         return operand in bases
+    # The other side of a subgraph, such as a branch of `torch.cond`, is out of sight and may read anything.
+    if isinstance(user.target, HigherOrderOperator) and any(_is_subgraph(node) for node in user.all_input_nodes):
+        return True
+    if user.op == "output":
+        return not internals.is_root_output(user)
     return is_call(user, *_READ_STRIDES) and user.args[0] is operand
+
+
+def _is_subgraph(node: Node) -> bool:
+    return node.op == "get_attr" and isinstance(internals.constant_of(node), GraphModule)
 
 
 def _has_dense_result(node: Node) -> bool:

@@ -27,7 +27,8 @@ _MAX_OPS = 16
 def _is_elementwise(node: Any, dtype: torch.dtype) -> bool:
     if is_call(node, CONVERT):
         return node.args[1] in (dtype, torch.float32)
-    return is_call(node, *_ANALYTIC) or (is_call(node, aten.pow.Tensor_Scalar) and node.args[1] in (2, 3))
+    is_power = is_call(node, aten.pow.Tensor_Scalar) and node.args[1] in (2, 3)
+    return (is_power or is_call(node, *_ANALYTIC)) and value(node).is_floating_point()
 
 
 def find_activation(source: Node) -> tuple[int, Any]:

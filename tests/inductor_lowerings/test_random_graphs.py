@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._inductor import config
 
+import cpu_ops
 from tests.inductor_lowerings.tools import assert_close, fused
 
 B, L, D = 2, 6, 16
@@ -177,3 +178,44 @@ def test_a_layer_may_feed_only_a_reduction_with_two_results():
 
 def test_a_layer_with_no_inputs_may_be_reshaped():
     fused(lambda x, w, b: F.linear(x, w, b).view(-1, 2, 5), torch.ones(6, 0), torch.ones(5, 0), torch.randn(5))
+
+
+def test_our_own_attention_keeps_the_strides_that_a_later_op_reads():
+    def step(_, x):
+        return cpu_ops.attention(x, x, x).transpose(1, 2)[:, ::2].as_strided((5, 7), (11, 3))
+
+    check_compiled(Graph([step]), torch.randn(2, 4, 6, 16))
+
+
+def attend_transposed(x):
+    return F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3)
+
+
+def scattered(y):
+    return y.as_strided((5, 7), (11, 3)).clone()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda _, x: scattered(torch.cond(x.sum() < 1e9, attend_transposed, lambda x: x.transpose(1, 2) + 1, (x,))),
+        lambda _, x: torch.cond(x.sum() < 1e9, scattered, lambda y: -scattered(y), (attend_transposed(x),)),
+    ],
+    ids=["out of a branch", "into a branch"],
+)
+def test_strides_are_kept_across_a_subgraph(step):
+    check_compiled(Graph([step]), torch.randn(2, 6, 4, 16))
+
+
+@torch.library.custom_op("cpu_ops_tests::negate_", mutates_args=["x"])
+def negate_(x: torch.Tensor) -> None:
+    x.neg_()
+
+
+def test_a_custom_op_writes_to_the_view_that_it_was_given():
+    def step(m, x):
+        first, second = m.wide(x), m.a(x)
+        negate_(second[:, 1:3])
+        return first + 1, second + 1
+
+    check_compiled(Graph([step]).eval(), torch.randn(B, L, D), freezing=True)
