@@ -112,7 +112,7 @@ class _Call(ir.ExternKernel):
 def _in_memory(operand: Any) -> Any:
     """Makes sure that an operand exists in memory.
 
-    Our ops take any strides, so a tensor that exists is not copied. One that is still to be computed is made contiguous.
+    Our ops take any strides, so a tensor that exists is not copied. One still to be computed is made contiguous.
     """
     if not isinstance(operand, ir.IRNode):
         return operand

@@ -130,5 +130,6 @@ def _(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    # With GQA the result has the heads of the query, so those of the key take no part in broadcasting.
     key_batch = (*key.shape[:-3], 1) if enable_gqa and key.dim() > 2 else key.shape[:-2]
     return query.new_empty((*torch.broadcast_shapes(query.shape[:-2], key_batch), *query.shape[-2:]))
