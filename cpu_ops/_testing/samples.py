@@ -93,8 +93,8 @@ FORMATS: dict[str, dict[str, Any]] = {
 
 
 def quantized_weight(
-    columns: int,
-    depth: int,
+    n: int,
+    k: int,
     *,
     bits: int,
     block: tuple[int, int] | None = None,
@@ -103,10 +103,10 @@ def quantized_weight(
     scale_dtype: torch.dtype = torch.bfloat16,
     **options: Any,
 ) -> dict[str, Any]:
-    """Random arguments for `pack_quantized`, for a weight [columns, depth] whose values span their whole range."""
-    height, width = block or (1, max(depth, 1))
-    shape, limit = (-(-columns // height), -(-depth // width)), 1 << (bits - 1)
-    values = torch.randint(-limit, limit, (columns, depth), dtype=torch.int8)
+    """Random arguments for `pack_quantized`, for a weight [N, K] whose values span their whole range."""
+    height, width = block or (1, max(k, 1))
+    shape, limit = (-(-n // height), -(-k // width)), 1 << (bits - 1)
+    values = torch.randint(-limit, limit, (n, k), dtype=torch.int8)
     if float8:
         values = values.where(values & 0x7F != 0x7F, 0).view(torch.float8_e4m3fn)  # 0x7F and 0xFF are NaN.
     return {

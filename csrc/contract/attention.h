@@ -100,7 +100,7 @@ struct AttentionKernels {
   // the softmax scale and the value scale, where that is free. It is 1 for the other formats.
   float load_factor;
 
-  // Queries are the A operand of the first GEMM, so these two mean what `a_bytes` and `pack_a` do in GemmKernels.
+  // Queries are the A operand of the first GEMM, so they are packed. query_bytes is the size of a packed element.
   Index query_bytes;
   void (*pack_queries)(Rows<const std::byte> queries, Index rows, Index head_size, Rows<std::byte> packed);
 

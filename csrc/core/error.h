@@ -1,4 +1,5 @@
-// How bad arguments are refused. All checks run before any kernel does, so a refused call has written nothing.
+// To refuse an argument is to throw this error. All checks run before any kernel does, so a refused call has written
+// nothing.
 #pragma once
 
 #include <sstream>

@@ -83,10 +83,9 @@ struct Range {
 
 // The kernels for one dtype of activations, one kind of Inputs and one Code.
 struct CodeKernels {
-  // These two mean what they do in GemmKernels. Some ISAs hold int8 activations as int16, so a_bytes may be 2.
-  Index a_bytes;
-  Index (*nr_panels)(Index m);
-  std::int32_t code_offset;  // The Layout::code_offset that `multiply` expects.
+  Index a_bytes;                // The size of one element of packed A. Some ISAs hold int8 activations as int16.
+  Index (*nr_panels)(Index m);  // The width of the microkernel for `m` rows.
+  std::int32_t code_offset;     // The Layout::code_offset that `multiply` expects.
   void (*multiply)(const QuantizedGemm&);
 
   // These two are for int8 activations only. The range is that of row[k] * by_k[k], where `by_k` may be null.

@@ -1,3 +1,5 @@
+// Runs a schedule, whose terms schedule.h explains: query blocks, which are whole or split; partitions of their
+// context; and the softmax states that those produce.
 #include "core/attention/attention.h"
 
 #include <utility>
@@ -8,15 +10,15 @@
 namespace cpu_ops {
 namespace {
 
-// The spans of split blocks run in rounds of this many for each worker, and their states are merged after each round.
-// That bounds the workspace, however long a context is.
-constexpr Index kSpansPerWorker = 32;
+// The partitions of split blocks run in rounds of this many for each worker, and their states are merged after each
+// round. That bounds the workspace, however long a context is.
+constexpr Index kPartitionsPerWorker = 32;
 
-// One span of a split block.
-struct SpanTask {
+// One partition of a split block.
+struct PartitionTask {
   Index block = 0;  // An index into AttentionSchedule::split.
-  Index span = 0;
-  RowBlock part;
+  Index partition = 0;
+  QueryBlock part;
 };
 
 // The memory in which a schedule runs.
@@ -25,19 +27,19 @@ struct ScheduleMemory {
                  Index split_blocks)
       : worker_bytes(bytes_of<AttentionWorker>(context, layer, max_rows)),
         block_floats(max_rows * AttentionWorker::state_stride(layer)),
-        round_size(split_blocks > 0 ? workers * kSpansPerWorker : 0),
-        workers(arena.take<std::byte>(workers * worker_bytes)),
-        round(arena.take<SpanTask>(round_size)),
+        round_size(split_blocks > 0 ? workers * kPartitionsPerWorker : 0),
+        worker_memory(arena.take<std::byte>(workers * worker_bytes)),
+        round(arena.take<PartitionTask>(round_size)),
         totals(arena.take<float>(split_blocks * block_floats)),
         partials(arena.take<float>(round_size * block_floats)) {}
 
   Index worker_bytes;
   Index block_floats;  // The states of one block.
   Index round_size;
-  std::byte* workers;
-  SpanTask* round;
+  std::byte* worker_memory;
+  PartitionTask* round;
   float* totals;    // The merged states of each split block.
-  float* partials;  // The states of each span in the round.
+  float* partials;  // The states of each partition in the round.
 };
 
 class ScheduleRunner {
@@ -50,12 +52,12 @@ class ScheduleRunner {
 
   // All whole blocks run in the first round.
   void run() const {
-    std::span<const RowBlock> whole = schedule_.whole;
+    std::span<const QueryBlock> whole = schedule_.whole;
     Index count = 0;
     for (Index b = 0; b < std::ssize(schedule_.split); ++b) {
-      const RowBlock& block = schedule_.split[b];
-      for (Index span = block.spans().begin; span < block.spans().end; ++span) {
-        memory_.round[count++] = {b, span, block.within(span)};
+      const QueryBlock& block = schedule_.split[b];
+      for (Index partition = block.partitions().begin; partition < block.partitions().end; ++partition) {
+        memory_.round[count++] = {b, partition, block.within(partition)};
         if (count < memory_.round_size) continue;
         run_round(std::exchange(whole, {}), {memory_.round, memory_.round + count});
         count = 0;
@@ -66,46 +68,47 @@ class ScheduleRunner {
 
  private:
   [[nodiscard]] AttentionWorker make_worker(Index index) const {
-    Arena arena(memory_.workers + index * memory_.worker_bytes);
+    Arena arena(memory_.worker_memory + index * memory_.worker_bytes);
     return {arena, context_, layer_, schedule_.max_rows};
   }
 
   [[nodiscard]] float* partial_states(Index slot) const { return memory_.partials + slot * memory_.block_floats; }
 
-  // Whole blocks go first. Spans are short, so they fill the gaps at the end.
-  void run_round(std::span<const RowBlock> whole, std::span<const SpanTask> spans) const {
-    const Index tasks = std::ssize(whole) + std::ssize(spans);
+  // Whole blocks go first. Partitions are short, so they fill the gaps at the end.
+  void run_round(std::span<const QueryBlock> whole, std::span<const PartitionTask> partitions) const {
+    const Index tasks = std::ssize(whole) + std::ssize(partitions);
     run_with_queue(context_, tasks, schedule_.workers, [&](QueueReader& queue, Index index) {
-      const auto next_block = [&]() -> const RowBlock* {
+      // The worker calls this near the end of a task, to prefetch the next one's keys and values.
+      const auto next_block = [&]() -> const QueryBlock* {
         const Index task = queue.peek();
         if (task >= tasks) return nullptr;
-        return task < std::ssize(whole) ? &whole[task] : &spans[task - std::ssize(whole)].part;
+        return task < std::ssize(whole) ? &whole[task] : &partitions[task - std::ssize(whole)].part;
       };
       AttentionWorker worker = make_worker(index);
       for (Index task = queue.pop(); task < tasks; task = queue.pop()) {
         if (const Index slot = task - std::ssize(whole); slot < 0) {
           worker.run_whole(whole[task], next_block);
         } else {
-          worker.load_queries(spans[slot].part);
-          worker.attend_span(spans[slot].part, spans[slot].span, partial_states(slot), next_block);
+          worker.load_queries(partitions[slot].part);
+          worker.attend_partition(partitions[slot].part, partitions[slot].partition, partial_states(slot), next_block);
         }
       }
     });
-    if (spans.empty()) return;
-    const Index first = spans.front().block;
-    run_queued(context_, spans.back().block - first + 1, schedule_.workers,
-               [&](Index task, Index index) { merge_spans(make_worker(index), first + task, spans); });
+    if (partitions.empty()) return;
+    const Index first = partitions.front().block;
+    run_queued(context_, partitions.back().block - first + 1, schedule_.workers,
+               [&](Index task, Index index) { merge_partitions(make_worker(index), first + task, partitions); });
   }
 
-  // Merges this round's spans of split block `b` into its total, and stores the result after its last span.
-  void merge_spans(const AttentionWorker& worker, Index b, std::span<const SpanTask> spans) const {
-    const RowBlock& block = schedule_.split[b];
+  // Merges this round's partitions of split block `b` into its total, and stores the result after its last partition.
+  void merge_partitions(const AttentionWorker& worker, Index b, std::span<const PartitionTask> partitions) const {
+    const QueryBlock& block = schedule_.split[b];
     float* const total = memory_.totals + b * memory_.block_floats;
-    for (Index slot = 0; slot < std::ssize(spans); ++slot) {
-      if (spans[slot].block != b) continue;
-      if (spans[slot].span == block.spans().begin) worker.clear(block, total);
+    for (Index slot = 0; slot < std::ssize(partitions); ++slot) {
+      if (partitions[slot].block != b) continue;
+      if (partitions[slot].partition == block.partitions().begin) worker.clear(block, total);
       worker.merge(block, total, partial_states(slot));
-      if (spans[slot].span == block.spans().end - 1) worker.store(block, total);
+      if (partitions[slot].partition == block.partitions().end - 1) worker.store(block, total);
     }
   }
 
@@ -125,8 +128,8 @@ BatchLimits size_of(std::span<const Request> requests) {
 
 AttentionPlan::AttentionPlan(const Context& context, const AttentionLayer& layer, const BatchLimits& limits)
     : context_(context), layer_(layer), limits_(limits), bounds_(schedule_bounds(context, layer, limits)) {
-  Arena arena;
-  arena.take<RowBlock>(bounds_.blocks);
+  Arena arena;  // With no memory, it only measures.
+  arena.take<QueryBlock>(bounds_.blocks);
   workspace_bytes_ =
       arena.used() + bytes_of<ScheduleMemory>(context, layer, context.threads, bounds_.rows, bounds_.split_blocks);
 }
@@ -135,7 +138,7 @@ void AttentionPlan::run(std::span<const Request> requests, std::byte* workspace)
   check_limits("attention", size_of(requests), limits_);
   Arena arena(workspace);
   const AttentionSchedule schedule =
-      schedule_attention(context_, layer_, requests, arena.take<RowBlock>(bounds_.blocks));
+      schedule_attention(context_, layer_, requests, arena.take<QueryBlock>(bounds_.blocks));
   ScheduleRunner(arena, context_, layer_, schedule).run();
 }
 

@@ -51,7 +51,7 @@ PagedAttentionPlan::PagedAttentionPlan(const Context& context, const AttentionLa
     : layer_(layer), limits_(limits), checks_only_(context.checks_only), attention_(context, layer, limits) {}
 
 Index PagedAttentionPlan::workspace_bytes() const {
-  Arena arena;
+  Arena arena;  // With no memory, it only measures.
   arena.take<Request>(limits_.requests);
   return arena.used() + attention_.workspace_bytes();
 }

@@ -33,7 +33,7 @@ ScheduleBounds schedule_bounds(const Context& context, const AttentionLayer& lay
 }
 
 AttentionSchedule schedule_attention(const Context& context, const AttentionLayer& layer,
-                                     std::span<const Request> requests, RowBlock* storage) {
+                                     std::span<const Request> requests, QueryBlock* storage) {
   const Tuning& tuning = *context.tuning;
   const Index ratio = layer.gqa_ratio();
   Index queries = 0;
@@ -41,7 +41,7 @@ AttentionSchedule schedule_attention(const Context& context, const AttentionLaye
   const Index limit = rows_per_block(context, layer, queries);
 
   AttentionSchedule schedule;
-  RowBlock* end = storage;
+  QueryBlock* end = storage;
   Index total_cost = 0;
   for (const Request& request : requests) {
     for (Index kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
@@ -58,13 +58,14 @@ AttentionSchedule schedule_attention(const Context& context, const AttentionLaye
   schedule.workers = workers_for(context, total_cost * layer.head_size, tuning.attention_per_worker);
 
   const Index longest = schedule.workers == 1 ? total_cost : total_cost / (schedule.workers * kTasksPerWorker);
-  RowBlock* const first_split = std::partition(
-      storage, end, [&](const RowBlock& block) { return block.cost(tuning) <= longest || block.spans().size() <= 1; });
+  QueryBlock* const first_split = std::partition(storage, end, [&](const QueryBlock& block) {
+    return block.cost(tuning) <= longest || block.partitions().size() <= 1;
+  });
 
   // Costs are compared only roughly. Blocks of about the same cost stay in the order in which they were made, where
   // neighbours read the same keys and so find them in the cache.
   const Index resolution = max(1, longest / kTasksPerWorker);
-  std::ranges::sort(storage, first_split, {}, [&](const RowBlock& block) {
+  std::ranges::sort(storage, first_split, {}, [&](const QueryBlock& block) {
     return std::tuple(-(block.cost(tuning) / resolution), block.request, block.kv_head, block.rows.begin);
   });
   schedule.whole = {storage, first_split};

@@ -1,29 +1,35 @@
 // How a batch of attention is cut into tasks. No choice here changes a bit of the result.
 //
 // A long context can be split over threads, as in flash-decoding. To keep the bits the same whether or not it is, every
-// context is always cut into spans at fixed positions. Each span starts from an empty softmax state, and the states are
-// merged from left to right. One thread may do that as it goes, or many may take a span each and merge afterwards.
+// context is always cut into partitions at fixed positions. Each partition starts from an empty softmax state (a
+// running maximum, sum and output), and the states are merged from left to right. One thread may do that as it goes, or
+// many may take a partition each and merge afterwards.
 #pragma once
 
 #include "core/attention/layer.h"
 
 namespace cpu_ops {
 
-inline constexpr Index kSpanTokens = 4 * kTileTokens;
+inline constexpr Index kPartitionTokens = 4 * kTileTokens;
 
 // Rows that share a request and a KV head, so that each key and value is read once for all of them.
 // Row i of a request and KV head is query i / gqa_ratio, at the (i % gqa_ratio)th query head of that KV head.
-struct RowBlock {
+struct QueryBlock {
   const Request* request = nullptr;
   Index kv_head = 0;
   Interval rows;
   Interval tokens;  // All that any of the rows attends to.
 
-  [[nodiscard]] Interval spans() const { return {tokens.begin / kSpanTokens, ceil_div(tokens.end, kSpanTokens)}; }
+  [[nodiscard]] Interval partitions() const {
+    return {tokens.begin / kPartitionTokens, ceil_div(tokens.end, kPartitionTokens)};
+  }
 
-  // The same rows, with only the tokens of one span.
-  [[nodiscard]] RowBlock within(Index span) const {
-    return {request, kv_head, rows, {max(tokens.begin, span * kSpanTokens), min(tokens.end, (span + 1) * kSpanTokens)}};
+  // The same rows, with only the tokens of one partition.
+  [[nodiscard]] QueryBlock within(Index partition) const {
+    return {request,
+            kv_head,
+            rows,
+            {max(tokens.begin, partition * kPartitionTokens), min(tokens.end, (partition + 1) * kPartitionTokens)}};
   }
 
   // The time that the block takes: its arithmetic, plus the reading of its keys and values.
@@ -34,9 +40,9 @@ struct RowBlock {
 
 struct AttentionSchedule {
   Index workers = 0;
-  Index max_rows = 0;               // Of any block.
-  std::span<const RowBlock> whole;  // Blocks that are one task each, longest first.
-  std::span<const RowBlock> split;  // Blocks that are too long for that, and have a task for each span.
+  Index max_rows = 0;                 // Of any block.
+  std::span<const QueryBlock> whole;  // Blocks that are one task each, longest first.
+  std::span<const QueryBlock> split;  // Blocks that are too long for that, and have a task for each partition.
 };
 
 // Upper bounds on the schedule of any batch within some limits.
@@ -50,6 +56,6 @@ ScheduleBounds schedule_bounds(const Context& context, const AttentionLayer& lay
 
 // The result points into `storage`, which has room for ScheduleBounds::blocks.
 AttentionSchedule schedule_attention(const Context& context, const AttentionLayer& layer,
-                                     std::span<const Request> requests, RowBlock* storage);
+                                     std::span<const Request> requests, QueryBlock* storage);
 
 }  // namespace cpu_ops

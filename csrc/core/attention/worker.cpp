@@ -14,7 +14,7 @@ Index mask_bytes(MaskKind kind, Index query_bytes) {
 }
 
 // The tokens of the tile at `start` that a block attends to, extended back to the start of a panel.
-Interval tokens_of(const RowBlock& block, Index start) {
+Interval tokens_of(const QueryBlock& block, Index start) {
   return {max(start, round_down(block.tokens.begin, kPanel)), min(block.tokens.end, start + kTileTokens)};
 }
 
@@ -23,7 +23,7 @@ struct QueryAndHead {
   Index head;
 };
 
-QueryAndHead locate(const AttentionLayer& layer, const RowBlock& block, Index row_in_block) {
+QueryAndHead locate(const AttentionLayer& layer, const QueryBlock& block, Index row_in_block) {
   const Index ratio = layer.gqa_ratio();
   const Index row = block.rows.begin + row_in_block;
   return {row / ratio, block.kv_head * ratio + row % ratio};
@@ -43,18 +43,18 @@ AttentionWorker::AttentionWorker(Arena& arena, const Context& context, const Att
       dense_tile_(arena.take<std::byte>(layer.cache ? 0 : 2 * kTileTokens * layer.head_size * bytes_)),
       tile_masks_(arena.take<std::byte>(layer.mask_is_per_row ? max_rows * kTileTokens * sizeof(float) : 0)) {}
 
-void AttentionWorker::run_whole(const RowBlock& block, NextBlock next_block) {
+void AttentionWorker::run_whole(const QueryBlock& block, NextBlock next_block) {
   load_queries(block);
-  const Interval spans = block.spans();
-  attend_span(block, spans.begin, total_, next_block);
-  for (Index span = spans.begin + 1; span < spans.end; ++span) {
-    attend_span(block, span, partial_, next_block);
+  const Interval partitions = block.partitions();
+  attend_partition(block, partitions.begin, total_, next_block);
+  for (Index partition = partitions.begin + 1; partition < partitions.end; ++partition) {
+    attend_partition(block, partition, partial_, next_block);
     merge(block, total_, partial_);
   }
   store(block, total_);
 }
 
-void AttentionWorker::load_queries(const RowBlock& block) {
+void AttentionWorker::load_queries(const QueryBlock& block) {
   const Request& request = *block.request;
   for (Index i = 0; i < block.rows.size(); ++i) {
     const auto [query, head] = locate(layer_, block, i);
@@ -81,7 +81,7 @@ const std::byte* AttentionWorker::mask_of(const Request& request, Index query, I
   return repeated;
 }
 
-void AttentionWorker::attend_span(const RowBlock& block, Index span, float* states, NextBlock next_block) {
+void AttentionWorker::attend_partition(const QueryBlock& block, Index partition, float* states, NextBlock next_block) {
   clear(block, states);
   Segments segments;
   Segments next;
@@ -96,7 +96,7 @@ void AttentionWorker::attend_span(const RowBlock& block, Index span, float* stat
       .scoring = layer_.scoring,
   };
   if (layer_.cache) tile.scoring.scale *= layer_.cache->key_scale / kernels_.load_factor;
-  const Interval tokens = block.within(span).tokens;
+  const Interval tokens = block.within(partition).tokens;
   for (tile.start = round_down(tokens.begin, kTileTokens); tile.start < tokens.end; tile.start += kTileTokens) {
     if (layer_.cache) {
       find_in_cache(block, tile.start, segments);
@@ -109,7 +109,7 @@ void AttentionWorker::attend_span(const RowBlock& block, Index span, float* stat
   }
 }
 
-void AttentionWorker::find_in_cache(const RowBlock& block, Index start, Segments& segments) const {
+void AttentionWorker::find_in_cache(const QueryBlock& block, Index start, Segments& segments) const {
   const KvCache& cache = *layer_.cache;
   const Index size = cache.shape.size;
   segments.count = 0;
@@ -124,14 +124,14 @@ void AttentionWorker::find_in_cache(const RowBlock& block, Index start, Segments
 
 // If the block's next tile is short or empty, its arithmetic could not hide the loads of the next block's first tile.
 // So that one is prefetched instead, a tile earlier.
-void AttentionWorker::find_to_prefetch(const RowBlock& block, Index start, NextBlock next_block,
+void AttentionWorker::find_to_prefetch(const QueryBlock& block, Index start, NextBlock next_block,
                                        Segments& segments) const {
-  const RowBlock* const next = block.tokens.end - start < kTileTokens / 2 ? next_block() : nullptr;
+  const QueryBlock* const next = block.tokens.end - start < kTileTokens / 2 ? next_block() : nullptr;
   next ? find_in_cache(*next, round_down(next->tokens.begin, kTileTokens), segments)
        : find_in_cache(block, start, segments);
 }
 
-void AttentionWorker::pack_dense_tile(const RowBlock& block, Index start, Segments& segments) const {
+void AttentionWorker::pack_dense_tile(const QueryBlock& block, Index start, Segments& segments) const {
   const Request& request = *block.request;
   const Interval tokens = tokens_of(block, start);
   segments.count = 1;
@@ -146,18 +146,18 @@ void AttentionWorker::pack_dense_tile(const RowBlock& block, Index start, Segmen
   });
 }
 
-void AttentionWorker::clear(const RowBlock& block, float* states) const {
+void AttentionWorker::clear(const QueryBlock& block, float* states) const {
   std::fill_n(states, block.rows.size() * stride_, 0.0F);
   for (Index i = 0; i < block.rows.size(); ++i) states[i * stride_ + kStateMax] = kNoScore;
 }
 
-void AttentionWorker::merge(const RowBlock& block, float* states, const float* later) const {
+void AttentionWorker::merge(const QueryBlock& block, float* states, const float* later) const {
   for (Index i = 0; i < block.rows.size(); ++i) {
     kernels_.merge(states + i * stride_, later + i * stride_, layer_.head_size);
   }
 }
 
-void AttentionWorker::store(const RowBlock& block, const float* states) const {
+void AttentionWorker::store(const QueryBlock& block, const float* states) const {
   const float value_scale = layer_.cache ? layer_.cache->value_scale / kernels_.load_factor : 1;
   for (Index i = 0; i < block.rows.size(); ++i) {
     const auto [query, head] = locate(layer_, block, i);

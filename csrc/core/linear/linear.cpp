@@ -23,10 +23,10 @@ void check(const LinearLayer& layer) {
 struct LinearPlan::Workspace {
   Workspace(Arena& arena, const LinearPlan& plan)
       : scales(arena, plan.layer_, plan.tiling_.traits, plan.tiling_.m),
-        workers(arena.take<std::byte>(plan.tiling_.workers * plan.worker_bytes_)) {}
+        worker_memory(arena.take<std::byte>(plan.tiling_.workers * plan.worker_bytes_)) {}
 
   RowScales scales;
-  std::byte* workers;
+  std::byte* worker_memory;
 };
 
 LinearPlan::LinearPlan(const Context& context, const LinearLayer& layer, Index m) : context_(context), layer_(layer) {
@@ -45,7 +45,8 @@ void LinearPlan::run(const LinearBuffers& buffers, std::byte* workspace) const {
 
   TaskRanges ranges(tiling_.tasks(), tiling_.workers);
   run_workers(context_, tiling_.workers, [&](Index index) {
-    LinearWorker worker(context_, layer_, tiling_, buffers, memory.scales, memory.workers + index * worker_bytes_);
+    LinearWorker worker(context_, layer_, tiling_, buffers, memory.scales,
+                        memory.worker_memory + index * worker_bytes_);
     ranges.drain(index, [&](Index task) { worker.run(task); });
   });
 }

@@ -39,22 +39,24 @@ void balance(Tiling& tiling, Index panels) {
   const Index workers = tiling.workers;
   const Index most_row_tasks = min(tiling.row_tasks + workers, max(tiling.row_tasks, m / kFewestRows));
 
-  // Loads are in rows times panels. Narrow kernel calls cost more than short tasks do, so more imbalance is accepted
-  // before trying them: 1/12 against 1/14.
+  // A load is in rows times panels. Row tasks are added until the busiest worker is within 1/14 of the fair load.
+  // Narrow kernel calls cost more than short tasks do, so they are tried only if it is still over by more than 1/12.
   const Index fair_load = m * panels / workers;
   Index best_load = INT64_MAX;
   for (Index multiple = coarsest.panel_multiple; multiple > 0 && best_load > fair_load + fair_load / 12;
        multiple /= 2) {
-    const Index units = ceil_div(panels, multiple);
+    const Index units = ceil_div(panels, multiple);  // A unit is `multiple` panels, which no task divides.
     for (Index row_tasks = coarsest.row_tasks; row_tasks <= most_row_tasks && best_load > fair_load + fair_load / 14;
          ++row_tasks) {
       const Index column_tasks = min(units, round_up(row_tasks * coarsest.column_tasks, workers) / row_tasks);
       const Index tasks_per_worker = ceil_div(row_tasks * column_tasks, workers);
 
-      // Columns of the grid differ in width by one unit. That evens out if a worker's range covers several of them.
-      const Index columns_covered = max(1, tasks_per_worker / row_tasks);
-      const Index panels_covered = ceil_div(columns_covered * units, column_tasks) * multiple;
-      const Index load = ceil_div(m, row_tasks) * tasks_per_worker * panels_covered / columns_covered;
+      // Estimate the busiest worker's load. A column of the grid is a whole number of units wide, so some are one unit
+      // wider than others. A worker has consecutive tasks. If those cover several columns, it gets about their mean
+      // width.
+      const Index grid_columns = max(1, tasks_per_worker / row_tasks);
+      const Index panels_covered = ceil_div(grid_columns * units, column_tasks) * multiple;
+      const Index load = ceil_div(m, row_tasks) * tasks_per_worker * panels_covered / grid_columns;
       if (load >= best_load) continue;
       best_load = load;
       tiling.panel_multiple = multiple;
@@ -77,8 +79,8 @@ void choose_tasks(Tiling& tiling, const Context& context, const WeightShape& sha
   tiling.workers =
       workers_for(context, shape.n * shape.k * ceil_div(m, tuning.rows_per_read), tuning.weights_per_worker);
 
-  // If all of K fits in one block of A, a worker packs its rows once and reuses them for many tasks. That is worth up
-  // to half of MC, unless B is packed again for each task.
+  // If all of K fits in one block of A, a worker packs its rows once and reuses them for many tasks. To get that, tasks
+  // may be as short as MC / 2, unless B is packed again for each task.
   const Index rows_that_fit = a_block_elements(context, traits) / max(1, shape.k);
   const bool shortens_tasks = !traits.packs_b && rows_that_fit >= ceil_div(tuning.mc, 2);
   tiling.row_tasks = ceil_div(m, shortens_tasks ? min(rows_that_fit, tuning.mc) : tuning.mc);
@@ -102,6 +104,7 @@ void choose_tasks(Tiling& tiling, const Context& context, const WeightShape& sha
   tiling.blocking.nc_panels =
       ceil_div(ceil_div(panels, tiling.panel_multiple), tiling.column_tasks) * tiling.panel_multiple;
   if (reuses_a) {
+    // Number the tasks so that a worker goes along the same rows, for about its share of the columns.
     tiling.stripe_tasks = max(1, clamp(panels / tiling.workers, tuning.nc_panels, tuning.stripe_panels) / width);
   }
 }
@@ -115,7 +118,7 @@ void choose_slices(Tiling& tiling, const Context& context, const Weight& weight)
   blocking.slice_panels = kernel_panels(tiling.traits, blocking.mc);
   weight.choose_slices(context, tiling.m, blocking);
 
-  // Equal slices, so that the last one is not too short to hide the prefetching of the next.
+  // Make the slices equal. A short one would end before it had prefetched the slice that follows it.
   const Index slices = max(1, ceil_div(k, clamp(blocking.slice_k, 1, most_kc)));
   blocking.slice_k = round_up(max(1, ceil_div(k, slices)), tiling.traits.k_multiple);
 
@@ -172,7 +175,7 @@ Tiling largest_tiling(const Context& context, const LinearLayer& layer, Index ma
   tiling.blocking = {
       .mc = min(max_m, tuning.mc),
       .nc_panels = nc_panels,
-      .kc = layer.shape.k + slice_k,  // K, rounded up to whole slices.
+      .kc = layer.shape.k + slice_k,  // An upper bound on K rounded up to whole slices.
       .slice_panels = tiling.traits.packs_b ? nc_panels : widest_kernel,
       .slice_k = slice_k,
       .c_stride = c_stride_for(layer, nc_panels),

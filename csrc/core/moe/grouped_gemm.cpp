@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <tuple>
 
+#include "core/error.h"
 #include "core/linear/worker.h"
 #include "core/parallel/tasks.h"
 
@@ -22,7 +23,8 @@ LinearLayer layer_of(const StackedLayer& stack, Index expert) {
 
 GroupedSchedule schedule_experts(const Context& context, const StackedLayer& stack, std::span<const Index> row_starts,
                                  ExpertGemm* storage) {
-  // The time that a block of the output takes is its arithmetic plus the reading of its weights.
+  // The time for `m` rows by `n` columns is their arithmetic, plus reading the weights, which takes as long as the
+  // arithmetic of rows_per_read more rows.
   const Index rows_per_read = context.tuning->rows_per_read;
   const auto cost_of = [&](Index m, Index n) { return m == 0 ? 0 : (m + rows_per_read) * n; };
   const auto rows_of = [&](Index expert) { return row_starts[expert + 1] - row_starts[expert]; };
@@ -30,14 +32,14 @@ GroupedSchedule schedule_experts(const Context& context, const StackedLayer& sta
   Index total_cost = 0;
   for (Index e = 0; e < stack.experts; ++e) total_cost += cost_of(rows_of(e), n);
 
-  const Index weights = total_cost / rows_per_read * stack.first_expert.shape.k;
-  const Index workers = workers_for(context, weights, context.tuning->weights_per_worker);
+  const Index work = total_cost / rows_per_read * stack.first_expert.shape.k;
+  const Index workers = workers_for(context, work, context.tuning->weights_per_worker);
   const Index wanted_tasks = workers == 1 ? 1 : workers * kTasksPerWorker;
 
   Index count = 0;
   for (Index e = 0; e < stack.experts; ++e) {
     if (rows_of(e) == 0) continue;
-    // Tiling an expert for so many threads gives it at least that many tasks.
+    // To cut the expert into its share of wanted_tasks, tile it as if there were a thread for each of those tasks.
     Context share = context;
     share.threads = ceil_div(wanted_tasks * cost_of(rows_of(e), n), total_cost);
     const LinearLayer layer = layer_of(stack, e);
@@ -57,12 +59,12 @@ struct GroupedGemmPlan::Workspace {
       : gemms(arena.take<ExpertGemm>(plan.stack_.experts)),
         scales(arena, plan.stack_.first_expert, plan.largest_.traits, plan.largest_.m),
         max_worker_bytes(bytes_of<WorkerMemory>(plan.stack_.first_expert, plan.largest_)),
-        workers(arena.take<std::byte>(plan.context_.threads * max_worker_bytes)) {}
+        worker_memory(arena.take<std::byte>(plan.context_.threads * max_worker_bytes)) {}
 
   ExpertGemm* gemms;
   RowScales scales;
   Index max_worker_bytes;
-  std::byte* workers;
+  std::byte* worker_memory;
 };
 
 GroupedGemmPlan::GroupedGemmPlan(const Context& context, const StackedLayer& stack, Index max_rows)
@@ -76,6 +78,8 @@ void GroupedGemmPlan::run(std::span<const Index> row_starts, const std::byte* x,
   const LinearLayer& layer = stack_.first_expert;
   const Index k = layer.shape.k;
   const Index n = layer.out_columns();
+  if (row_starts.back() > largest_.m)
+    refuse("moe", "there are ", row_starts.back(), " rows, but it was prepared for ", largest_.m);
   if (row_starts.back() == 0 || n == 0) return;
   Arena arena(workspace);
   const Workspace memory(arena, *this);
@@ -94,7 +98,7 @@ void GroupedGemmPlan::run(std::span<const Index> row_starts, const std::byte* x,
     const LinearBuffers buffers = {.x = {x + gemm.first_row * k * bytes, k},
                                    .out = {out + gemm.first_row * n * bytes, n}};
     const RowScales scales = memory.scales.skipping(gemm.first_row);
-    LinearWorker(context_, gemm.layer, gemm.tiling, buffers, scales, memory.workers + worker * worker_bytes)
+    LinearWorker(context_, gemm.layer, gemm.tiling, buffers, scales, memory.worker_memory + worker * worker_bytes)
         .run(task - (gemm.end_task - gemm.tiling.tasks()));
   });
 }

@@ -22,7 +22,7 @@ class LayoutId {
 
   [[nodiscard]] bool is(std::string_view magic) const { return std::string_view(magic_, sizeof magic_) == magic; }
 
-  // Refuses, in the name of `op`, a weight that was packed for another ISA or that has the wrong size.
+  // Throws an error that names `op` if the weight was packed for another ISA, or has the wrong size.
   void check(const Context& context, const char* op, Index bytes, Index expected_bytes) const {
     const std::string_view isa(isa_, strnlen(isa_, sizeof isa_));
     if (isa.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string_view::npos) {

@@ -40,7 +40,7 @@ Index size_bytes(const Context& context, const Scheme& scheme);
 // `out` must be zeroed. It refuses codes that are out of range for the scheme.
 void pack(const Context& context, const Scheme& scheme, Arrays<const std::byte> arrays, std::byte* out);
 
-// Returns nothing if the bytes are in another format, and refuses a damaged weight in the name of `op`.
+// Returns nothing if the bytes are in another format, and throws an error that names `op` if they are damaged.
 std::optional<Scheme> read_scheme(const Context& context, const char* op, std::span<const std::byte> bytes);
 
 // The inverse of pack(). `scheme` is what read_scheme() gave for `packed`.

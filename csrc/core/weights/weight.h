@@ -23,9 +23,9 @@ struct WeightShape {
 
 // What the planner has to know about a weight before it cuts the output into tasks.
 struct WeightTraits {
-  Index a_bytes = 0;  // These two mean what they do in GemmKernels.
-  Index (*nr_panels)(Index m) = nullptr;
-  Index k_multiple = 32;  // Slices start at multiples of this value of K.
+  Index a_bytes = 0;                      // The size of one element of packed A.
+  Index (*nr_panels)(Index m) = nullptr;  // The width of the microkernel for `m` rows.
+  Index k_multiple = 32;                  // Slices start at multiples of this value of K.
 
   // If above 1, the format stores this many panels interleaved, as a band, and a slice never crosses a band's edge.
   Index band_panels = 1;
@@ -33,6 +33,8 @@ struct WeightTraits {
   bool quantizes_a = false;   // A is rounded to int8, so each row needs a scale and a zero point first.
   bool packs_b = false;       // Every task packs B again, so tasks should have as many rows as they can.
   bool runs_along_n = false;  // Memory is contiguous along N, so a task should cover all of its N before K advances.
+
+  // Tasks should have Tuning::wide_nc_panels. This is the only trait that may depend on M.
   bool prefers_wide_tasks = false;
 };
 
@@ -44,7 +46,7 @@ struct Blocking {
   Index slice_panels = 0;
   Index slice_k = 0;
   Index c_stride = 0;     // Of a worker's buffer for C.
-  bool in_place = false;  // B is read where it lies, in a format that would otherwise pack it first.
+  bool in_place = false;  // For a format that usually packs B first: skip that, and read B directly.
   bool prefetch = true;   // Each slice prefetches the next.
 };
 
@@ -87,15 +89,16 @@ class Weight {
 
   [[nodiscard]] virtual WeightTraits traits(const Context& context, Index m) const;
 
-  // Sets slice_k to the most that a slice should have, which the planner then evens out. It may also change
-  // slice_panels, in_place and prefetch. On entry, slice_panels is NR or a band, and kc is the most that fits in L2.
+  // Sets slice_k to the most that a slice should have, which the planner lowers to make all slices equal. It may also
+  // change slice_panels, in_place and prefetch. On entry, slice_panels is NR or a band, and kc is the most that fits in
+  // L2.
   virtual void choose_slices(const Context& context, Index m, Blocking& blocking) const = 0;
 
   // For each worker. It must not decrease as a block size grows.
   [[nodiscard]] virtual Index scratch_bytes(const Blocking& /*blocking*/) const { return 0; }
 
-  // Whether this weight and `other` can be the gate and up weights of one GEMM, which share A and a Blocking. Both must
-  // agree.
+  // Whether this weight and `other` can be the gate and up weights of one GEMM, which share A and a Blocking. It is
+  // called in both directions, and both must return true. Their traits may then differ only in band_panels.
   [[nodiscard]] virtual bool pairs_with(const Weight& /*other*/) const { return true; }
 
   // Running. These are called from worker threads, and must neither allocate nor throw.
@@ -122,7 +125,7 @@ class Weight {
   Weight(const Context& context, const WeightShape& shape)
       : shape_(shape), gemm_(context.kernels(shape.dtype).gemm), bytes_(element_bytes(shape.dtype)) {}
 
-  // The values of K at which `panels` panels of float weights take `bytes`.
+  // How many values of K fit in `bytes`, for `panels` panels of float weights.
   [[nodiscard]] Index k_that_fills(Index bytes, Index panels) const { return bytes / (panels * kPanel * bytes_); }
 
   // For a format that converts each slice to float panels: where in the scratch memory those go, and their size.
@@ -134,8 +137,8 @@ class Weight {
   Index bytes_;  // Of an element of shape_.dtype.
 };
 
-// Each format NAME defines NAME::open. It returns null if the bytes have another format's header, and refuses a damaged
-// weight in the name of `op`. `dtype` is that of the activations, for formats that can be multiplied with any.
+// Each format NAME defines NAME::open. It returns null if the bytes have another format's header, and throws an error
+// that names `op` if they are damaged. `dtype` is that of the activations, for formats that can be multiplied with any.
 using OpenWeight = std::unique_ptr<Weight>(const Context& context, const char* op, std::span<const std::byte> bytes,
                                            Dtype dtype);
 

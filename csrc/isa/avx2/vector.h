@@ -25,13 +25,13 @@ struct Avx2 : X86Vector<Avx2, 8> {
   static constexpr int kDequantizingNrPanels[] = {3, 2, 1, 1};
 
   // Without VNNI, a product needs a register before it is added. 5x16 is 10 accumulators + 2 of B + 1 of A + 1 product
-  // + 1 mask = 15 registers.
+  // + 1 mask for int4 nibbles = 15 registers.
   static constexpr int kInt8NrPanels[] = {4, 2, 1, 1, 1};
 
   using Vector::load;
   using Vector::store;
 
-  static constexpr bool kFused = true;
+  static constexpr bool kHasFma = true;
   CPU_OPS_INLINE static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   CPU_OPS_INLINE static Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 
@@ -55,20 +55,22 @@ struct Avx2 : X86Vector<Avx2, 8> {
     return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadu_si64(from)));
   }
 
+  // Moves the bits into a float16, and clears the copy of the sign that lands in the top bit of its exponent. The two
+  // exponent biases differ by 8, so this gives the value divided by 256. Callers undo that: see kLoadFactor.
   CPU_OPS_INLINE static Floats load(const Float8E4M3* from) {
     return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7) & _mm_set1_epi16(~0x4000));
   }
 
-  CPU_OPS_INLINE static Ints widen_bytes(const void* from) {
+  CPU_OPS_INLINE static Ints load_signed_bytes(const void* from) {
     return bit_cast<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
   }
 
-  CPU_OPS_INLINE static void narrow_bytes(void* to, Bits x) {
+  CPU_OPS_INLINE static void store_low_bytes(void* to, Bits x) {
     const __m256i bytes = _mm256_shuffle_epi8(bit_cast<__m256i>(x), _mm256_set1_epi32(0x0c080400));
     _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
   }
 
-  // Bytes 0 and 3 need only a shift or a mask. For the other two, one shuffle does the work of both.
+  // Bytes 0 and 3 need only a shift or a mask. For the other two, one shuffle replaces a shift and a mask.
   CPU_OPS_INLINE static Ints byte_to_top(Bits x, int byte) {
     if (byte == 0 || byte == 3) return Vector::byte_to_top(x, byte);
     return bit_cast<Ints>(_mm256_shuffle_epi8(bit_cast<__m256i>(x), bit_cast<__m256i>(kFirstToTop + (byte << 24))));
@@ -78,7 +80,7 @@ struct Avx2 : X86Vector<Avx2, 8> {
     return bit_cast<Bits>(_mm256_shuffle_epi8(bit_cast<__m256i>(table), bit_cast<__m256i>(indices)));
   }
 
-  CPU_OPS_INLINE static void narrow(void* to, Bits x) {
+  CPU_OPS_INLINE static void store_as_uint16(void* to, Bits x) {
     const auto lanes = bit_cast<__m256i>(x);
     write(to, _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1)));
   }
@@ -130,7 +132,7 @@ struct Avx2 : X86Vector<Avx2, 8> {
   //
   // GCC would load the row into a register, to use it for both halves. With 10 or more accumulators there is none to
   // spare, so assembly forces the memory operand. With 12, the zeros are not kept in a register either, but are made
-  // again for each load.
+  // again for each load. That vpxor names the row as an input only so that GCC cannot hoist it out of the loop.
   template <int kAccumulators, class T>
   CPU_OPS_INLINE static Floats load_b(const T* from, int v) {
     if constexpr (!std::is_same_v<T, BFloat16>) {
@@ -148,7 +150,7 @@ struct Avx2 : X86Vector<Avx2, 8> {
     }
   }
 
-  // A zip stays inside subvectors, so load_b() swaps columns 4 to 7 with columns 8 to 11.
+  // A zip stays inside subvectors, so load_b() swaps columns 4 to 7 with columns 8 to 11. This swaps them back.
   template <class T>
   CPU_OPS_INLINE static void permute_columns(Floats* panel) {
     if constexpr (std::is_same_v<T, BFloat16>) {

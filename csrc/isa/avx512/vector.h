@@ -28,7 +28,7 @@ struct Avx512 : X86Vector<Avx512, 16> {
   using Vector::load;
   using Vector::store;
 
-  static constexpr bool kFused = true;
+  static constexpr bool kHasFma = true;
   CPU_OPS_INLINE static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   CPU_OPS_INLINE static float reduce_max(Floats x) { return Avx2::reduce_max(Avx2::max(half<0>(x), half<8>(x))); }
   CPU_OPS_INLINE static float reduce_sum(Floats x) { return Avx2::reduce_sum(half<0>(x) + half<8>(x)); }
@@ -52,11 +52,11 @@ struct Avx512 : X86Vector<Avx512, 16> {
     return _mm512_maskz_cvtph_ps(kAll, halves & _mm256_set1_epi16(~0x4000));
   }
 
-  CPU_OPS_INLINE static Ints widen_bytes(const void* from) {
+  CPU_OPS_INLINE static Ints load_signed_bytes(const void* from) {
     return bit_cast<Ints>(_mm512_maskz_cvtepi8_epi32(kAll, read<__m128i>(from)));
   }
 
-  CPU_OPS_INLINE static void narrow_bytes(void* to, Bits x) {
+  CPU_OPS_INLINE static void store_low_bytes(void* to, Bits x) {
     write(to, _mm512_maskz_cvtepi32_epi8(kAll, bit_cast<__m512i>(x)));
   }
 
@@ -74,7 +74,7 @@ struct Avx512 : X86Vector<Avx512, 16> {
     return _mm512_maskz_cvtph_ps(kAll, _mm512_maskz_cvtepi32_epi16(kAll, bit_cast<__m512i>(half)));
   }
 
-  CPU_OPS_INLINE static void narrow(void* to, Bits x) {
+  CPU_OPS_INLINE static void store_as_uint16(void* to, Bits x) {
     write(to, _mm512_maskz_cvtepi32_epi16(kAll, bit_cast<__m512i>(x)));
   }
 

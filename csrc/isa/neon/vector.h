@@ -28,7 +28,7 @@ struct Neon : Vector<Neon, 4> {
   using Vector::load;
   using Vector::store;
 
-  static constexpr bool kFused = true;
+  static constexpr bool kHasFma = true;
   CPU_OPS_INLINE static Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
   CPU_OPS_INLINE static Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
   CPU_OPS_INLINE static float reduce_max(Floats x) { return vmaxvq_f32(x); }
@@ -42,7 +42,7 @@ struct Neon : Vector<Neon, 4> {
   }
   CPU_OPS_INLINE static Floats from_float16(Bits half) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(half))); }
   CPU_OPS_INLINE static Bits widen(const void* from) { return vmovl_u16(read<Halves>(from)); }
-  CPU_OPS_INLINE static void narrow(void* to, Bits x) { write(to, vmovn_u32(x)); }
+  CPU_OPS_INLINE static void store_as_uint16(void* to, Bits x) { write(to, vmovn_u32(x)); }
   CPU_OPS_INLINE static void store(Float16* to, Floats x) { write(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
   // A is loaded as a scalar, since FMLA can multiply by one lane of a register. A broadcast would occupy a vector pipe.

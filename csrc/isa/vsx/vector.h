@@ -25,7 +25,7 @@ struct Vsx : Vector<Vsx, 4> {
   using Vector::load;
   using Vector::store;
 
-  static constexpr bool kFused = true;
+  static constexpr bool kHasFma = true;
   CPU_OPS_INLINE static Floats fma(Floats a, Floats b, Floats c) { return __builtin_vsx_xvmaddasp(a, b, c); }
   CPU_OPS_INLINE static Floats max(Floats a, Floats b) { return __builtin_vsx_xvmaxsp(a, b); }
 
@@ -46,7 +46,7 @@ struct Vsx : Vector<Vsx, 4> {
     return bit_cast<Floats>(zip<2, false>(Bits{}, load_twice(from)));
   }
 
-  CPU_OPS_INLINE static void narrow(void* to, Bits x) {
+  CPU_OPS_INLINE static void store_as_uint16(void* to, Bits x) {
     const auto halves = bit_cast<Lanes<std::uint16_t, 8>>(x);
     write(to, bit_cast<Lanes<double, 2>>(shuffle<0, 2, 4, 6, 8, 10, 12, 14>(halves, halves))[1]);
   }
@@ -60,7 +60,7 @@ struct Vsx : Vector<Vsx, 4> {
   CPU_OPS_INLINE static void store(Float16* to, Floats x) {
     Bits half;
     asm("xvcvsphp %x0, %x1" : "=wa"(half) : "wa"(x));
-    narrow(to, half);
+    store_as_uint16(to, half);
   }
 
   CPU_OPS_INLINE static Bits look_up(Bits table, Bits indices) {

@@ -160,7 +160,7 @@ struct VsxMmaBf16 : VsxMma {
   CPU_OPS_INLINE static void store_a(BFloat16* to, Floats x) {
     Bits rounded;
     asm("xvcvspbf16 %x0, %x1" : "=wa"(rounded) : "wa"(x));
-    narrow(to, rounded);
+    store_as_uint16(to, rounded);
   }
 };
 

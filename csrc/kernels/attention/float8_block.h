@@ -36,8 +36,8 @@ void write_float8_block(const CacheWrite& task) {
   Float8 row[kMaxHeadSize];
   const auto round_row = [&](Rows<const std::byte> rows, Index i, float scale) {
     for (Index d = 0; d < head_size; d += V::kLanes) {
-      V::narrow_bytes(row + d, round_to_float8<V, Float8>(
-                                   load_some<V>(as<T>(rows.data) + i * rows.stride + d, head_size - d) / scale));
+      V::store_low_bytes(row + d, round_to_float8<V, Float8>(
+                                      load_some<V>(as<T>(rows.data) + i * rows.stride + d, head_size - d) / scale));
     }
   };
   for (Index i = 0; i < task.count; ++i) {

@@ -26,7 +26,7 @@ template <class V, class T, int kMr, int kPanels>
   constexpr int kUnrollK = Accumulators::kUnrollK;
   const Index a_stride = gemm.a.stride;
   const Index b_stride = gemm.b.stride;
-  Prefetcher ahead = prefetcher;
+  Prefetcher ahead = prefetcher;  // A local copy stays in registers.
   for (; count > 0; --count, panel += kPanels) {
     const auto* a = as<typename V::PackedA>(gemm.a.data) + row * a_stride;
     const T* b = as<T>(gemm.b.data) + panel * b_stride;

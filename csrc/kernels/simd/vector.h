@@ -36,8 +36,8 @@ struct Vector {
   // This subtracts zero, because adding zero would turn -0 into +0.
   CPU_OPS_INLINE static Floats broadcast(float x) { return x - Floats{}; }
 
-  // Returns a * b + c. It is rounded once if kFused is true, and twice otherwise.
-  static constexpr bool kFused = false;
+  // Returns a * b + c. It is rounded once if kHasFma is true, and twice otherwise.
+  static constexpr bool kHasFma = false;
   CPU_OPS_INLINE static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
   // If an operand is NaN, the result may be either operand.
@@ -65,17 +65,17 @@ struct Vector {
   // Both float8 types are shifted into a float16, since CPUs convert that in hardware, denormals included. E5M2 is
   // simply the high byte of a float16.
   CPU_OPS_INLINE static Floats load(const Float8E5M2* from) {
-    return Self::from_float16(bit_cast<Bits>(Self::widen_bytes(from)) << 8);
+    return Self::from_float16(bit_cast<Bits>(Self::load_signed_bytes(from)) << 8);
   }
 
   // The exponent bias of E4M3 is 8 less than float16's, so the result is 2^-8 times the value: see kLoadFactor. The
   // mask clears the copy of the sign that lands on the top exponent bit. E4M3's NaN is read as if it were 480.
   CPU_OPS_INLINE static Floats load(const Float8E4M3* from) {
-    return Self::from_float16(bit_cast<Bits>(Self::widen_bytes(from)) << 7 & 0xbfff);
+    return Self::from_float16(bit_cast<Bits>(Self::load_signed_bytes(from)) << 7 & 0xbfff);
   }
 
   // Loads kLanes bytes, and sign-extends each to a lane.
-  CPU_OPS_INLINE static Ints widen_bytes(const void* from) {
+  CPU_OPS_INLINE static Ints load_signed_bytes(const void* from) {
     static_assert(sizeof(Bits) == kSubvectorBytes);
     const Bits bytes = read<std::uint32_t>(from) + Bits{};
     const Bits doubled = zip<1, false>(bytes, bytes);
@@ -101,7 +101,7 @@ struct Vector {
   // NaN is a case of its own, because rounding by addition would turn some NaNs into infinity or zero.
   CPU_OPS_INLINE static void store(BFloat16* to, Floats x) {
     const Bits bits = bit_cast<Bits>(x);
-    Self::narrow(to, x != x ? 0x7fc0 + Bits{} : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    Self::store_as_uint16(to, x != x ? 0x7fc0 + Bits{} : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
   }
 
   CPU_OPS_INLINE static void store(Float16* to, Floats x) {
@@ -114,14 +114,14 @@ struct Vector {
     Bits half = magnitude < bit_cast<std::uint32_t>(0x1p-14F) ? denormal : normal;
     half = magnitude >= bit_cast<std::uint32_t>(0x1p16F) ? 0x7c00 + Bits{} : half;
     half = x != x ? 0x7e00 + Bits{} : half;
-    Self::narrow(to, half | (bits >> 16 & 0x8000));
+    Self::store_as_uint16(to, half | (bits >> 16 & 0x8000));
   }
 
   // Stores the low 16 bits of each lane. The high 16 must be zero.
-  CPU_OPS_INLINE static void narrow(void* to, Bits x) { write(to, __builtin_convertvector(x, Halves)); }
+  CPU_OPS_INLINE static void store_as_uint16(void* to, Bits x) { write(to, __builtin_convertvector(x, Halves)); }
 
   // Stores the low byte of each lane.
-  CPU_OPS_INLINE static void narrow_bytes(void* to, Bits x) {
+  CPU_OPS_INLINE static void store_low_bytes(void* to, Bits x) {
     write(to, __builtin_convertvector(x, Lanes<std::uint8_t, kLanes>));
   }
 

@@ -171,12 +171,12 @@ TEST(head_sizes_round_every_panel_edge) {
   }
 }
 
-TEST(lengths_round_every_block_tile_and_span_edge) {
+TEST(lengths_round_every_block_tile_and_partition_edge) {
   for (const Dtype dtype : kAllDtypes) {
-    for (const Index edge : {Index{2}, kPanel, Index{48}, kTileTokens, kSpanTokens, 2 * kSpanTokens}) {
+    for (const Index edge : {Index{2}, kPanel, Index{48}, kTileTokens, kPartitionTokens, 2 * kPartitionTokens}) {
       for (const Index length : {edge - 1, edge, edge + 1}) {
         for (const Index block_size : {16, 48, 256}) {
-          if (quick() && (edge > kSpanTokens || block_size == 256)) continue;
+          if (quick() && (edge > kPartitionTokens || block_size == 256)) continue;
           History{dtype, length, 2, 1, 16, block_size}.check(context, min(length, 3));
         }
       }
@@ -231,17 +231,17 @@ TEST(a_row_is_the_same_however_its_prompt_is_cut_and_on_any_threads) {
 }
 
 TEST(one_long_request_goes_to_every_thread_in_bounded_rounds) {
-  const History history = {Dtype::kBFloat16, 66 * kSpanTokens + 5, 2, 1, 4, 128};
+  const History history = {Dtype::kBFloat16, 66 * kPartitionTokens + 5, 2, 1, 4, 128};
   history.write(context, {0, history.length});
   const std::vector<Index> cuts = {history.length - 1, history.length};
   CHECK(history.run(with_threads(context, 2), cuts).same_as(history.run(context, cuts)));
 
   const Request request = {.queries = 1, .length = 1 << 17, .first_position = (1 << 17) - 1};
   const AttentionLayer layer = {.heads = 8, .kv_heads = 1, .head_size = 128, .causal = true};
-  RowBlock block;
+  QueryBlock block;
   const AttentionSchedule schedule = schedule_attention(with_threads(context, 64), layer, {&request, 1}, &block);
   CHECK(schedule.workers == 64 && schedule.whole.empty() && schedule.split.size() == 1 &&
-        block.spans().size() >= 4 * 64);
+        block.partitions().size() >= 4 * 64);
 }
 
 TEST(no_tuning_record_changes_a_bit_of_attention) {

@@ -135,14 +135,14 @@ TEST(attention_loads_every_worker_evenly) {
   const AttentionLayer layer = {
       .dtype = Dtype::kBFloat16, .heads = 32, .kv_heads = 8, .head_size = 128, .causal = true};
   const Isa isa = counting_isa(context);
-  const auto no_next_block = []() -> const RowBlock* { return nullptr; };
+  const auto no_next_block = []() -> const QueryBlock* { return nullptr; };
 
   for (const Index threads : {64, 192}) {
     Context socket = with_threads(context, threads);
     socket.isa = &isa;
     for (const std::vector<Request>& batch : batches) {
       if (quick() && batch[0].queries > 1) continue;
-      std::vector<RowBlock> blocks(schedule_bounds(socket, layer, {64, 8192}).blocks);
+      std::vector<QueryBlock> blocks(schedule_bounds(socket, layer, {64, 8192}).blocks);
       const AttentionSchedule schedule = schedule_attention(socket, layer, batch, blocks.data());
       CHECK(schedule.workers == threads, batch[0].queries);
 
@@ -150,17 +150,17 @@ TEST(attention_loads_every_worker_evenly) {
       std::vector<float> states(schedule.max_rows * AttentionWorker::state_stride(layer));
       Arena arena(memory.data());
       AttentionWorker worker(arena, socket, layer, schedule.max_rows);
-      const auto run = [&](const RowBlock& block) {
+      const auto run = [&](const QueryBlock& block) {
         worker.load_queries(block);
-        for (Index span = block.spans().begin; span < block.spans().end; ++span) {
-          worker.attend_span(block, span, states.data(), no_next_block);
+        for (Index partition = block.partitions().begin; partition < block.partitions().end; ++partition) {
+          worker.attend_partition(block, partition, states.data(), no_next_block);
         }
       };
       std::vector<Work> tasks;
-      for (const RowBlock& block : schedule.whole) tasks.push_back(work_of([&] { run(block); }));
-      for (const RowBlock& block : schedule.split) {
-        for (Index span = block.spans().begin; span < block.spans().end; ++span) {
-          tasks.push_back(work_of([&] { run(block.within(span)); }));
+      for (const QueryBlock& block : schedule.whole) tasks.push_back(work_of([&] { run(block); }));
+      for (const QueryBlock& block : schedule.split) {
+        for (Index partition = block.partitions().begin; partition < block.partitions().end; ++partition) {
+          tasks.push_back(work_of([&] { run(block.within(partition)); }));
         }
       }
       check_queue(tasks, threads, batch[0].queries);

@@ -163,13 +163,13 @@ TEST(any_attention_schedule_has_each_row_once_within_its_bounds) {
                                   .window = round % 3 == 0 ? up_to(1 << 12) : 0};
     const Context machine = any_machine(context, 1024);
     const ScheduleBounds bounds = schedule_bounds(machine, layer, {std::ssize(requests), queries});
-    std::vector<RowBlock> blocks(bounds.blocks);
+    std::vector<QueryBlock> blocks(bounds.blocks);
     const AttentionSchedule schedule = schedule_attention(machine, layer, requests, blocks.data());
     CHECK(std::ssize(schedule.whole) + std::ssize(schedule.split) <= bounds.blocks, round);
     CHECK(std::ssize(schedule.split) <= bounds.split_blocks && schedule.max_rows <= bounds.rows, round);
     Index rows = 0;
     for (const std::span part : {schedule.whole, schedule.split}) {
-      for (const RowBlock& block : part) {
+      for (const QueryBlock& block : part) {
         const Interval seen =
             layer.visible(*block.request, between(block.rows.begin, block.rows.end - 1) / layer.gqa_ratio());
         CHECK(block.rows.size() <= schedule.max_rows && block.tokens.begin <= seen.begin &&

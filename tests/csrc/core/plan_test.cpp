@@ -115,7 +115,7 @@ TEST(an_attention_plan_runs_many_different_batches_with_no_allocation) {
     std::vector<std::int32_t> lengths;
     for (Index i = between(1, kLimits.requests); i > 0; --i) {
       starts.push_back(starts.back() + between(1, 4));
-      lengths.push_back(between(lengths.empty() ? kSpanTokens + 1 : 4, kBlocks * 16));
+      lengths.push_back(between(lengths.empty() ? kPartitionTokens + 1 : 4, kBlocks * 16));
     }
     const Index tokens = starts.back();
     const Buffer query = Buffer::random(kDtype, tokens * kWidth);

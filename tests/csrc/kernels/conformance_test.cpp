@@ -170,8 +170,8 @@ TEST(every_byte_moves_and_loads_exactly) {
     std::int32_t wide[kPanel];
     std::int32_t top[kPanel];
     float floats[2][kPanel];
-    probe.widen_bytes(in.data(), wide);
-    probe.narrow_bytes(wide, back.data());
+    probe.load_signed_bytes(in.data(), wide);
+    probe.store_low_bytes(wide, back.data());
     for (const int format : {0, 1}) probe.load_float8[format](in.data(), floats[format]);
     for (Index i = 0; i < probe.lanes; ++i) {
       CHECK(wide[i] == code(i) && back.data()[i] == in.data()[i], first, i);

@@ -47,7 +47,7 @@ namespace probe {
 
 extern constinit const VectorProbe ISA = {
     .lanes = V::kLanes,
-    .fused = V::kFused,
+    .fused = V::kHasFma,
     .conversions = {kConversions<float>, kConversions<BFloat16>, kConversions<Float16>},
     .broadcast = [](float x, float* out) { V::store(out, V::broadcast(x)); },
     .fma = [](const float* a, const float* b, const float* c,
@@ -57,8 +57,8 @@ extern constinit const VectorProbe ISA = {
     .reduce_sum = [](const float* x) { return V::reduce_sum(V::load(x)); },
     .exp = [](const float* x, float* out) { V::store(out, cpu_ops::exp<V>(V::load(x))); },
     .tanh = [](const float* x, float* out) { V::store(out, cpu_ops::tanh<V>(V::load(x))); },
-    .widen_bytes = [](const std::byte* from, std::int32_t* out) { write(out, V::widen_bytes(from)); },
-    .narrow_bytes = [](const std::int32_t* x, std::byte* out) { V::narrow_bytes(out, read<V::Bits>(x)); },
+    .load_signed_bytes = [](const std::byte* from, std::int32_t* out) { write(out, V::load_signed_bytes(from)); },
+    .store_low_bytes = [](const std::int32_t* x, std::byte* out) { V::store_low_bytes(out, read<V::Bits>(x)); },
     .byte_to_top = [](const std::int32_t* x, int byte,
                       std::int32_t* out) { write(out, V::byte_to_top(read<V::Bits>(x), byte)); },
     .load_float8 = {load_float8<Float8E4M3>, load_float8<Float8E5M2>},

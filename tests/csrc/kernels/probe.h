@@ -30,8 +30,8 @@ struct VectorProbe {
   void (*tanh)(const float* x, float* out);
 
   // These work on one byte for each lane. load_float8 is for E4M3 and E5M2, and divides kLoadFactor out.
-  void (*widen_bytes)(const std::byte* from, std::int32_t* out);
-  void (*narrow_bytes)(const std::int32_t* x, std::byte* out);
+  void (*load_signed_bytes)(const std::byte* from, std::int32_t* out);
+  void (*store_low_bytes)(const std::int32_t* x, std::byte* out);
   void (*byte_to_top)(const std::int32_t* x, int byte, std::int32_t* out);
   void (*load_float8[2])(const std::byte* from, float* out);
 

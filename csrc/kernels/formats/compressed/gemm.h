@@ -1,8 +1,10 @@
 // The GEMM on a compressed weight.
 //
-// The microkernel decompresses one unit of each of its panels into L1, and then multiplies those as it would packed
-// panels, so the bits are the same. A unit is so small that the CPU overlaps its shuffles and stores with the
-// multiplications, and the stream from memory never pauses. Keeping the unit in registers instead is no faster.
+// The microkernel decompresses one unit (kUnitK values of K) of each of its panels into L1. It multiplies those as it
+// would packed panels, so the result is exactly that of the uncompressed weight.
+//
+// A unit is so small that the CPU overlaps its shuffles and stores with the multiplications, and the stream from memory
+// never pauses. Keeping the unit in registers instead is no faster.
 //
 // Decompressing costs most at 6 to 8 rows, where arithmetic and memory are both near their limits, so neither hides it.
 #pragma once
@@ -28,7 +30,7 @@ template <class V, int kMr, int kPanels>
   const auto* a = as<typename V::PackedA>(gemm.a.data) + row * a_stride;
   float* const c = gemm.c.data + row * gemm.c.stride;
 
-  Prefetcher ahead = prefetcher;
+  Prefetcher ahead = prefetcher;  // A local copy stays in registers.
   Decompressor<V, kPanels> decompressor(cursor, panel);
   Accumulators acc;
   acc.load(c, gemm.c.stride, gemm.accumulate);
@@ -50,11 +52,12 @@ template <class V, int kMr, int kPanels>
   prefetcher = ahead;
 }
 
-// For each NR columns, the last row block decompresses them, and the other blocks reuse the result. This function
-// first recurses until kMr is the size of that last block.
+// For each NR columns, the last row block decompresses them, and the other blocks reuse the result, to which gemm.b
+// points. The last block is the shortest, so it has the most registers to spare for that. This function first recurses
+// until kMr is its size.
 //
 // To limit the size of the code, each MR has only two decompressing microkernels: the widest, and one of a single
-// panel. The second takes the panels that are left over, and all of them if the first is too wide for the other blocks.
+// panel. The narrow one takes the panels that are left over, or all panels if the other row blocks cannot be as wide.
 template <class V, int kMr = kMaxMr<V>>
 CPU_OPS_INLINE void multiply_row_blocks(const Gemm& gemm, const Cursor& cursor, BFloat16* scratch,
                                         const RowBlocksOf<V>& blocks, Prefetcher& ahead) {
@@ -71,8 +74,8 @@ CPU_OPS_INLINE void multiply_row_blocks(const Gemm& gemm, const Cursor& cursor, 
     (part.panels == 1 ? decompressing_microkernel<V, kMr, 1>
                       : decompressing_microkernel<V, kMr, kPanels>)(part, cursor, panel, scratch, ahead);
     for (Index block = 0; block < last; ++block) {
-      kMicrokernels<V, BFloat16>.by_shape[blocks.rows(block) - 1][part.panels - 1](part, blocks.first_row(block), 0, 1,
-                                                                                   ahead);
+      const auto microkernel = kMicrokernels<V, BFloat16>.by_shape[blocks.rows(block) - 1][part.panels - 1];
+      microkernel(part, blocks.first_row(block), /*panel=*/0, /*count=*/1, ahead);
     }
   }
 }

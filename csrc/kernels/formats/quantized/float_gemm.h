@@ -38,7 +38,7 @@ struct DequantizingMicrokernels {
     const Index c_offset = row * c_stride + panel * kPanel;
     const float* a = as<float>(gemm.a.data) + row * a_stride;
     const std::byte* b = gemm.b + panel * b_stride + layout.codes_at + gemm.k_begin * kBytesPerK<kCode>;
-    Prefetcher ahead = prefetcher;
+    Prefetcher ahead = prefetcher;  // A local copy stays in registers.
 
     for_each_group_part(gemm, layout.k, [&](const GroupPart& part) CPU_OPS_INLINE_LAMBDA {
       const auto record = [&](int v) CPU_OPS_INLINE_LAMBDA {

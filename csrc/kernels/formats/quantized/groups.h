@@ -52,11 +52,12 @@ class GroupRecord {
   // The stored code that stands for zero. It is the zero point, if the weight has those, plus the code offset.
   [[nodiscard]] CPU_OPS_INLINE typename V::Ints zero_codes() const {
     const auto offset = layout_.code_offset + typename V::Ints{};
-    return layout_.zero_points_at == 0 ? offset : offset + V::widen_bytes(record_ + layout_.zero_points_at + column_);
+    return layout_.zero_points_at == 0 ? offset
+                                       : offset + V::load_signed_bytes(record_ + layout_.zero_points_at + column_);
   }
 
   // The sums of (code - zero point) over the group. Only a weight for asymmetric activations has them.
-  [[nodiscard]] CPU_OPS_INLINE typename V::Bits code_sums() const {
+  [[nodiscard]] CPU_OPS_INLINE typename V::Bits centered_code_sums() const {
     return read<typename V::Bits>(as<std::int32_t>(record_ + layout_.sums_at) + column_);
   }
 

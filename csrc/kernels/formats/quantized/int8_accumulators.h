@@ -99,7 +99,7 @@ struct Int4ChunkAccumulators : VectorAccumulators<V, kMr, kPanels> {
   CPU_OPS_INLINE void add(Rows<const std::byte> a, Rows<const std::byte> b, Prefetcher& ahead) {
     constexpr int kVectors = Int4ChunkAccumulators::kVectors;
     VectorAccumulators<V, kMr, kPanels> chunk;
-    chunk.load(nullptr, 0, false);
+    chunk.load(nullptr, 0, /*accumulate=*/false);
     add_int8_products<V, 4, kUnrollK, 2>(
         chunk.sums, a, b, ahead,
         [](const std::byte* codes, int column, int word)

@@ -6,7 +6,9 @@
 //   sum((a - za) * (b - zb)) = sum(a * b) - zb * sum(a) - za * sum(b - zb)
 //
 // quantize_a() provides sum(a), and the group's record holds sum(b - zb). The three terms may wrap round in 32 bits,
-// so they are combined as unsigned numbers. The result fits int32, because the core refuses longer groups.
+// so they are combined as unsigned numbers. The result fits int32, because packing refuses a group so long that
+// it might not (kMaxGroupSize). Partial sums are int32 bits, though they are kept in the float buffers that C also
+// uses.
 #pragma once
 
 #include "kernels/formats/quantized/gemm_loops.h"
@@ -46,9 +48,9 @@ struct Int8Microkernels {
       // This does the work of those two calls inline and unrolled, for a whole group and symmetric activations. Groups
       // of int4 codes are short, so the calls would be a large share of their time.
       Int8AccumulatorsOf<V, kBits, kMr, kPanels> acc;
-      acc.load(nullptr, 0, false);
+      acc.load(nullptr, 0, /*accumulate=*/false);
       loop_over_k(acc, a, b, part.size(), ahead);
-      float sums[kMr][kNr];
+      float sums[kMr][kNr];  // int32 bits.
       acc.store(sums[0], kNr);
       Bits a_sums[kMr];
       CPU_OPS_UNROLL
@@ -57,7 +59,7 @@ struct Int8Microkernels {
       CPU_OPS_UNROLL
       for (int n = 0; n < kNr; n += V::kLanes) {
         const GroupRecord<V> record(layout, part, panel + n / kPanel, n % kPanel);
-        const auto zero_codes = bit_cast<Bits>(record.zero_codes());
+        const auto zero_codes = bit_cast<Bits>(record.zero_codes());  // zb
         const auto scales = record.scales();
         CPU_OPS_UNROLL
         for (int r = 0; r < kMr; ++r) {
@@ -82,7 +84,7 @@ struct Int8Microkernels {
   template <class Accumulators>
   CPU_OPS_INLINE static void loop_over_k(Accumulators& acc, Rows<const std::byte> a, Rows<const std::byte> b,
                                          Index k_size, Prefetcher& prefetcher) {
-    Prefetcher ahead = prefetcher;
+    Prefetcher ahead = prefetcher;  // A local copy stays in registers.
     if (k_size <= 0) __builtin_unreachable();
     for (; k_size > 0; k_size -= Accumulators::kUnrollK) {
       acc.add(a, b, ahead);
@@ -103,7 +105,7 @@ struct Int8Microkernels {
     acc.store(partial.data, partial.stride);
   }
 
-  // Returns sum(a) for one row of A and one part of a group, in every lane.
+  // Returns sum(a) for one row of A and one part of a group, in every lane. Adding Bits{} broadcasts a scalar.
   CPU_OPS_INLINE static Bits sum_of_a(const QuantizedGemm& gemm, const GroupPart& part, Index row) {
     const auto prefix_sum = [&](std::size_t k) CPU_OPS_INLINE_LAMBDA {
       return read<std::uint32_t>(gemm.a_prefix_sums.data + row * gemm.a_prefix_sums.stride + k / kChunk) + Bits{};
@@ -117,12 +119,13 @@ struct Int8Microkernels {
                                             Index column, Index columns) {
     for (Index n = column; n < column + columns; n += V::kLanes) {
       const GroupRecord<V> record(*gemm.layout, part, n / kPanel, n % kPanel);
-      const auto zero_codes = bit_cast<Bits>(record.zero_codes());
+      const auto zero_codes = bit_cast<Bits>(record.zero_codes());  // zb
       for (Index r = row; r < row + rows; ++r) {
         const Index at = r * gemm.c.stride + n;
         Bits sum = read<Bits>(gemm.partial + at) - zero_codes * sum_of_a(gemm, part, r);
         if (part.ends_group) {
-          if (gemm.a_zero_points) sum -= record.code_sums() * static_cast<std::uint32_t>(gemm.a_zero_points[r]);
+          if (gemm.a_zero_points)
+            sum -= record.centered_code_sums() * static_cast<std::uint32_t>(gemm.a_zero_points[r]);
           add_scaled<V>(gemm.c.data + at, to_floats(sum), record.scales());
         } else {
           write(gemm.partial + at, sum);

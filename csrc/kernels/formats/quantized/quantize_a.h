@@ -68,10 +68,10 @@ void quantize_a(const QuantizeA& arguments) {
         x = V::max(x, low) + kRounder + zero_point;
         sum += x - kRounder;
         if constexpr (sizeof(PackedA) == 2) {
-          V::narrow(to + k,
-                    swap_middle_lanes(bit_cast<Bits>(x), std::make_integer_sequence<int, V::kLanes>()) & 0xffff);
+          V::store_as_uint16(
+              to + k, swap_middle_lanes(bit_cast<Bits>(x), std::make_integer_sequence<int, V::kLanes>()) & 0xffff);
         } else {
-          V::narrow_bytes(to + k, bit_cast<Bits>(x));
+          V::store_low_bytes(to + k, bit_cast<Bits>(x));
         }
       }
       prefix_sum[1] = prefix_sum[0] + static_cast<std::int32_t>(V::reduce_sum(sum));
