@@ -58,7 +58,8 @@ class CpuOpsPlatform(CpuPlatform):
     def get_current_memory_usage(cls, device: Any = None) -> float:
         """For the line "Model loading took". vLLM's figure is the whole machine's, so other programs move it."""
         usage = psutil.Process().memory_info()
-        return usage.rss - getattr(usage, "shared", 0)  # Only Linux counts mapped files, such as the checkpoint, apart.
+        # On Linux, `shared` counts the mapped files, such as the checkpoint.
+        return usage.rss - getattr(usage, "shared", 0)
 
     @classmethod
     def get_attn_backend_cls(

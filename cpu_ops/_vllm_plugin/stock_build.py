@@ -1,5 +1,8 @@
 """Decides what we borrow from vLLM's own CPU build, and refuses those things at start-up if it is not installed.
 
+That build is the "stock build" in this package's names. It has the CPU kernels that the vLLM on PyPI lacks. To borrow
+a layer is to leave it on those kernels.
+
 A layer is borrowed by itself: its neighbours stay on our kernels. The attention back end, the MoE method and the
 quantised kernels each call `require` for the one layer that they cannot run.
 """
@@ -60,7 +63,7 @@ def check_config(config: "VllmConfig") -> None:
         return
     if model.quantization not in _OUR_QUANTIZATIONS:
         require(f"checkpoints quantised with {model.quantization}")
-    if model.use_mla or hasattr(model.hf_text_config, "index_topk"):  # The sparse kind has no form but the latent one.
+    if model.use_mla or hasattr(model.hf_text_config, "index_topk"):  # Sparse MLA cannot run as ordinary attention.
         require("multi-head latent attention")
     # `has_inner_state` describes the model's class, and is also true of a Granite 4.0 that has only attention layers.
     if model.is_hybrid or (model.has_inner_state and model.is_attention_free):

@@ -1,4 +1,4 @@
-"""Supplies the ops that vLLM expects of its own CPU build, in `torch.ops._C`."""
+"""Supplies the ops that vLLM expects to find in `torch.ops._C`, which its own (stock) CPU build would define."""
 
 from collections.abc import Callable
 from typing import Any

@@ -32,7 +32,7 @@ class Worker(CPUWorker):
 
     @refusals.shortened_in_child_process()
     def load_model(self, **options: Any) -> None:
-        # Bind before packing, so that each thread's panels land on its own NUMA node.
+        # Bind before packing, so that the weights are spread over the NUMA nodes on which the threads will run.
         threads.bind(self._placement.cpus, explicit=self._placement.explicit)
         super().load_model(**options)
         log.summarise_model(self.model_runner.layer_counts, self.model_config.dtype)

@@ -28,7 +28,7 @@ SCOPED = (
     "moe_kernel_search",  # A MoE method can be built although vLLM has no kernel for it.
     "moe_method",  # We choose the method of each MoE layer.
     "saved_graph",  # A graph that an earlier start compiled can be loaded.
-    "stock_packing",  # vLLM does not pack the layers that we are about to pack.
+    "skip_stock_packing",  # vLLM does not pack the layers that we are about to pack.
     "zen_platform",  # vLLM's zentorch kernels accept a layer under our platform.
 )
 

@@ -16,7 +16,8 @@ class Target:
         path: "module:name", or "module:object.name".
         parameters: The names of vLLM's parameters, as in "layer, remove_weight", or None if it is not a function.
             A test compares them with the installed vLLM.
-        replace: Takes vLLM's value, followed by the arguments of `Patch.applied`, and returns ours.
+        replace: Takes vLLM's own value (named `stock` in the patches), followed by the arguments of `Patch.applied`,
+            and returns our value.
         optional: Whether one of the supported versions of vLLM lacks the name, and so needs no replacement.
     """
 

@@ -14,7 +14,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from cpu_ops._vllm_plugin import log, logger
 from cpu_ops._vllm_plugin.attention import impl
 from cpu_ops._vllm_plugin.layers import linear, moe
-from cpu_ops._vllm_plugin.patches import kv_cache_allocation, moe_method, saved_graph, stock_packing
+from cpu_ops._vllm_plugin.patches import kv_cache_allocation, moe_method, saved_graph, skip_stock_packing
 from cpu_ops._vllm_plugin.quantization import linear_kernels
 from cpu_ops._vllm_plugin.runner import fingerprint, sampler
 
@@ -27,24 +27,27 @@ _VllmRunner: Any = object  # Tells mypy that the mixin's base classes supply the
 
 
 class _RunnerOverrides(_VllmRunner):
-    """What we change in both of vLLM's CPU runners."""
+    """The overrides that ModelRunner and TritonModelRunner share."""
 
     layer_counts: dict[str, int]  # How many layers of each kind run on our kernels.
     max_num_tokens: int
     max_num_reqs: int
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        with stock_packing.PATCH.applied(linear.is_ours), moe_method.PATCH.applied(moe.choose_method):
+        """Lets vLLM build the model and read its weights, and then moves its layers to our kernels."""
+        # Quantised and MoE layers are packed during this call, each as soon as its weights have been read.
+        with skip_stock_packing.PATCH.applied(linear.is_ours), moe_method.PATCH.applied(moe.choose_method):
             super().load_model(*args, **kwargs)
         model, draft = self.get_model(), self.get_draft_model()
-        if draft is not None:  # Pack the two together, since a draft may share weights with its target.
+        if draft is not None:  # Pack the two together, since a draft model may share weights with its target.
             model = nn.ModuleList([model, draft])
-        linear_kernels.refuse_others(model)
-        self.layer_counts = {
-            "linear": linear.pack_layers(model, self.model_config),
-            "attention": impl.prepare_for_tracing(self.vllm_config),
-            "expert": sum(hasattr(module, "cpu_ops_down") for module in model.modules()),
-        }
+        linear_kernels.refuse_others(model)  # Raises for a quantised layer that none of our kernels has taken.
+        linear_layers = linear.pack_layers(model, self.model_config)
+        attention_layers = impl.prepare_for_tracing(self.vllm_config)
+
+        # Our MoE method stores each layer's packed down projection as `cpu_ops_down`.
+        moe_layers = sum(hasattr(module, "cpu_ops_down") for module in model.modules())
+        self.layer_counts = {"linear": linear_layers, "attention": attention_layers, "expert": moe_layers}
         if self._can_reuse_saved_graph():
             self.vllm_config.additional_config["cpu_ops_model"] = fingerprint.of(model)
         self._log_substitutions()
@@ -59,11 +62,15 @@ class _RunnerOverrides(_VllmRunner):
             logger.warning("Cannot use %s MoE backend: cpu-ops runs its own MoE kernels", backend)
 
     def _can_reuse_saved_graph(self) -> bool:
-        """A saved graph is safe to load only if its key holds the model's fingerprint, which needs a dict to go in."""
+        """A saved graph is safe to load only if its key includes the model's fingerprint.
+
+        The fingerprint gets into the key through `additional_config`, unless the user has made that something other
+        than a dict.
+        """
         return isinstance(self.vllm_config.additional_config, dict)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        with stock_packing.PATCH.applied(lambda layer: "cpu_ops_weight" in vars(layer)):
+        with skip_stock_packing.PATCH.applied(lambda layer: "cpu_ops_weight" in vars(layer)):
             super().reload_weights(*args, **kwargs)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
@@ -86,7 +93,10 @@ class _RunnerOverrides(_VllmRunner):
             return super().sample_tokens(*args, **kwargs)
 
     def _obey_enforce_eager(self) -> AbstractContextManager[Any]:
-        """vLLM compiles some helpers, such as the grouped top-k router, even in eager mode. That needs a compiler."""
+        """Under --enforce-eager, turns `torch.compile` off, so that no C++ compiler is needed.
+
+        vLLM would otherwise still compile some helpers, such as the grouped top-k router.
+        """
         return torch.compiler.set_stance("force_eager") if self.model_config.enforce_eager else nullcontext()
 
     @contextmanager
@@ -104,7 +114,7 @@ class _RunnerOverrides(_VllmRunner):
 
 
 class ModelRunner(_RunnerOverrides, StandaloneCPUModelRunner):
-    """Our runner. It extends the one of vLLM's that needs no Triton, whose bookkeeping ops stock_ops.py supplies."""
+    """The usual runner. It extends vLLM's Triton-free runner, and stock_ops.py supplies the ops which that calls."""
 
     sampler: CPUSampler | None
 
@@ -115,4 +125,4 @@ class ModelRunner(_RunnerOverrides, StandaloneCPUModelRunner):
 
 
 class TritonModelRunner(_RunnerOverrides, CPUModelRunner):
-    """Borrows the runner of vLLM's CPU build, for features such as speculative decoding that the other one lacks."""
+    """Extends vLLM's Triton runner, for features that ModelRunner lacks, such as speculative decoding."""

@@ -1,4 +1,4 @@
-"""Keeps vLLM from packing the layers that we pack. Apply it with `is_ours(layer)`, which says which those are."""
+"""Keeps vLLM from packing the layers that we pack. Apply it with a function that is true of those layers."""
 
 from collections.abc import Callable
 
