@@ -1,20 +1,33 @@
-# Each target does its own set-up, into .venv. It takes Python 3.10 or later and a C++20 compiler.
+# Every target installs what it needs, given Python 3.11 to 3.14 and a C++20 compiler. See docs/install.md.
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
 ARCH ?= aarch64 ppc64le
 
+# `make serve` has a small environment of its own. The other targets share .venv, which holds the ordinary vllm wheel,
+# the test tools, and the zentorch and Triton providers.
+SERVE_VENV ?= $(if $(filter zentorch triton,$(CPU_OPS_PROVIDER)),.venv,.venv-serve)
+
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/uv pip install --python .venv/bin/python --compile-bytecode
 PYTEST := OMP_WAIT_POLICY=passive .venv/bin/pytest --numprocesses 2 --dist loadfile
+CXX_SOURCES := CMakeLists.txt $(shell find csrc)
 
-.PHONY: install serve test test-all test-isas test-foreign test-compilers lint
+.PHONY: install serve wheel test test-all test-isas test-foreign test-compilers lint
 
 install: .venv/.installed
 
-serve: install
+serve: $(SERVE_VENV)/.installed
 	VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=$(if $(filter Darwin,$(shell uname)),lo0,lo) \
-		.venv/bin/vllm serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(ARGS)
+		$(SERVE_VENV)/bin/vllm serve $(MODEL) --host 127.0.0.1 --port $(PORT) $(ARGS)
+
+# The build reads torch's headers and links to libtorch_cpu, but never imports torch, so it needs none of torch's
+# dependencies, which include 3 GB of CUDA.
+wheel:
+	$(PYTHON) -m venv build/wheel-venv
+	build/wheel-venv/bin/pip install --quiet cmake ninja 'scikit-build-core>=0.11'
+	build/wheel-venv/bin/pip install --quiet --no-compile --no-deps torch==2.13.0
+	. build/wheel-venv/bin/activate && pip wheel --no-deps --no-build-isolation --wheel-dir dist .
 
 test: install
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -48,7 +61,12 @@ lint: install
 	$(INSTALL) --requirements pyproject.toml --extra vllm --extra zen --extra plot --extra dev
 	touch $@
 
-# Editable, and built against the torch that is already there.
-.venv/.installed: .venv/.dependencies CMakeLists.txt $(shell find csrc)
+# The install is editable, so only a change to the C++ repeats it. It builds against the torch in .venv.
+.venv/.installed: .venv/.dependencies $(CXX_SOURCES)
 	$(INSTALL) --no-deps --no-build-isolation --reinstall --config-settings build-dir=build/extension --editable .
+	touch $@
+
+# Any other environment is one for serving.
+%/.installed: scripts/install-serving pyproject.toml $(CXX_SOURCES)
+	PYTHON='$(PYTHON)' scripts/install-serving $* --editable . --config-settings build-dir=build/serve
 	touch $@

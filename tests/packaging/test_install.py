@@ -1,42 +1,11 @@
-"""The package as users get it: built from the repository, and run far from it, beside torch alone."""
+"""The wheel as users get it: built from the repository, and run outside it with nothing but its dependencies."""
 
-import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
-import cpu_ops
-
-ROOT = Path(__file__).parents[2]
-UV = Path(sys.executable).with_name("uv")
-
-
-def run(*command, cwd=None):
-    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    """Built from the source distribution, against the torch of the tests."""
-    folder = tmp_path_factory.mktemp("dist")
-    isas = f"cmake.define.CPU_OPS_ISAS={';'.join(cpu_ops.available_isas())}"  # The others would only take time.
-    run(
-        UV,
-        "build",
-        "--config-setting",
-        isas,
-        "--no-build-isolation",
-        "--python",
-        sys.executable,
-        "--out-dir",
-        folder,
-        ROOT,
-    )
-    return next(folder.glob("*.whl"))
+from tests.packaging.commands import ROOT, run
 
 
 def test_one_wheel_serves_every_python_and_holds_only_the_package(wheel):
@@ -52,12 +21,12 @@ def test_the_wheel_runs_on_the_oldest_torch_without_vllm(wheel, tmp_path):
         run(sys.executable, "-m", "venv", environment)
     run(environment / "bin/pip", "install", "--quiet", "torch==2.13.0", "rich")
     run(environment / "bin/pip", "install", "--quiet", "--force-reinstall", "--no-deps", wheel)
-    assert run(environment / "bin/cpu-ops", "check", cwd=tmp_path).endswith(" passed, 0 failed\n")
-    info = run(environment / "bin/cpu-ops", "info", cwd=tmp_path)
+    assert run(environment / "bin/cpu-ops", "check", cwd=tmp_path).stdout.endswith(" passed, 0 failed\n")
+    info = run(environment / "bin/cpu-ops", "info", cwd=tmp_path).stdout
     assert "torch 2.13.0" in info
     assert "vLLM is not installed" in info
     script = "import torch; x = torch.ones(3, 3); print(torch.compile(torch.mm, backend='cpu_ops')(x, x).sum().item())"
-    assert run(environment / "bin/python", "-c", script, cwd=tmp_path) == "27.0\n"
+    assert run(environment / "bin/python", "-c", script, cwd=tmp_path).stdout == "27.0\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -75,4 +44,4 @@ assert before[1:] == after[1:]
 added = [os.path.basename(name) for name in after[0] - before[0]]
 print(added, sorted({"vllm", "triton", "zentorch", "torch._inductor"} & set(sys.modules)))
 """
-    assert run(sys.executable, "-c", script).strip() == "['libcpu_ops.so'] []"
+    assert run(sys.executable, "-c", script).stdout.strip() == "['libcpu_ops.so'] []"
