@@ -1,4 +1,4 @@
-"""The three ways to use the passes: a Dynamo back end, a switch for the stock one, and options for `compile_fx`."""
+"""The three ways to use the passes: a Dynamo back end, a switch for `inductor`, and options for `compile_fx`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,12 +21,12 @@ def with_our_pass(options: Mapping[str, Any]) -> dict[str, Any]:
 def compile_graph(
     graph: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Any:
-    """The `cpu_ops` back end. It takes the modes and options of the stock one."""
+    """The `cpu_ops` back end. It takes the modes and options of the `inductor` back end."""
     return internals.compile_graph(graph, inputs, with_our_pass(internals.checked_options(mode, options)))
 
 
 def enable() -> None:
-    """Adds our passes to the stock `inductor` back end and to AOTInductor, for all that is compiled from now on."""
+    """Adds our passes to torch's own `inductor` back end and to AOTInductor, for all that is compiled from now on."""
     internals.set_joint_passes(with_our_pass({})[internals.JOINT_PASSES])
 
 

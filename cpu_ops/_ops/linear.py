@@ -52,7 +52,10 @@ def linear(
 
 @constant_in_graphs
 def _as_integer(fusion_key: str) -> int:
-    """A schema must hold no strings, which Inductor's C++ wrapper can pass only by calling into Python."""
+    """Hashes the key that says which weights the compiler may fuse into one gated call.
+
+    The op cannot take the string itself, since Inductor's C++ wrapper passes strings only by calling into Python.
+    """
     return zlib.crc32(fusion_key.encode())
 
 

@@ -1,6 +1,7 @@
 """`cpu_ops::quantized_linear`, the op that an exported program calls for a quantised weight.
 
-The program holds plain codes and scales, so the op packs them on its first call and caches the result.
+The program holds plain quantised values (codes) and scales, so the op packs them on its first call and caches the
+result.
 """
 
 import weakref

@@ -77,14 +77,14 @@ class Contents:
         owner = _owners.get(id(data))
         return owner if owner and owner._packed and owner._packed._data is data else None
 
-    def operand(self) -> PackedWeight | Tensor:
-        """The weight as `linear` should take it now."""
+    def settle(self) -> PackedWeight | Tensor:
+        """Packs or frees the plain copy if its aliases now allow that. Returns what `linear` should read."""
         packed = self._packed
         if self._plain is None and packed is not None:
             return packed
         with _changing_state():
             if self._plain is not None:
-                self._settle(self._plain)
+                self._repack_or_free(self._plain)
             return self._packed or self._plain  # type: ignore[return-value]
 
     def plain(self) -> Tensor:
@@ -128,8 +128,8 @@ class Contents:
         self._set_packed(pack(plain))
         self._watch(plain)
 
-    def _settle(self, plain: Tensor) -> None:
-        """Moves to the best state that the remaining aliases allow."""
+    def _repack_or_free(self, plain: Tensor) -> None:
+        """Takes the first of the states packed, watched and plain that the remaining aliases allow."""
         if not self._is_watched():
             self._packed = None
         storage = plain.untyped_storage()
@@ -154,7 +154,7 @@ class TracedContents(Contents):
     def __init__(self, weight: PackedWeight | Tensor) -> None:
         self._weight = weight
 
-    def operand(self) -> PackedWeight | Tensor:
+    def settle(self) -> PackedWeight | Tensor:
         return self._weight
 
     def plain(self) -> Tensor:

@@ -16,7 +16,7 @@ def try_linear(input: Tensor, weight: Tensor, contents: Contents, bias: Tensor |
     """Returns None for a call that our kernels do not cover, which torch then makes on a plain copy."""
     if torch.compiler.is_exporting() or _is_in_forward_ad(contents) or _is_counting_flops():
         return None
-    operand = contents.operand()
+    operand = contents.settle()
     if not _is_dense(input) or not (bias is None or (_is_dense(bias) and bias.shape == operand.shape[:1])):
         return None
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias)):

@@ -1,6 +1,7 @@
 """The tensor subclass that `prepack` puts in the place of a layer's weight."""
 
 import contextlib
+import copy
 import sys
 import warnings
 from collections.abc import Callable
@@ -56,7 +57,7 @@ def _address_of_plain_copy(name: str) -> Any:
     @_never_traced
     def method(self: "PackedTensor") -> int:
         if isinstance(self._contents, TracedContents):
-            return 0
+            return 0  # The compiler's stand-in has no memory. A fake tensor gives this answer too.
         warnings.warn(
             f"{name}() needs a prepacked weight to stay unpacked, which is slower; call cpu_ops.prepack again later",
             stacklevel=2,
@@ -76,7 +77,10 @@ class PackedTensor(Tensor):
     _contents: Contents
 
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
-        """Libraries such as accelerate replace a parameter with `type(parameter)(values, requires_grad=...)`."""
+        """Returns an ordinary `nn.Parameter` for ordinary data. Use `of` or `wrap` to make a `PackedTensor`.
+
+        Libraries such as accelerate replace a parameter with `type(parameter)(values, requires_grad=...)`.
+        """
         return nn.Parameter(data, requires_grad)
 
     @staticmethod
@@ -97,7 +101,7 @@ class PackedTensor(Tensor):
     @_never_traced
     def repack(self) -> None:
         """Packs a weight that has had to stay plain. Aliases of the plain copy no longer share its values."""
-        if isinstance(weight := self._contents.operand(), Tensor):
+        if isinstance(weight := self._contents.settle(), Tensor):
             self._contents = Contents(pack(weight))
 
     @property
@@ -116,6 +120,7 @@ class PackedTensor(Tensor):
         kwargs = kwargs or {}
         # Another subclass, or a higher-order op such as `torch.cond`, has its own rules, and none for this class.
         if isinstance(func, HigherOrderOperator) or (len(types) > 1 and set(types) - {cls, Tensor}):
+            # So give it a view, which is an ordinary tensor on the plain copy that autograd still links to the weight.
             args, kwargs = tree_map_only(cls, lambda x: x.view_as(x), (args, kwargs))
             return func(*args, **kwargs)
         if func is F.linear and (result := _linear(*args, **kwargs)) is not None:
@@ -131,18 +136,18 @@ class PackedTensor(Tensor):
             if func in (aten.detach.default, aten.alias.default):
                 with torch.inference_mode(first.is_inference()):
                     return cls.wrap(first._contents, first.shape, first.dtype)
-            if func is aten.embedding.default and isinstance(weight := first._contents.operand(), PackedWeight):
+            if func is aten.embedding.default and isinstance(weight := first._contents.settle(), PackedWeight):
                 return weight._rows(args[1].flatten()).view(*args[1].shape, first.shape[1])
             if torch.Tag.inplace_view in func.tags:
                 return first._change_view(func, args[1:], kwargs)
         result = _run_on_plain_copies(func, args, kwargs)
         for tensor in tree_leaves((args, kwargs)):
             if isinstance(tensor, cls):
-                tensor._contents.operand()  # Frees the plain copy, unless the result is a view of it.
+                tensor._contents.settle()  # Frees the plain copy, unless the result is a view of it.
         return result
 
     def _change_view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        """Runs an op such as `t_` or `set_`, which changes where a tensor looks and not what is there."""
+        """Runs an op such as `t_` or `set_`, which changes a tensor's strides or storage, and writes no element."""
         plain = self._plain
         func(plain, *args, **kwargs)
         _check_shape(self, plain)
@@ -163,19 +168,19 @@ class PackedTensor(Tensor):
         if isinstance(value, PackedTensor):
             contents = value._contents
         elif is_packable(value) and sys._getframe(1).f_code is nn.Module._apply.__code__:
-            # `Module.to` and its kin drop `value` at once, so no alias remains and packing need not wait.
+            # `Module.to`, `.half` and the like drop `value` at once, so no alias remains and packing need not wait.
             contents = Contents(pack(value))
         elif is_packable(value):
             contents = Contents(value.detach().contiguous())
         else:
-            self._become(value.detach())
+            self._become_plain(value.detach())
             return
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             with torch.inference_mode(self.is_inference()):
                 Tensor.data.__set__(self, PackedTensor.wrap(contents, value.shape, value.dtype))  # type: ignore[attr-defined]
         self._contents = contents
 
-    def _become(self, plain: Tensor) -> None:
+    def _become_plain(self, plain: Tensor) -> None:
         """Turns this very object into an ordinary tensor, so that layers that share it stay tied."""
         plain = self._like_self(plain)
         vars(plain).update(self._user_attributes())
@@ -204,6 +209,7 @@ class PackedTensor(Tensor):
     # Copying and saving
 
     def _like_self(self, tensor: Tensor) -> Tensor:
+        """Makes `tensor` a parameter if this is one, with the same `requires_grad`."""
         if isinstance(self, nn.Parameter):
             return nn.Parameter(tensor, self.requires_grad)
         return tensor.requires_grad_(self.requires_grad)
@@ -213,40 +219,44 @@ class PackedTensor(Tensor):
 
     @_never_traced
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._like_self(PackedTensor.of(self.detach().clone()))
+        twin = self._like_self(PackedTensor.of(self.detach().clone()))
+        if not isinstance(self, nn.Parameter):  # Torch copies the attributes of a tensor, but not those of a parameter.
+            vars(twin).update(copy.deepcopy(self._user_attributes(), memo))
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain = self._like_self(self._plain)
         vars(plain).update(self._user_attributes())
         return plain.__reduce_ex__(protocol)
 
-    # Compiling. A graph takes `_data` as an input, and is compiled again if `_provider` changes.
+    # Compiling. A graph takes the inner tensor `_data` as an input, and is compiled again if `_provider` changes.
+    # `_data` is named as in `PackedWeight`, and has nothing to do with torch's `.data` above.
 
     @property
     @_never_traced
     def _data(self) -> Tensor:
         """The packed buffer, or the plain copy while there is none."""
-        weight = self._contents.operand()
+        weight = self._contents.settle()
         return weight._data if isinstance(weight, PackedWeight) else weight
 
     @property
     @_never_traced
     def _provider(self) -> str | None:
-        """The provider that reads `_data`, or None if that is plain."""
-        weight = self._contents.operand()
+        """Whose kernels `_data` was packed for, such as "native", or None if `_data` is the plain copy."""
+        weight = self._contents.settle()
         return weight._format.provider if isinstance(weight, PackedWeight) else None
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         # `ExportedProgram.run_decompositions` keeps the tensors that are named here, and users save them, so it must
-        # get plain values. Nothing but the calling module tells it from a compilation, which needs the packed buffer.
+        # get plain values. A compilation needs the packed buffer. Only the caller's module name distinguishes the two.
         is_saved = sys._getframe(1).f_globals.get("__name__", "").endswith(".subclass_parametrization")
         return ["_plain" if is_saved else "_data"], (self._provider, self.dtype)
 
     @staticmethod
-    def __tensor_unflatten__(tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> Tensor:
+    def __tensor_unflatten__(tensors: dict[str, Tensor], metadata: Any, shape: Any, strides: Any) -> Tensor:
         if "_plain" in tensors:
             return tensors["_plain"]
-        data, (provider, dtype) = tensors["_data"], context
+        data, (provider, dtype) = tensors["_data"], metadata
         # A graph returns a weight's `.data` or `.detach()` as its buffer. The result must share the weight's contents.
         if owner := Contents.owning(data):
             return PackedTensor.wrap(owner, shape, dtype)

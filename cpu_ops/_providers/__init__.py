@@ -1,4 +1,4 @@
-"""Chooses whose kernels run.
+"""Chooses the provider, which is the set of kernels that runs: ours ("native"), zentorch's or Triton's.
 
 Callers hold a provider by its name, because Dynamo can treat a string as a constant of the graph. A provider imports
 its third-party package only when it is chosen.

@@ -25,7 +25,7 @@ PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
 
 
 def checked_options(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
-    """Expands `mode` and validates `options`, as the stock back end does."""
+    """Expands `mode` and validates `options`, as the `inductor` back end does."""
     return torch._TorchCompileInductorWrapper(mode, options, None).config
 
 

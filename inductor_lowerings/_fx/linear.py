@@ -17,7 +17,7 @@ _PROVIDER_OF_OP = {provider.linear_op: name for name, provider in _providers.PRO
 
 @dataclasses.dataclass
 class Linear(LinearArgs[Any]):
-    """The arguments of a linear node, and the name of the provider whose op it calls."""
+    """The arguments of a linear node, and the name of the provider (set of kernels) whose op it calls."""
 
     provider: str = dataclasses.field(kw_only=True)
 
@@ -42,15 +42,15 @@ class Linear(LinearArgs[Any]):
         }
         return [part for part, is_present in present.items() if is_present]
 
-    # The epilogue has a fixed order, so a step can be fused only if neither it nor a later step is there yet.
+    # The epilogue has a fixed order, so a step can be fused only while nothing is fused at its stage or later.
 
     @property
-    def ends_before_scale(self) -> bool:
+    def has_nothing_after_gate(self) -> bool:
         return self.out_scale == 1 and self.late_scale is None and self.residual is None
 
     @property
-    def ends_before_activation(self) -> bool:
-        return self.activation == 0 and not self.gated and self.ends_before_scale
+    def has_nothing_after_bias(self) -> bool:
+        return self.activation == 0 and not self.gated and self.has_nothing_after_gate
 
     def can_fuse(self, fusion: Fusion, node: Node) -> bool:
         """Whether the provider that will run `node` has this fusion. Freezing may yet hand it to another provider."""

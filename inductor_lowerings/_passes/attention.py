@@ -1,4 +1,4 @@
-"""Replaces scaled_dot_product_attention, and drops the copies of K, V and the mask that only the stock kernel needs."""
+"""Replaces scaled_dot_product_attention, and drops the copies of K, V and the mask that only torch's kernel needs."""
 
 import operator
 from typing import Any
@@ -37,7 +37,7 @@ def replace_attention(graph: Graph) -> None:
         operands = (call["query"], keys, values, _boolean_mask(call["attn_mask"]), call["is_causal"], call["scale"])
         new = insert(result, ops.attention.default, *operands, True)
         log.debug("%s: is now %s, with %s KV heads", node.name, new.name, value(keys).shape[1])
-        # Views of the result were traced with the stock kernel's strides, and may be invalid with ours. So keep the
+        # Views of the result were traced with torch's strides, and may be invalid with ours. So keep the
         # old fake value until Inductor has turned those views into reshapes.
         new.meta["val"] = value(result)
         replace(result, new)
@@ -81,7 +81,7 @@ def _number(node: Any) -> Any:
 
 
 def _boolean_mask(mask: Any) -> Any:
-    """Undoes where(mask, 0, -inf), which is how the stock kernel is given a boolean mask."""
+    """Undoes where(mask, 0, -inf), which is how torch's kernel is given a boolean mask."""
     if is_call(mask, aten.where.self) and [_number(operand) for operand in mask.args[1:]] == [0, -torch.inf]:
         return mask.args[0]
     return mask

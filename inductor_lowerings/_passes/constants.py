@@ -22,7 +22,7 @@ def _is_constant(linear: Linear) -> bool:
 
 def _can_merge(node: Node, linear: Linear) -> bool:
     """After merging, the result is a slice of a wider tensor. Nothing must be able to see that."""
-    return linear.ends_before_activation and not is_returned(node) and not strides_matter(node)
+    return linear.has_nothing_after_bias and not is_returned(node) and not strides_matter(node)
 
 
 def pack_constants(graph: Graph) -> None:

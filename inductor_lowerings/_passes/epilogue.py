@@ -1,6 +1,7 @@
 """Fuses the ops that follow a linear op into its epilogue: bias, activation, gate, scale and residual, in that order.
 
 Each rule takes a linear node and its arguments. It returns the node that replaces it, or None if it does not match.
+A rule's docstring gives its pattern, in which y is the result of the linear node.
 """
 
 import operator
@@ -29,7 +30,7 @@ from inductor_lowerings._fx.graph import (
 from inductor_lowerings._fx.linear import Linear, is_linear, linears
 from inductor_lowerings._fx.strides import is_dense, strides_matter
 from inductor_lowerings._passes.activation import find_activation
-from inductor_lowerings._passes.norm import only_normalize
+from inductor_lowerings._passes.norm import form_one_norm
 
 
 def fuse_epilogues(graph: Graph) -> None:
@@ -65,7 +66,7 @@ def _can_be_dense(total: Node) -> bool:
 def _bias(node: Node, linear: Linear) -> Node | None:
     """y + bias"""
     user = only_user(node)
-    if linear.bias is None and linear.ends_before_activation and _is_sum(user):
+    if linear.bias is None and linear.has_nothing_after_bias and _is_sum(user):
         bias = other_operand(user, node)
         if _is_like(bias, node, value(node).shape[-1:]):
             return linear.but(bias=bias).replace(user)
@@ -74,7 +75,7 @@ def _bias(node: Node, linear: Linear) -> Node | None:
 
 def _activation(node: Node, linear: Linear) -> Node | None:
     """activation(y)"""
-    if not linear.ends_before_activation:
+    if not linear.has_nothing_after_bias:
         return None
     activation, last = find_activation(node)
     return linear.but(activation=activation).replace(last) if activation else None
@@ -100,8 +101,9 @@ def _half(part: Any, whole: Node) -> int | None:
 
 def _merged_gate(node: Node, linear: Linear) -> Node | None:
     """activation(y[..., :n]) * y[..., n:]"""
+    # The halves are two slices of y, or the two results of one split node, which is then y's only user.
     parts = list(only_user(node).users if len(node.users) == 1 else node.users)
-    if not linear.ends_before_activation or len(parts) != 2:
+    if not linear.has_nothing_after_bias or len(parts) != 2:
         return None
     halves = {_half(part, node): part for part in parts}
     if set(halves) != {0, 1}:
@@ -121,35 +123,46 @@ def _merged_gate(node: Node, linear: Linear) -> Node | None:
 def _separate_gate(node: Node, linear: Linear) -> Node | None:
     """activation(linear(x, gate)) * linear(x, up)"""
     product = only_user(node)
-    if not linear.activation or linear.gated or not linear.ends_before_scale or not is_call(product, aten.mul.Tensor):
+    if (
+        not linear.activation
+        or linear.gated
+        or not linear.has_nothing_after_gate
+        or not is_call(product, aten.mul.Tensor)
+    ):
         return None
     partner = other_operand(product, node)
     if not is_linear(partner) or not only_user(partner) or not _is_like(partner, node, value(node).shape):
         return None
     up = Linear.of(partner)
+    # One kernel call reads both weights, so they need the same kernels (provider) and format (fusion key).
     same_kind = (up.provider, up.fusion_key) == (linear.provider, linear.fusion_key) and equal(
         value(up.out_features), value(linear.out_features)
     )
-    if up.x is linear.x and same_kind and up.ends_before_activation and linear.can_fuse(Fusion.GATE, node):
+    if up.x is linear.x and same_kind and up.has_nothing_after_bias and linear.can_fuse(Fusion.GATE, node):
         return linear.but(gated=True, up=up.weight, up_bias=up.bias).replace(product)
     return None
 
 
 def _scale(node: Node, linear: Linear) -> Node | None:
-    """y * c or y / c, for a constant that float32 can hold, and whose reciprocal it can hold."""
+    """y * c or y / c, for a constant c."""
     user = only_user(node)
-    if not linear.ends_before_scale or not is_call(user, aten.mul.Tensor, aten.div.Tensor) or user.args[0] is not node:
+    if (
+        not linear.has_nothing_after_gate
+        or not is_call(user, aten.mul.Tensor, aten.div.Tensor)
+        or user.args[0] is not node
+    ):
         return None
     factor = user.args[1]
+    # The kernel takes c or 1 / c as a float32. These bounds keep either far from overflow and from denormals.
     if not isinstance(factor, int | float) or not 1e-30 < abs(factor) < 1e30:
         return None
     return linear.but(out_scale=float(factor) if user.target is aten.mul.Tensor else 1 / factor).replace(user)
 
 
 def _late_scale(node: Node, linear: Linear) -> Node | None:
-    """y * c, for a Python float that is known only at run time."""
+    """y * c, for a Python float that is known only at run time, which the op takes as `late_scale`."""
     product = only_user(node)
-    if not linear.ends_before_scale or not is_call(product, aten.mul.Tensor):
+    if not linear.has_nothing_after_gate or not is_call(product, aten.mul.Tensor):
         return None
     factor = late_number(other_operand(product, node))
     return (
@@ -176,7 +189,7 @@ def _float32_residual(node: Node, linear: Linear) -> Node | None:
     rounded sum, as it does in Transformers.
     """
     wide = only_user(node)
-    if linear.residual is not None or not is_call(wide, CONVERT) or before_converts(wide) is not node:
+    if linear.residual is not None or not is_call(wide, CONVERT) or wide.args[1] != torch.float32:
         return None
     total = only_user(wide)
     if not _is_sum(total) or not _can_be_dense(total):
@@ -185,7 +198,7 @@ def _float32_residual(node: Node, linear: Linear) -> Node | None:
     if not _is_like(residual, node, value(node).shape):
         return None
     rounded = [user for user in total.users if is_call(user, CONVERT) and user.args[1] == value(node).dtype]
-    if not only_normalize(set(total.users) - set(rounded), total):
+    if not form_one_norm(set(total.users) - set(rounded), total):
         log.debug("%s: no residual, since the sum is used in float32", node.name)
         return None
     fused = linear.but(residual=residual).insert(total)

@@ -42,8 +42,8 @@ def _unscaled_norm(node: Any) -> tuple[Any, Any, Any] | None:
     return None
 
 
-def only_normalize(users: set[Node], x: Node) -> bool:
-    """Whether these users of x, if any, do nothing but normalise it."""
+def form_one_norm(users: set[Node], x: Node) -> bool:
+    """Whether these users of x are just the square and the product of one RMSNorm. It is true if there are none."""
     return not users or any(
         (match := _unscaled_norm(user)) and match[0] is x and users == {user, match[1]} for user in users
     )

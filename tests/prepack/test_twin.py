@@ -122,6 +122,11 @@ def write_through_dlpack(m):
     return write_later(lambda _: torch.from_dlpack(state["weight"]), torch.Tensor.neg_)(m), state
 
 
+def deep_copied_tag(tensor):
+    tensor.tag = 3
+    return getattr(copy.deepcopy(tensor), "tag", None)
+
+
 def assign(m):
     m.weight.data = (other := x(N, K))
     return other
@@ -249,6 +254,7 @@ PROGRAMS = {
     "torch.save": lambda m: torch_round_trip([m, m.weight, m.weight.data, m.weight[3], m.state_dict(keep_vars=True)]),
     "pickle": lambda m: pickle.loads(pickle.dumps(m))(x()),
     "attributes": lambda m: setattr(m.weight, "tag", 3) or torch_round_trip(m.double().weight).tag,
+    "attributes of a deep copy": lambda m: [deep_copied_tag(tensor) for tensor in (m.weight, m.weight.data)],
     "there and back": lambda m: m.half().double().float(),
     "to meta": lambda m: m.to("meta").to_empty(device="cpu").load_state_dict(nn.Linear(K, N).state_dict()),
     "convert beside a view": lambda m: (m.weight[0], m.bfloat16()),

@@ -1,4 +1,7 @@
-"""Weights of int4, int8 or float8 codes, with a scale and perhaps a zero point for each group along K."""
+"""Weights of int4, int8 or float8 codes, with a scale and perhaps a zero point for each group along K.
+
+A code is the number that is stored for one element, before it is scaled.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
