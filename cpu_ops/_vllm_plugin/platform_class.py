@@ -9,6 +9,9 @@ from vllm.platforms.interface import CpuArchEnum
 
 from cpu_ops._cache_key import cache_key
 from cpu_ops._vllm_plugin import activation, log, logger, refusals, stock_build, stock_ops
+from cpu_ops._vllm_plugin.attention import images
+from cpu_ops._vllm_plugin.layers import batch_invariance, plain_weights
+from cpu_ops._vllm_plugin.quantization import methods
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -92,6 +95,10 @@ class CpuOpsPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         stock_build.check_config(vllm_config)
+        methods.check_config(vllm_config.model_config)
+        plain_weights.check_config(vllm_config)
+        batch_invariance.check_config(vllm_config)
+        images.update_config(vllm_config)
         cls.choose_runner(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "cpu_ops._vllm_plugin.worker.Worker"

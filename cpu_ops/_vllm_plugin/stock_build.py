@@ -15,18 +15,6 @@ from cpu_ops._vllm_plugin import activation
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_OUR_QUANTIZATIONS = (
-    None,
-    "compressed-tensors",
-    "fp8",
-    "gptq",
-    "auto_gptq",
-    "gptq_marlin",
-    "awq",
-    "auto_awq",
-    "awq_marlin",
-)
-
 
 def is_installed() -> bool:
     return activation.this_host().has_stock_cpu_build
@@ -61,8 +49,6 @@ def check_config(config: "VllmConfig") -> None:
         require("KV connectors")
     if not (model := config.model_config):
         return
-    if model.quantization not in _OUR_QUANTIZATIONS:
-        require(f"checkpoints quantised with {model.quantization}")
     if model.use_mla or hasattr(model.hf_text_config, "index_topk"):  # Sparse MLA cannot run as ordinary attention.
         require("multi-head latent attention")
     # `has_inner_state` describes the model's class, and is also true of a Granite 4.0 that has only attention layers.

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cpu_ops._runtime.library import fake, ops
+from cpu_ops._vllm_plugin.quantization.ops import static_scaled_fp8_quant
 
 # vLLM's runner calls each of these as `_C.NAME_cpu`. We implement it in C++, as `cpu_ops::_NAME`.
 RUNNER_OPS = (
@@ -70,6 +71,8 @@ def define_missing() -> None:
     _define("cpu_topk_sampling", "(Tensor(a!) logits, Tensor k) -> ()", lambda x, k: ops._top_k_top_p(x, k, None))
     _define("cpu_topp_sampling", "(Tensor(a!) logits, Tensor p) -> ()", lambda x, p: ops._top_k_top_p(x, None, p))
     _define("cpu_topk_topp_sampling", "(Tensor(a!) logits, Tensor k, Tensor p) -> ()", ops._top_k_top_p.default)
+    signature = "(Tensor(a!) out, Tensor input, Tensor scale, int[]? group_shape=None) -> ()"
+    _define("static_scaled_fp8_quant", signature, static_scaled_fp8_quant)
     # vLLM's version binds all memory to one NUMA node. Ours does nothing, since our threads may span several nodes.
     _define("init_cpu_memory_env", "(SymInt[] node_ids) -> ()", lambda node_ids: None)
 

@@ -8,13 +8,14 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from cpu_ops._runtime import threads
 from cpu_ops._vllm_plugin import allocator, log, logger, memory, patches, placement, refusals
+from cpu_ops._vllm_plugin.layers import plain_weights
 from cpu_ops._vllm_plugin.patches import available_memory
 from cpu_ops._vllm_plugin.platform_class import CpuOpsPlatform, ranks_on_this_host
 from cpu_ops._vllm_plugin.runner.model_runner import ModelRunner, TritonModelRunner
 from inductor_lowerings._backend import with_our_pass
 
 
-class Worker(CPUWorker):
+class Worker(plain_weights.WorkerOverrides, CPUWorker):
     @refusals.shortened_in_child_process()
     def init_device(self) -> None:
         CpuOpsPlatform.choose_runner(self.vllm_config)  # The configuration may have been checked in another process.

@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
 
 import cpu_ops
-from cpu_ops._vllm_plugin.attention import metadata
+from cpu_ops._vllm_plugin.attention import images, metadata
 from cpu_ops._vllm_plugin.attention.impl import ENCODER_TYPES, PagedAttentionImpl
 from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
 
@@ -22,7 +22,7 @@ class MetadataBuilder(AttentionMetadataBuilder):
         self._layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
         self._impls: list[PagedAttentionImpl] = [layer.impl for layer in self._layers]
         self._scratch = self._first_cache = self._impls[0].cache
-        self._has_images = any(impl.images for impl in self._impls)
+        self._image_passes = [image_pass for impl in self._impls for image_pass in impl.image_passes]
         if self._impls[0].layers_sharing_step > len(self._impls):
             raise RuntimeError("vLLM gave equal attention layers different block tables, which cpu-ops did not expect")
 
@@ -35,15 +35,23 @@ class MetadataBuilder(AttentionMetadataBuilder):
         if first.attn_type == "decoder" and batch.causal is not True:
             raise ValueError("cpu-ops serves decoder layers with causal attention only")
         step = StepMetadata(batch.slot_mapping, batch.block_table_tensor, batch.query_start_loc, batch.seq_lens)
-        images = metadata.for_images(step, batch.mm_req_doc_ranges or {}) if self._has_images else None
         # vLLM binds the caches after it has built this object, and may bind new ones later.
         if self._first_cache is not self._layers[0].kv_cache:
             self._first_cache = self._layers[0].kv_cache
             for layer in self._layers:
                 layer.impl.cache = layer.kv_cache.view(layer.impl.cache.dtype)  # vLLM holds float8 as bytes.
         for impl in self._impls:
-            impl.step, impl.images = step, impl.images and images
+            impl.step = step
+        if self._image_passes:
+            self._build_for_images(step, batch.mm_req_doc_ranges or {})
         return step
+
+    def _build_for_images(self, step: StepMetadata, ranges: dict[int, list[tuple[int, int]]]) -> None:
+        """Describes each kind of pass once, for all of the layers that make it."""
+        kinds = {(image_pass.skipped, image_pass.window) for image_pass in self._image_passes}
+        steps = {kind: images.describe(step, ranges, *kind) for kind in kinds}
+        for image_pass in self._image_passes:
+            image_pass.step = steps[image_pass.skipped, image_pass.window]
 
     def _build_for_encoder(self, batch: CommonAttentionMetadata) -> StepMetadata:
         """vLLM keeps no KV cache for an encoder, so its layers use one scratch cache in turn."""

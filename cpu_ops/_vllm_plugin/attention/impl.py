@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import AttentionImpl
 
 import cpu_ops
 from cpu_ops._ops.attention import BLOCK_MULTIPLE, MAX_HEAD_SIZE
-from cpu_ops._vllm_plugin.attention import metadata
+from cpu_ops._vllm_plugin.attention import images, metadata
 from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
 
 FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -62,11 +62,7 @@ class PagedAttentionImpl(AttentionImpl):
         self.cache = metadata.mark_dynamic(placeholder_cache, 0, 2)
         self.step = metadata.placeholder(config.scheduler_config.max_num_batched_tokens + 1)
         self.layers_sharing_step = 1
-        # In some models the tokens of an image attend to each other in both directions. In Gemma 4 that holds only in
-        # the layers with a sliding window.
-        in_windows_only = getattr(config.model_config.hf_text_config, "use_bidirectional_attention", None) == "vision"
-        bidirectional = config.model_config.is_mm_prefix_lm and (sliding_window or not in_windows_only)
-        self.images = metadata.placeholder(2, slot=0) if bidirectional and attn_type == "decoder" else None
+        self.image_passes = images.passes_for_layer(config, sliding_window) if attn_type == "decoder" else []
 
     def forward(
         self,
@@ -86,7 +82,7 @@ class PagedAttentionImpl(AttentionImpl):
             else {}
         )
 
-        def attend(queries: Tensor, step: StepMetadata, causal: bool) -> Tensor:
+        def attend(queries: Tensor, step: StepMetadata, causal: bool, window: int | None) -> Tensor:
             return cpu_ops.paged_attention(
                 queries,
                 self.cache,
@@ -95,7 +91,7 @@ class PagedAttentionImpl(AttentionImpl):
                 step.seq_lens,
                 scale=self.scale,
                 causal=causal,
-                sliding_window=self.sliding_window,
+                sliding_window=window,
                 softcap=self.softcap,
                 alibi_slopes=self.alibi_slopes,
                 sinks=self.sinks,
@@ -105,10 +101,10 @@ class PagedAttentionImpl(AttentionImpl):
         # Cross-attention has keys only in a request's first step.
         if self.writes_cache and key is not None and value is not None:
             cpu_ops.write_kv_cache(key, value, self.cache, self.step.slot_mapping[: key.shape[0]], **scales)
-        output.copy_(attend(query, self.step, self.attn_type == "decoder"))
-        if self.images:
-            rows = self.images.slot_mapping
-            output[rows] = attend(query[rows], self.images, False)
+        output.copy_(attend(query, self.step, self.attn_type == "decoder", self.sliding_window))
+        for image_pass in self.image_passes:
+            rows = image_pass.step.slot_mapping
+            output[rows] = attend(query[rows], image_pass.step, False, image_pass.window)
         return output
 
 

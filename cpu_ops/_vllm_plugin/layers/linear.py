@@ -15,7 +15,7 @@ from cpu_ops._vllm_plugin import allocator
 from cpu_ops._weights.packed_weight import pack
 
 
-def _vllm_reads_weight(layer: nn.Module) -> bool:
+def vllm_reads_weight(layer: nn.Module) -> bool:
     """vLLM marks the layers whose `weight` other code reads, such as MLA's `kv_b_proj`."""
     return getattr(layer, "_cpu_skip_gemm_dispatch", False)
 
@@ -37,6 +37,15 @@ class _Method:
         if layer.cpu_ops_weight is not None and layer.weight.numel() > 0:
             vars(layer.cpu_ops_weight).update(vars(layer.cpu_ops_pack(layer.weight)))
             _free_weight(layer)
+
+    def can_unpack(self, layer: Any) -> bool:
+        """zentorch's layout has no inverse, and we let it drop the plain values."""
+        return layer.cpu_ops_weight is None or layer.cpu_ops_weight._format.provider != "zentorch"
+
+    def unpack(self, layer: Any) -> None:
+        """Fills `layer.weight` again, unless it stayed plain or a tied layer has already done so."""
+        if layer.weight.numel() == 0:
+            layer.weight.data = layer.cpu_ops_weight.unpack()
 
 
 class LinearMethod(_Method, UnquantizedLinearMethod):
@@ -89,7 +98,7 @@ def pack_layers(model: nn.Module, config: ModelConfig) -> int:
         if not hasattr(layer, "cpu_ops_weight"):
             # For logits in another dtype, vLLM reads the head's weight itself.
             wanted = config.head_dtype == config.dtype if any(owner in heads for owner in tied) else is_linear
-            only_we_read_it = all(is_ours(owner) and not _vllm_reads_weight(owner) for owner in tied)
+            only_we_read_it = all(is_ours(owner) and not vllm_reads_weight(owner) for owner in tied)
             packer = functools.partial(pack, for_linear_only=is_linear and len(tied) == 1)
             packed = packer(layer.weight) if wanted and only_we_read_it else None
             for owner in tied:

@@ -9,11 +9,18 @@ from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CO
 
 from cpu_ops._ops.moe import moe, pack_experts
 from cpu_ops._vllm_plugin import allocator, stock_build
+from cpu_ops._vllm_plugin.layers import batch_invariance
 from cpu_ops._vllm_plugin.patches import moe_kernel_search
 from cpu_ops._vllm_plugin.quantization import checkpoints
 
 # From vLLM's names to those of our op.
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swigluoai": "clamped_swiglu"}
+
+
+def _parameters(layer: Any, projection: str) -> dict[str, Any]:
+    """Returns the parameters of one projection, "w13" for gate and up or "w2" for down, without that prefix."""
+    named = layer.named_parameters(recurse=False)
+    return {name.removeprefix(f"{projection}_"): x for name, x in named if name.startswith(f"{projection}_")}
 
 
 class _Method:
@@ -29,26 +36,38 @@ class _Method:
         return FUSED_MOE_UNQUANTIZED_CONFIG
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        if not any(parameter.numel() for parameter in _parameters(layer, "w2").values()):
+            return  # They are already packed.
         self.moe_quant_config = FUSED_MOE_UNQUANTIZED_CONFIG
         layer.cpu_ops_activation = _ACTIVATIONS[layer.activation.value]
         layer.cpu_ops_gate_up, layer.cpu_ops_down = (self._pack(layer, name) for name in ("w13", "w2"))
 
     def _pack(self, layer: Any, name: str) -> Any:
-        parameters = {
-            key.removeprefix(f"{name}_"): parameter
-            for key, parameter in layer.named_parameters(recurse=False)
-            if key.startswith(f"{name}_")
-        }
+        parameters = _parameters(layer, name)
         tensors = {key: parameter.data for key, parameter in parameters.items()}
         if name == "w13" and layer.activation.value == "swigluoai":  # gpt-oss interleaves gate and up rows.
             tensors = {key: torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1) for key, tensor in tensors.items()}
-        codes, scheme = checkpoints.EXPERT_READERS[type(self).__name__](self, tensors)
-        packed = pack_experts(*codes, bias=tensors.get("bias"), **scheme)
+        arguments, scheme = checkpoints.EXPERT_READERS[type(self).__name__](self, tensors)
+        packed = pack_experts(*arguments, bias=tensors.get("bias"), **scheme)
         for parameter in parameters.values():
             parameter.data = torch.empty(0, dtype=parameter.dtype)
-        del tensors, codes
+        del tensors, arguments
         allocator.release_free_memory()
         return packed
+
+    def can_unpack(self, layer: Any) -> bool:
+        return type(self).__name__ == "UnquantizedFusedMoEMethod"
+
+    def unpack(self, layer: Any) -> None:
+        """Undoes `_pack`, for float experts."""
+        gate_up, down = layer.cpu_ops_gate_up, layer.cpu_ops_down
+        for name, packed, rows in (("w13", gate_up, 2 * down.weight.shape[1]), ("w2", down, gate_up.weight.shape[1])):
+            padded = packed.weight.unpack().unflatten(0, (packed.experts, -1))
+            for key, parameter in _parameters(layer, name).items():
+                tensor = packed.bias if key == "bias" else padded[:, :rows]
+                if name == "w13" and layer.activation.value == "swigluoai":
+                    tensor = torch.stack(tensor.chunk(2, 1), 2).flatten(1, 2)
+                parameter.data = tensor.contiguous()
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared_experts: Any) -> Tensor:
         if layer.expert_map is not None:
@@ -71,6 +90,7 @@ def choose_method(layer: Any, stock_choice: Callable[[], Any]) -> Any:
     """Returns our method for this layer if we have one, and otherwise borrows vLLM's or refuses the layer."""
     if layer.moe_config.is_lora_enabled:
         stock_build.require("LoRA on MoE layers", triton=True)
+        batch_invariance.refuse_if_asked("LoRA on MoE layers")
         return stock_choice()
     activation = layer.activation.value
     feature = f"experts with the activation {activation}"
@@ -86,4 +106,5 @@ def choose_method(layer: Any, stock_choice: Callable[[], Any]) -> Any:
             return method
         feature = f"the quantised experts of {layer.layer_name} ({name})"
     stock_build.require(feature)
+    batch_invariance.refuse_if_asked(feature)
     return stock_choice()

@@ -15,10 +15,12 @@ IN_EVERY_PROCESS = (
 
 # The worker applies these as it starts, and they too stay.
 IN_EVERY_WORKER = (
+    "batch_invariance",  # VLLM_BATCH_INVARIANT=1 keeps layers on our kernels.
     "encoder_attention",  # Image and audio encoders use our attention.
     "fp8_scales",  # Merged FP8 layers keep the scale of each part.
     "linear_kernel_order",  # Our quantised kernels come before vLLM's.
     "logprobs",  # Logprobs do not depend on the batch.
+    "quantized_embedding",  # A quantised embedding needs no Triton.
 )
 
 # The code that needs one of these applies it for the length of a `with` block.

@@ -40,7 +40,9 @@ def mixed_precision(values: Any, scales: Any, zero_points: Any, config: Any) -> 
 def scale_of_each_row(scales: Tensor, widths: list[int]) -> Tensor:
     """Returns [N, 1] scales. A layer that vLLM has merged from several may have one scale for each of them."""
     scales = scales.data.flatten()
-    return (scales if len(scales) == sum(widths) else scales.repeat_interleave(torch.tensor(widths)))[:, None]
+    if len(scales) == len(widths):
+        scales = scales.repeat_interleave(torch.tensor(widths))
+    return scales.expand(sum(widths)).contiguous()[:, None]
 
 
 # The positional and the keyword arguments of `pack_experts`.

@@ -9,16 +9,33 @@ from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import (
     Int8ScaledMMLinearKernel,
     ScaledMMLinearKernel,
 )
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_embedding import (
+    CompressedTensorsEmbeddingWNA16Int,
+)
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.scalar_type import scalar_types
 
 import cpu_ops
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import allocator, stock_build
+from cpu_ops._vllm_plugin.layers import batch_invariance, linear
 from cpu_ops._vllm_plugin.quantization import checkpoints, zentorch
 
 # The compressed-tensors schemes that MixedPrecisionKernel computes correctly. Others reach it too, and are refused.
 _MIXED_SCHEMES = ("CompressedTensorsWNA16", "CompressedTensorsWNA8Int", "CompressedTensorsW4A8Int")
+
+# The methods that need none of the kernels in this file.
+_NEED_NO_KERNEL = (
+    UnquantizedLinearMethod,
+    UnquantizedEmbeddingMethod,
+    CompressedTensorsEmbeddingWNA16Int,  # patches/quantized_embedding.py serves it.
+    BaseKVCacheMethod,  # It only holds the cache's scales.
+    FusedMoEMethodBase,  # `moe.choose_method` has already taken, borrowed or refused it.
+)
 
 
 class _Kernel:
@@ -41,7 +58,9 @@ class _Kernel:
 
     def _store(self, layer: Any, weight: cpu_ops.PackedWeight, names: list[str | None], offered: Any = None) -> None:
         """Stores the weight and frees the parameters in `names`, unless the `offered` zentorch kernel works."""
-        if offered is not None and zentorch.takes_over(offered, layer, weight):
+        if linear.vllm_reads_weight(layer):
+            layer.cpu_ops_weight = weight  # The parameters must stay, and in the checkpoint's layout.
+        elif offered is not None and zentorch.takes_over(offered, layer, weight):
             self._zentorch, layer.cpu_ops_weight = offered, None
         else:
             layer.cpu_ops_weight = weight
@@ -134,13 +153,18 @@ class Float8Kernel(_Kernel, ScaledMMLinearKernel):
         self._store(layer, weight, ["weight", "weight_scale", "weight_scale_inv"])
 
 
-def refuse_others(model: nn.Module) -> None:
+def _is_served(layer: nn.Module, method: Any) -> bool:
+    if isinstance(method, _NEED_NO_KERNEL):
+        return True
+    # A method that wraps another, as for Hadamard rotations, calls ops of vLLM's own builds around our kernel.
+    return "cpu_ops_weight" in vars(layer) and not hasattr(method, "quant_method")
+
+
+def refuse_unserved_layers(model: nn.Module) -> None:
     """Refuses quantised layers that none of our kernels took. Their op would be missing at the first request."""
     for name, layer in model.named_modules():
-        method = getattr(layer, "quant_method", None)
-        if (
-            isinstance(layer, LinearBase)
-            and not isinstance(method, UnquantizedLinearMethod)
-            and not hasattr(layer, "cpu_ops_weight")
-        ):
-            stock_build.require(f"{type(getattr(layer, 'scheme', method)).__name__}, which {name} has,")
+        method = vars(layer).get("quant_method")  # A LoRA wrapper would forward `getattr` to the layer that it wraps.
+        if isinstance(method, QuantizeMethodBase) and not _is_served(layer, method):
+            cause = method if hasattr(method, "quant_method") else getattr(layer, "scheme", method)
+            stock_build.require(f"{type(cause).__name__}, which {name} has,")
+            batch_invariance.refuse_if_asked(f"{type(cause).__name__}, which {name} has")

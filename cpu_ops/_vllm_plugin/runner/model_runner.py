@@ -41,7 +41,7 @@ class _RunnerOverrides(_VllmRunner):
         model, draft = self.get_model(), self.get_draft_model()
         if draft is not None:  # Pack the two together, since a draft model may share weights with its target.
             model = nn.ModuleList([model, draft])
-        linear_kernels.refuse_others(model)  # Raises for a quantised layer that none of our kernels has taken.
+        linear_kernels.refuse_unserved_layers(model)  # Raises for a quantised layer that none of our kernels has taken.
         linear_layers = linear.pack_layers(model, self.model_config)
         attention_layers = impl.prepare_for_tracing(self.vllm_config)
 

@@ -92,12 +92,12 @@ def qwen2_vl():
     return config, processor, "<|vision_start|><|image_pad|><|vision_end|>"
 
 
-def gemma3():
+def gemma3(window=20):
     """The tokens of an image see each other."""
     tokenizer = small_tokenizer(
         image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>"
     )
-    text = {"head_dim": 24, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+    text = {"head_dim": 24, "sliding_window": window, "layer_types": ["sliding_attention", "full_attention"]}
     vision = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.Gemma3Config(
         text_config=SHAPE | HEADS | text | {"query_pre_attn_scalar": 24, "pad_token_id": 3},
@@ -108,25 +108,54 @@ def gemma3():
     return config, transformers.Gemma3Processor(images, tokenizer, image_seq_length=16), "<start_of_image>"
 
 
-@pytest.mark.parametrize("make", [qwen2_vl, gemma3])
-def test_images(make, tmp_path):
+def gemma4():
+    """The tokens of an image see each other only in layers with a window, which limits only the past."""
+    names = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>", "video_token": "<|video|>"}
+    tokenizer = small_tokenizer(**names, audio_token="<|audio|>", boa_token="<|audio>", eoa_token="<audio|>")
+    text = {"head_dim": 24, "global_head_dim": 32, "sliding_window": 14, "hidden_size_per_layer_input": 0}
+    text |= {"layer_types": ["sliding_attention", "full_attention"], "use_bidirectional_attention": "vision"}
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "patch_size": 4, "head_dim": 16}
+    config = transformers.Gemma4Config(
+        text_config=SHAPE | HEADS | text | {"pad_token_id": 7},
+        vision_config=vision | {"num_attention_heads": 2, "num_key_value_heads": 2, "default_output_length": 70},
+        **{f"{name}_id": i for i, name in enumerate([*names, "audio_token", "boa_token"])},
+        **{"eoa_token_index": 6, "vision_soft_tokens_per_image": 70},
+    )
+    sizes = {"patch_size": 4, "max_soft_tokens": 70}
+    images, videos = transformers.Gemma4ImageProcessor(**sizes), transformers.Gemma4VideoProcessor(**sizes)
+    sounds = transformers.Gemma4AudioFeatureExtractor()
+    return config, transformers.Gemma4Processor(sounds, images, tokenizer, videos, image_seq_length=70), "<|image|>"
+
+
+IMAGE_CASES = {
+    "qwen2_vl": (qwen2_vl, {}),
+    "gemma3": (gemma3, {}),
+    "gemma3 with a window shorter than the image": (lambda: gemma3(window=5), {"enforce_eager": True}),
+    "gemma3 with a step that would end in the image": (gemma3, {"enforce_eager": True, "max_num_batched_tokens": 40}),
+    "gemma4": (gemma4, {"max_num_batched_tokens": 96}),
+}
+
+
+@pytest.mark.parametrize("case", IMAGE_CASES)
+def test_images(case, tmp_path):
+    make, options = IMAGE_CASES[case]
     config, processor, placeholder = make()
     model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if "mm_input_projection" in name:  # It starts at zero.
             torch.nn.init.normal_(parameter, std=0.1)
-    model.get_output_embeddings().weight.data[0] = 0  # So that no step gives the token for an image.
+    # No step may give the token that stands for an image, or in Gemma 4 for a video or a sound.
+    model.get_output_embeddings().weight.data[[0, 3, 4] if make is gemma4 else 0] = 0
     model.save_pretrained(tmp_path)
     # vLLM expects the names of published checkpoints.
     state = {name: x.clone() for name, x in load_file(tmp_path / "model.safetensors").items()}
-    save_file(
-        {name.replace("tower.", "tower.vision_model."): x for name, x in state.items()}, tmp_path / "model.safetensors"
-    )
+    tower = "tower." if make is gemma4 else "tower.vision_model."
+    save_file({name.replace("tower.", tower): x for name, x in state.items()}, tmp_path / "model.safetensors")
     processor.save_pretrained(tmp_path)
     image = Image.fromarray(torch.randint(256, (84, 112, 3), dtype=torch.uint8).numpy())
     texts = [f"{before} {placeholder} w7 w8" for before in ("w1 w2 w3", "w4 " * 30 + "w5")]
     prompts = [{"prompt": text, "multi_modal_data": {"image": image}} for text in texts]
-    result = in_engine(generate, tmp_path, prompts, **REAL, limit_mm_per_prompt={"image": 1, "video": 0})
+    result = in_engine(generate, tmp_path, prompts, **REAL | options, limit_mm_per_prompt={"image": 1, "video": 0})
 
     for text, prompt, steps in zip(texts, result.prompts, result.steps, strict=True):
         inputs = dict(processor(images=image, text=text, return_tensors="pt"))
