@@ -131,7 +131,7 @@ IMAGE_CASES = {
     "qwen2_vl": (qwen2_vl, {}),
     "gemma3": (gemma3, {}),
     "gemma3 with a window shorter than the image": (lambda: gemma3(window=5), {"enforce_eager": True}),
-    "gemma3 with a step that would end in the image": (gemma3, {"enforce_eager": True, "max_num_batched_tokens": 40}),
+    "gemma3 with a step that would end in the image": (gemma3, {"enforce_eager": True, "max_num_batched_tokens": 64}),
     "gemma4": (gemma4, {"max_num_batched_tokens": 96}),
 }
 
