@@ -107,6 +107,11 @@ struct AttentionKernels {
   void (*write)(const CacheWrite&);
   void (*attend)(const AttentionTile&);
 
+  // Gives the bits of `attend`, but reads the tile's keys and values from dense arrays, and ignores its segments. There
+  // must be at most kMaxTransposingRows rows, which all attend to the whole tile, and the head size must be a multiple
+  // of kPanel. It is null for a float8 cache, and where the GEMM has a k_multiple above 1.
+  void (*attend_in_place)(const AttentionTile&, Rows<const std::byte> keys, Rows<const std::byte> values);
+
   // Merges the state of later tokens into the state of the tokens before them.
   void (*merge)(float* state, const float* later, Index head_size);
 

@@ -5,6 +5,7 @@
 
 #include "contract/isa.h"
 #include "kernels/attention/attend.h"
+#include "kernels/attention/attend_in_place.h"
 #include "kernels/attention/float8_block.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/pack.h"
@@ -49,7 +50,7 @@ consteval RowwiseKernels rowwise_kernels() {
 // T is the type of queries and outputs, and Cached that of the keys and values in the cache.
 template <class V, class T, class Cached>
 consteval AttentionKernels attention_kernels(void (*write)(const CacheWrite&)) {
-  return {
+  AttentionKernels kernels = {
       .cache_bytes = sizeof(Cached),
       .load_factor = kLoadFactor<Cached>,
       .query_bytes = sizeof(typename V::PackedA),
@@ -59,6 +60,8 @@ consteval AttentionKernels attention_kernels(void (*write)(const CacheWrite&)) {
       .merge = merge<V>,
       .normalize = normalize<V, T>,
   };
+  if constexpr (std::is_same_v<T, Cached> && V::kKMultiple == 1) kernels.attend_in_place = attend_in_place<V, T>;
+  return kernels;
 }
 
 // The kernels for activations of type T. A float8 cache is always widened to float32, so it takes the FMA vector type.

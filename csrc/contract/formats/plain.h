@@ -8,12 +8,6 @@
 
 namespace cpu_ops::plain {
 
-// The in-place kernels advance by this many values of K.
-inline constexpr Index kInPlaceKStep = 8;
-
-// A row-major weight has to be transposed in registers. That beats packing it only up to this many rows of A.
-inline constexpr Index kMaxTransposingRows = 2;
-
 struct Kernels {
   // Gives the bits of GemmKernels::multiply, but takes B from `weight` and ignores Gemm::b. One stride of the weight
   // must be 1, N whole panels, and K a multiple of kInPlaceKStep. For a row-major weight, M must be at most

@@ -18,6 +18,11 @@ Interval tokens_of(const QueryBlock& block, Index start) {
   return {max(start, round_down(block.tokens.begin, kPanel)), min(block.tokens.end, start + kTileTokens)};
 }
 
+// One head of dense keys or values, from `token` on.
+Rows<const std::byte> rows_from(const Heads<const std::byte>& heads, Index token, Index head, Index element_bytes) {
+  return {heads.at(token, head, element_bytes), heads.token_stride};
+}
+
 struct QueryAndHead {
   Index query;
   Index head;
@@ -98,15 +103,29 @@ void AttentionWorker::attend_partition(const QueryBlock& block, Index partition,
   if (layer_.cache) tile.scoring.scale *= layer_.cache->key_scale / kernels_.load_factor;
   const Interval tokens = block.within(partition).tokens;
   for (tile.start = round_down(tokens.begin, kTileTokens); tile.start < tokens.end; tile.start += kTileTokens) {
+    tile.mask_start = layer_.mask_is_per_row ? 0 : tile.start;
+    if (reads_in_place(block, tile)) {
+      const Request& request = *block.request;
+      kernels_.attend_in_place(tile, rows_from(request.keys, tile.start, block.kv_head, bytes_),
+                               rows_from(request.values, tile.start, block.kv_head, bytes_));
+      continue;
+    }
     if (layer_.cache) {
       find_in_cache(block, tile.start, segments);
       find_to_prefetch(block, tile.start + kTileTokens, next_block, next);
     } else {
       pack_dense_tile(block, tile.start, segments);
     }
-    tile.mask_start = layer_.mask_is_per_row ? 0 : tile.start;
     kernels_.attend(tile);
   }
+}
+
+bool AttentionWorker::reads_in_place(const QueryBlock& block, const AttentionTile& tile) const {
+  if (layer_.cache || !kernels_.attend_in_place || tile.rows > kMaxTransposingRows) return false;
+  const bool sees_whole_tile =
+      row_info_[tile.rows - 1].begin <= tile.start && row_info_[0].end >= tile.start + kTileTokens;
+  // The GEMM tells how B is stored from its strides, which are ambiguous if the values of neighbouring tokens overlap.
+  return sees_whole_tile && layer_.head_size % kPanel == 0 && block.request->values.token_stride != 1;
 }
 
 void AttentionWorker::find_in_cache(const QueryBlock& block, Index start, Segments& segments) const {
@@ -137,8 +156,8 @@ void AttentionWorker::pack_dense_tile(const QueryBlock& block, Index start, Segm
   segments.count = 1;
   segments.at[0] = {dense_tile_, 0, tokens.begin, tokens.size()};
   kernels_.write({
-      .keys = {request.keys.at(tokens.begin, block.kv_head, bytes_), request.keys.token_stride},
-      .values = {request.values.at(tokens.begin, block.kv_head, bytes_), request.values.token_stride},
+      .keys = rows_from(request.keys, tokens.begin, block.kv_head, bytes_),
+      .values = rows_from(request.values, tokens.begin, block.kv_head, bytes_),
       .block = dense_tile_,
       .shape = {kTileTokens, layer_.head_size},
       .count = tokens.size(),

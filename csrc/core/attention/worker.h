@@ -32,6 +32,8 @@ class AttentionWorker {
  private:
   const std::byte* mask_of(const Request& request, Index query, Index head, Index row);
 
+  [[nodiscard]] bool reads_in_place(const QueryBlock& block, const AttentionTile& tile) const;
+
   // Each of these three sets `segments` to where the tile that begins at token `start` is.
   void find_in_cache(const QueryBlock& block, Index start, Segments& segments) const;
   void find_to_prefetch(const QueryBlock& block, Index start, NextBlock next_block, Segments& segments) const;

@@ -184,6 +184,19 @@ TEST(lengths_round_every_block_tile_and_partition_edge) {
   }
 }
 
+// Dense attention reads whole tiles in place for one or two rows, and packs the tiles at the edges.
+TEST(few_rows_of_dense_attention_have_the_bits_of_paged_attention) {
+  for (const Dtype dtype : kAllDtypes) {
+    for (const Options& options : {Options{}, Options{.window = 257, .softcap = 2, .alibi = true, .sinks = true}}) {
+      for (const Index length : {384, 385}) {
+        History{dtype, length, 2, 2, quick() ? 16 : 80, 16, options}.check(context, 1);
+        History{dtype, length, 2, 1, 32, 16, options}.check(context, 1);
+        History{dtype, length, 1, 1, 16, 16, options}.check(context, 2);
+      }
+    }
+  }
+}
+
 TEST(every_gqa_ratio_is_right) {
   for (const Dtype dtype : kAllDtypes) {
     for (Index ratio = 1; ratio <= 2 * context.kernels(dtype).gemm.mr + 1; ++ratio) {

@@ -1,7 +1,8 @@
 // The plain format's kernels for one ISA.
 #pragma once
 
-#include "kernels/formats/plain/gemm.h"
+#include "contract/formats/plain.h"
+#include "kernels/gemm/in_place.h"
 
 namespace cpu_ops::plain {
 namespace {

@@ -1,14 +1,14 @@
-// GEMMs that read a plain weight in place, without packing it. They exist only for ISAs whose k_multiple is 1.
+// GEMMs that read B in place, without packing it. They exist only for ISAs whose k_multiple is 1. B is called the
+// weight here, though dense attention uses them for its keys and values too.
 //
 // Packing a weight costs as much as multiplying it by three rows of A. With few rows, packing alone would keep a GEMM
 // from running at the speed of memory. These kernels add the same products in the same order as the microkernel on
 // packed panels, so they give the same bits.
 #pragma once
 
-#include "contract/formats/plain.h"
 #include "kernels/gemm/gemm.h"
 
-namespace cpu_ops::plain {
+namespace cpu_ops {
 namespace {
 
 template <class V, class T, int kMr>
@@ -122,4 +122,4 @@ void multiply_in_place(const Gemm& gemm, const Matrix& weight) {
 }
 
 }  // namespace
-}  // namespace cpu_ops::plain
+}  // namespace cpu_ops
