@@ -36,7 +36,7 @@ def autograd_kernel(op: Any) -> Callable[..., Any]:
     def kernel(keyset: Any, *args: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
             raise RuntimeError(f"{name} is for inference and has no forward-mode derivative")
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):  # type: ignore[attr-defined]
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             return NoBackward.apply(keyset, *args)
         return run(keyset, *args)
 
