@@ -108,6 +108,31 @@ def test_a_cache_whose_blocks_overlap_is_not_written(strides):
     assert not memory.any()
 
 
+def test_a_result_is_not_written_over_itself_or_over_an_input():
+    query = torch.randn(1, 2, 4, 16)
+    for memory in (torch.empty(1), torch.empty(16)):
+        with pytest.raises(ValueError, match=r"out has strides .* must not overlap"):
+            ops._attention_out(memory.expand(query.shape), query, query, query)
+    with pytest.raises(ValueError, match="out shares memory with key"):
+        ops._attention_out(query, query.clone(), query, query.clone())
+
+    out = torch.zeros(2, 8)
+    with pytest.raises(ValueError, match="out shares memory with x"):
+        ops._linear_out(out, out, torch.randn(8, 8), -1)
+    with pytest.raises(ValueError, match="out shares memory with rows"):
+        ops._unpack_rows_out(out, ops._pack_weight(torch.randn(4, 8)), out[0].view(torch.int64)[:2], 8, torch.float32)
+    arguments = calls()[ops.paged_attention] | {"block_table": out.view(torch.int32)[:1, :1]}
+    with pytest.raises(ValueError, match="out shares memory with block_table"):
+        ops._paged_attention_out(out[0].view(2, 1, 4), **arguments)
+
+
+@pytest.mark.parametrize("shape", [(1, 8), (8, 1), (5, 8)])
+def test_gate_and_up_weights_may_have_different_strides(shape):
+    x, gate, up = torch.randn(3, shape[1]), torch.randn(shape), torch.randn(shape[::-1]).T
+    assert gate.stride() != up.stride()
+    assert torch.equal(ops._linear(x, gate, -1, up=up), cpu_ops.linear(x, torch.cat([gate, up]), gated=True))
+
+
 def test_a_cache_may_have_its_heads_outermost_and_gaps_between_its_blocks():
     caches = torch.zeros(2, 2, 16, 8), torch.zeros(2, 4, 16, 8)[:, ::2].transpose(0, 1)
     key, value = torch.randn(2, 3, 2, 4)

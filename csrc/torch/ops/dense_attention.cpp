@@ -97,6 +97,7 @@ Tensor attention_op(MaybeTensor given, Tensor query_tensor, Tensor key_tensor, T
   Argument out(kOp, "out", given ? std::move(*given) : allocate(shape, query.dtype()));
   if (out.with_dtype(query.dtype(), "query").with_shape(shape, "the result's").tensor().numel() == 0)
     return out.tensor();
+  out.writable().sharing_no_memory_with({&query, &key, &value, or_null(mask)});
   if (stride_of(out, -1) > 1) out.refuse(" must have dense rows");
   const Index heads = size_of(out, kHeadAxis);
   std::vector<Request> requests(out.tensor().numel() / (heads * query.size(-2) * head_size));

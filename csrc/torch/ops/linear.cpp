@@ -101,7 +101,8 @@ Tensor run_linear(MaybeTensor out, LinearArguments arguments) {
   LinearBuffers buffers = {.x = x.flat_rows()};
   std::optional<Argument> residual = optional_argument(kOp, "residual", std::move(arguments.residual));
   if (residual) buffers.residual = residual->with_dtype(type, "x").with_shape(sizes, "the output's").flat_rows();
-  Tensor result = output(kOp, std::move(out), sizes, type);
+  Tensor result =
+      output(kOp, std::move(out), sizes, type, {&x, &weight_argument, or_null(up_argument), or_null(residual)});
   buffers.out = {static_cast<std::byte*>(result.data_ptr()), layer.out_columns()};
 
   linear(context, layer, layer.out_columns() == 0 ? 0 : result.numel() / layer.out_columns(), buffers);

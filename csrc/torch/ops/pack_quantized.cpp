@@ -76,7 +76,7 @@ void unpack_quantized_op(Tensor weight, Tensor values, Tensor scales, MaybeTenso
     refuse(kOp, "zero_points must be given if weight has them, and only then");
 
   const auto fill = [&](Tensor& tensor, Index width, ScalarType type) {
-    return static_cast<std::byte*>(output(kOp, tensor, std::array{scheme.n, width}, type).data_ptr());
+    return static_cast<std::byte*>(output(kOp, tensor, std::array{scheme.n, width}, type, {&packed}).data_ptr());
   };
   quantized::unpack(
       context, scheme, packed.bytes(),

@@ -114,7 +114,8 @@ Tensor paged_attention_op(MaybeTensor given, Tensor query_tensor, const Tensor& 
       .slopes = per_head("alibi_slopes", alibi_slopes),
       .sinks = per_head("sinks", sinks),
   };
-  Tensor out = output(kOp, std::move(given), query.shape(), query.dtype());
+  Tensor out =
+      output(kOp, std::move(given), query.shape(), query.dtype(), {&query, &memory, &lengths, &starts, &table});
   paged_attention(current_context(), layer,
                   {
                       .tokens = query.size(0),

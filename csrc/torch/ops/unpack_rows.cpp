@@ -21,7 +21,7 @@ Tensor unpack_rows_op(MaybeTensor out, Tensor weight_tensor, Tensor rows_tensor,
   }
   Argument rows(kOp, "rows", std::move(rows_tensor));
   rows.with_dims(1, "[count]").as_integers(ScalarType::Long);
-  Tensor result = output(kOp, std::move(out), std::array{rows.size(0), in_features}, type);
+  Tensor result = output(kOp, std::move(out), std::array{rows.size(0), in_features}, type, {&packed, &rows});
   weight->unpack_rows(context, rows.elements<const Index>(), static_cast<std::byte*>(result.data_ptr()));
   return result;
 }

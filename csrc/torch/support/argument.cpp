@@ -59,11 +59,12 @@ Tensor allocate(std::span<const Index> sizes, ScalarType type) {
   return Tensor(handle);
 }
 
-Tensor output(const char* op, MaybeTensor given, std::span<const Index> sizes, ScalarType type) {
+Tensor output(const char* op, MaybeTensor given, std::span<const Index> sizes, ScalarType type,
+              Argument::Inputs inputs) {
   if (!given) return allocate(sizes, type);
   Argument out(op, "out", std::move(*given));
   if (!out.with_dtype(type).with_shape(sizes, "the result's").tensor().is_contiguous()) out.refuse(" must be dense");
-  return out.tensor();
+  return out.sharing_no_memory_with(inputs).tensor();
 }
 
 Argument::Argument(const char* op, const char* name, Tensor tensor) : op_(op), name_(name), tensor_(std::move(tensor)) {
@@ -172,10 +173,20 @@ Argument& Argument::dense_rows() {
   return hold(Tensor(expanded));
 }
 
-Argument& Argument::apart_from(const Argument& written) {
-  const bool overlaps = std::less()(bytes(), written.bytes() + written.extent_bytes()) &&
-                        std::less()(written.bytes(), bytes() + extent_bytes());
-  return overlaps ? hold_copy(dtype()) : *this;
+bool Argument::overlaps(const Argument& other) const {
+  const Index extent = extent_bytes();
+  const Index other_extent = other.extent_bytes();
+  return extent > 0 && other_extent > 0 && std::less()(bytes(), other.bytes() + other_extent) &&
+         std::less()(other.bytes(), bytes() + extent);
+}
+
+Argument& Argument::apart_from(const Argument& written) { return overlaps(written) ? hold_copy(dtype()) : *this; }
+
+Argument& Argument::sharing_no_memory_with(Inputs inputs) {
+  for (const Argument* const input : inputs) {
+    if (input && overlaps(*input)) refuse(" shares memory with ", input->name_, ", but must not");
+  }
+  return *this;
 }
 
 Argument& Argument::as_floats() { return float_dtype() == Dtype::kFloat32 ? dense() : hold_copy(ScalarType::Float); }
@@ -199,6 +210,11 @@ Argument& Argument::as_integers(ScalarType type) {
 WeightShape Argument::weight_shape() {
   with_dims(2, "[N, K]");
   return {float_dtype(), size(0), size(1)};
+}
+
+// The stride of an axis of size 1 can be anything, so equal layouts are given equal strides here.
+Matrix Argument::matrix() const {
+  return tensor_.is_contiguous() ? Matrix{bytes(), size(1), 1} : Matrix{bytes(), stride(0), stride(1)};
 }
 
 std::span<const std::byte> Argument::packed_bytes() {

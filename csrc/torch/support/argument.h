@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <initializer_list>
 #include <optional>
 #include <ostream>
 #include <span>
@@ -32,11 +33,10 @@ const char* name_of(ScalarType type);
 // A contiguous, uninitialised CPU tensor.
 Tensor allocate(std::span<const Index> sizes, ScalarType type);
 
-// The tensor for an op's result: `given`, after checking it, or else a new one.
-Tensor output(const char* op, MaybeTensor given, std::span<const Index> sizes, ScalarType type);
-
 class Argument {
  public:
+  using Inputs = std::initializer_list<const Argument*>;  // Null entries are skipped.
+
   // Refuses a tensor whose elements cannot be read through a pointer and strides: one on another device, a sparse or
   // MKL-DNN one, or one whose storage has been freed.
   Argument(const char* op, const char* name, Tensor tensor);
@@ -52,6 +52,7 @@ class Argument {
   Argument& with_shape(std::span<const Index> shape, const char* axes);
   Argument& with_dtype(ScalarType type, const char* source = nullptr);
   Argument& writable();  // No two of its elements may have the same address, as they do in an expanded tensor.
+  Argument& sharing_no_memory_with(Inputs inputs);
   [[nodiscard]] Dtype float_dtype() const;
 
   // Each of these replaces the tensor by a copy, unless it is already in the right form.
@@ -85,7 +86,7 @@ class Argument {
 
   // For a plain weight [N, K]. weight_shape() refuses any other tensor.
   WeightShape weight_shape();
-  [[nodiscard]] Matrix matrix() const { return {bytes(), stride(0), stride(1)}; }
+  [[nodiscard]] Matrix matrix() const;
 
   // For a packed weight. It refuses any other tensor.
   std::span<const std::byte> packed_bytes();
@@ -99,6 +100,7 @@ class Argument {
 
   // The bytes from the first element to the end of the last one.
   [[nodiscard]] Index extent_bytes() const;
+  [[nodiscard]] bool overlaps(const Argument& other) const;
 
   const char* op_;
   const char* name_;
@@ -106,6 +108,12 @@ class Argument {
   Shape shape_;
   Shape strides_;
 };
+
+// The tensor for an op's result: `given`, after checking it against the shape and the op's inputs, or else a new one.
+Tensor output(const char* op, MaybeTensor given, std::span<const Index> sizes, ScalarType type,
+              Argument::Inputs inputs);
+
+inline const Argument* or_null(const std::optional<Argument>& argument) { return argument ? &*argument : nullptr; }
 
 inline std::optional<Argument> optional_argument(const char* op, const char* name, MaybeTensor tensor) {
   return tensor ? std::optional(Argument(op, name, std::move(*tensor))) : std::nullopt;

@@ -57,6 +57,9 @@ void run_fork_safe(FunctionRef<void()> function) {
   helper->run(std::packaged_task<void()>(function));
 }
 
+// This wakes torch's whole team even if `count` is smaller, and the spare threads go straight to the barrier. Asking
+// for a smaller team is worse: libgomp then ends the spare threads, and the next full region has to start and pin new
+// ones.
 void parallel_for(Index count, FunctionRef<void(Index)> work) {
   run_fork_safe([&] {
     torch::stable::parallel_for(0, count, 1, [&](Index begin, Index end) {
