@@ -71,25 +71,30 @@ class CpuOpsPlatform(CpuPlatform):
         """Chooses for one layer: our back end if it supports the layer, and otherwise that of vLLM's CPU build."""
         from vllm.utils.import_utils import resolve_obj_by_qualname
 
-        def objections(path: str) -> str:
+        def objections(path: str, layer: Any) -> str:
             backend = resolve_obj_by_qualname(path)
-            return ", ".join(backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()))
+            return ", ".join(backend.validate_configuration(device_capability=None, **layer._asdict()))
 
+        layer = attn_selector_config
+        ours = "cpu_ops._vllm_plugin.attention.backend.PagedAttentionBackend"
         is_stock_wanted = selected_backend and selected_backend.name == "CPU_ATTN" and stock_build.is_installed()
         # The Triton runner builds a draft's metadata ahead of its use, and our layers hold only one step's at a time.
-        if cls._uses_triton_runner or is_stock_wanted:
-            return super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
-        ours = "cpu_ops._vllm_plugin.attention.backend.PagedAttentionBackend"
-        if not (missing := objections(ours)):
+        must_borrow = cls._uses_triton_runner or is_stock_wanted
+        missing = objections(ours, layer)
+        if not missing and not must_borrow:
             if selected_backend and selected_backend.name != "CUSTOM":
                 logger.warning("Cannot use %s backend: cpu-ops runs its own attention", selected_backend.name)
             return ours
-        layer = f"an attention layer with heads of {attn_selector_config.head_size}"
-        layer += f" and blocks of {size}" if (size := attn_selector_config.block_size) else ""
-        stock = super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
-        if not attn_selector_config.use_mla and objections(stock):
-            raise ValueError(f"cpu-ops does not serve {layer} ({missing}), and nor does vLLM's own CPU build")
-        stock_build.require(f"{layer} ({missing})")
+
+        description = f"an attention layer with heads of {layer.head_size}"
+        description += f" and blocks of {layer.block_size}" if layer.block_size else ""
+        stock = super().get_attn_backend_cls(selected_backend, layer, num_heads)
+        batch_invariance.refuse_if_asked("attention that is borrowed from vLLM's own CPU build")
+        # That build is asked only about layers that we cannot serve either. It has sinks, but does not declare them.
+        if missing and not layer.use_mla and objections(stock, layer._replace(has_sink=False)):
+            raise ValueError(f"cpu-ops does not serve {description} ({missing}), and nor does vLLM's own CPU build")
+        if not must_borrow:
+            stock_build.require(f"{description} ({missing})")
         return stock
 
     @classmethod

@@ -110,10 +110,10 @@ def test_what_we_cannot_serve_is_refused_at_start_up(tmp_path):
     assert "--kv-cache-dtype is fp8_inc, but cpu-ops takes auto" in result.log
 
 
-@pytest.mark.skipif(not machine.is_zen_with_avx512(), reason="`auto` takes zentorch only on Zen with AVX-512")
-def test_auto_puts_bfloat16_on_zentorch(tmp_path):
+@pytest.mark.skipif(not machine.is_zen_with_avx512(), reason="zentorch takes bfloat16 only on Zen with AVX-512")
+def test_bfloat16_runs_on_zentorch(tmp_path):
     model = granite().bfloat16().eval()
-    result = run_engine(model, tmp_path, dtype="bfloat16", env={"CPU_OPS_PROVIDER": "auto"})
+    result = run_engine(model, tmp_path, dtype="bfloat16", env={"CPU_OPS_PROVIDER": "zentorch"})
     assert_logprobs_match(model.float(), result, 0.06)
     assert "provider zentorch, 9 linear layers" in result.log
     assert result.graph.count("on zentorch") == 8

@@ -61,6 +61,18 @@ def test_an_attention_layer_that_only_vllm_supports_is_borrowed_by_itself():
     assert neighbour == OURS
 
 
+def test_a_layer_with_sinks_is_borrowed_for_a_kv_connector():
+    (choice,) = in_process(choose_backends, STOCK, [{"has_sink": True, "use_kv_connector": True}]).choices
+    assert choice.endswith("CPUAttentionBackend")
+
+
+def test_naming_the_stock_back_end_skips_no_refusal():
+    (refusal,) = in_process(choose_backends, STOCK, [{"use_rswa": True}], "CPU_ATTN").choices
+    assert "R-SWA not supported" in refusal
+    (refusal,) = in_process(choose_backends, STOCK, [{}], "CPU_ATTN", env={"VLLM_BATCH_INVARIANT": "1"}).choices
+    assert "cannot obey VLLM_BATCH_INVARIANT=1 with attention that is borrowed" in refusal
+
+
 def test_a_back_end_that_the_user_names_is_used_or_gets_a_message():
     result = in_process(choose_backends, ORDINARY, [{}], "FLASH_ATTN")
     assert result.choices == [OURS]

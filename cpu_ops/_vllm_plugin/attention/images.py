@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from cpu_ops._vllm_plugin import logger
 from cpu_ops._vllm_plugin.attention import metadata
 from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
 
@@ -44,6 +45,28 @@ def update_config(config: "VllmConfig") -> None:
         config.scheduler_config.disable_chunked_mm_input = True
         # Without this, vLLM does not report an image that is longer than the window, which would then be causal.
         model.hf_text_config.mm_prefix_clamp_sliding_window = True
+        _make_room_for_one_item(config)
+
+
+def _make_room_for_one_item(config: "VllmConfig") -> None:
+    """vLLM does not start unless a step can hold the largest image or video that a request may bring."""
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+
+    model, scheduler = config.model_config, config.scheduler_config
+    info = MULTIMODAL_REGISTRY.get_processing_info(model)
+    allowed = {modality: 1 for modality, limit in info.allowed_mm_limits.items() if limit > 0}
+    sizes = info.get_mm_max_tokens_per_item(seq_len=model.max_model_len, mm_counts=allowed)
+    # Gemma 3 does not answer that question, but all its images have one size.
+    sizes = sizes or {"image": getattr(model.hf_config, "mm_tokens_per_image", 0)}
+    largest = max((sizes.get(modality, 0) for modality in allowed), default=0)
+    if largest > scheduler.max_num_batched_tokens:
+        logger.warning(
+            "Raising --max-num-batched-tokens from %d to %d, since this model must see each image or video in one "
+            "step. To keep it, turn off the largest kind of input with --limit-mm-per-prompt.",
+            scheduler.max_num_batched_tokens,
+            largest,
+        )
+        scheduler.max_num_batched_tokens = largest
 
 
 def passes_for_layer(config: "VllmConfig", window: int | None) -> list[ImagePass]:

@@ -29,7 +29,9 @@ def check_config(config: "VllmConfig") -> None:
 
 def _packed_layers(model: nn.Module) -> dict[str, Any]:
     # `vars` keeps a LoRA wrapper from matching, since that forwards every attribute to the layer that it wraps.
-    return {name: x for name, x in model.named_modules() if {"cpu_ops_weight", "cpu_ops_down"} & vars(x).keys()}
+    packed = {name: x for name, x in model.named_modules() if {"cpu_ops_weight", "cpu_ops_down"} & vars(x).keys()}
+    # A plain module that shares a weight with one of vLLM's layers is marked too, but has no method and is not packed.
+    return {name: x for name, x in packed.items() if hasattr(x, "quant_method")}
 
 
 @contextlib.contextmanager

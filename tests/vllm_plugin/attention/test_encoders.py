@@ -9,8 +9,6 @@ from safetensors.torch import load_file, save_file
 
 from tests.vllm_plugin.engine import HEADS, SHAPE, STEPS, generate, in_engine
 
-pytestmark = pytest.mark.slow
-
 REAL = {"skip_tokenizer_init": False, "dtype": "float32", "max_num_batched_tokens": 2048}
 TEXTS = ["Paris is the capital of France.", "Bees make honey, and wax too. " * 20, "No."]
 
@@ -133,10 +131,13 @@ IMAGE_CASES = {
     "gemma3 with a window shorter than the image": (lambda: gemma3(window=5), {"enforce_eager": True}),
     "gemma3 with a step that would end in the image": (gemma3, {"enforce_eager": True, "max_num_batched_tokens": 64}),
     "gemma4": (gemma4, {"max_num_batched_tokens": 96}),
+    "gemma4 with a step too small for the image": (gemma4, {"enforce_eager": True, "max_num_batched_tokens": 32}),
 }
 
 
-@pytest.mark.parametrize("case", IMAGE_CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=pytest.mark.slow if " with " in case else ()) for case in IMAGE_CASES]
+)
 def test_images(case, tmp_path):
     make, options = IMAGE_CASES[case]
     config, processor, placeholder = make()
