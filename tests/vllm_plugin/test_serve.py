@@ -133,11 +133,11 @@ def test_sampling_options(server):
         return complete(server, prompt, return_token_ids=True, **options)["token_ids"]
 
     assert text(temperature=1, seed=1) == text(temperature=1, seed=1) != text(temperature=1, seed=2)
-    assert (
-        text(temperature=1, seed=1, top_p=1e-6)
-        == text(temperature=1, seed=1, top_k=1)
-        == text(temperature=1, seed=1, min_p=1)
-    )
+    # Where the largest logits tie, top-k and min-p keep them all, but the smallest top-p keeps only one.
+    assert text(temperature=1, seed=1, top_k=1) == text(temperature=1, seed=1, min_p=1)
+    assert len({text(temperature=1, seed=seed, top_p=1e-6) for seed in range(4)}) == 1
+    logprobs = complete(server, STORY, temperature=1, seed=1, top_p=1e-6, logprobs=2)["logprobs"]
+    assert logprobs["token_logprobs"] == [max(step.values()) for step in logprobs["top_logprobs"]]
     assert set(tokens(logit_bias={"500": 100})) == {500}
     assert set(tokens(temperature=1, allowed_token_ids=[300, 400])) <= {300, 400}
     assert len(tokens(logit_bias={"2": 100}, min_tokens=5)) == 6  # Token 2 ends a reply.
