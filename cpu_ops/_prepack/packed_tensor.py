@@ -68,6 +68,15 @@ def _address_of_plain_copy(name: str) -> Any:
     return method
 
 
+def _forbid_direct_access(weight: Tensor) -> None:
+    """Makes C++ that bypasses the dispatcher raise an error, where it would otherwise read through a null pointer."""
+    if torch.__version__ < "2.14":  # That release cannot be given a message of ours.
+        torch._C._set_throw_on_mutable_data_ptr(weight)  # type: ignore[attr-defined]
+    else:
+        message = f"a prepacked weight has no memory that could be accessed directly; {HOW_TO_UNDO}"
+        torch._C._set_storage_data_ptr_access_error_msg(weight.untyped_storage()._cdata, message)
+
+
 class PackedTensor(Tensor):
     """Behaves as the plain weight. `F.linear` and embedding look-ups read the packed buffer, and all else a plain copy.
 
@@ -88,9 +97,7 @@ class PackedTensor(Tensor):
         self: Any = Tensor._make_wrapper_subclass(PackedTensor, shape, dtype=dtype, device=torch.device("cpu"))
         self._contents = contents
         if not isinstance(contents, TracedContents):
-            # C++ that bypasses the dispatcher would otherwise read through a null pointer.
-            message = f"a prepacked weight has no memory that could be accessed directly; {HOW_TO_UNDO}"
-            torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, message)
+            _forbid_direct_access(self)
         return self
 
     @staticmethod

@@ -22,7 +22,7 @@ from inductor_lowerings._fx.graph import (
     value,
     why_not_ours,
 )
-from inductor_lowerings._fx.strides import strides_matter
+from inductor_lowerings._fx.strides import is_dense, is_returned, strides_matter
 
 
 def replace_attention(graph: Graph) -> None:
@@ -51,6 +51,8 @@ def _why_not(call: dict[str, Any], result: Any) -> str | None:
         return "its log-sum-exp is used"
     if strides_matter(result):
         return "a later op reads the strides of its result"
+    if torch.__version__ < "2.14" and is_returned(result) and not is_dense(result):
+        return "the graph returns it, and this version of Inductor would not restore its strides"
     # Compare heads and head sizes only. The lengths are equal, but may have a symbol each.
     if not equal(key.shape[1::2], values.shape[1::2]) or query.shape[-1] > MAX_HEAD_SIZE:
         return f"its heads are larger than {MAX_HEAD_SIZE}, or values differ from keys in shape"

@@ -27,6 +27,15 @@ def test_the_wheel_runs_on_the_oldest_torch_without_vllm(wheel, tmp_path):
     assert "vLLM is not installed" in info
     script = "import torch; x = torch.ones(3, 3); print(torch.compile(torch.mm, backend='cpu_ops')(x, x).sum().item())"
     assert run(environment / "bin/python", "-c", script, cwd=tmp_path).stdout == "27.0\n"
+    # `prepack` leans on private names of torch, and so does following a write through a view.
+    script = """
+import torch, cpu_ops
+layer = cpu_ops.prepack(torch.nn.Linear(3, 2, bias=False))
+layer.weight.data[:].fill_(2)
+with torch.no_grad():
+    print(layer(torch.ones(3)).tolist(), torch.compile(layer, backend="cpu_ops")(torch.ones(1, 3)).tolist())
+"""
+    assert run(environment / "bin/python", "-c", script, cwd=tmp_path).stdout == "[6.0, 6.0] [[6.0, 6.0]]\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
