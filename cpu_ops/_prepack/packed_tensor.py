@@ -71,7 +71,7 @@ def _address_of_plain_copy(name: str) -> Any:
 def _forbid_direct_access(weight: Tensor) -> None:
     """Makes C++ that bypasses the dispatcher raise an error, where it would otherwise read through a null pointer."""
     if torch.__version__ < "2.14":  # That release cannot be given a message of ours.
-        torch._C._set_throw_on_mutable_data_ptr(weight)  # type: ignore[attr-defined]
+        torch._C._set_throw_on_mutable_data_ptr(weight)
     else:
         message = f"a prepacked weight has no memory that could be accessed directly; {HOW_TO_UNDO}"
         torch._C._set_storage_data_ptr_access_error_msg(weight.untyped_storage()._cdata, message)
