@@ -2,7 +2,8 @@
 //
 // In a linear layer, A is the activations and B the transposed weight. Both are packed before they are multiplied:
 //
-//   A  row-major, converted to the type that the ISA's multiply instruction takes.
+//   A  converted to the type that the ISA's multiply instruction takes. It is row-major, unless that instruction takes
+//      several rows at once: see kernels/gemm/a_order.h.
 //   B  cut into panels of kPanel columns, each stored as [K][kPanel]. Where one instruction multiplies several values
 //      of K at once, those lie together: [K / k_multiple][kPanel][k_multiple].
 //   C  row-major float32.
@@ -23,12 +24,22 @@ struct Prefetch {
   Index stride_bytes = 0;
 };
 
+// Packing pads each row of A with zeros, to a multiple of this many values.
+inline constexpr Index kAPadding = 32;
+
+// A microkernel may read this many bytes past the end of packed A.
+inline constexpr Index kASlackBytes = 16;
+
 // c[m, panels * kPanel] = a[m, k] * b[k, panels * kPanel], or += with `accumulate`.
 //
 // Each element of C is summed in rising order of K, in one accumulator. So a GEMM can be cut into smaller ones along
 // any axis without changing a bit of the result.
 struct Gemm {
-  Rows<const std::byte> a;  // Packed by GemmKernels::pack_a.
+  // Packed by GemmKernels::pack_a, with the same `m`. The GEMM skips the first a_k values of each packed row, and `a`
+  // points just past those of the first row, as if A were row-major.
+  Rows<const std::byte> a;
+  Index a_k = 0;
+
   Rows<const std::byte> b;  // The stride is from one panel to the next.
   Rows<float> c;
   Index m = 0;
@@ -66,7 +77,7 @@ struct GemmKernels {
   // NR, in panels, of the microkernel that a GEMM of `m` rows uses. Fewer rows leave registers for more columns.
   Index (*nr_panels)(Index m);
 
-  // Packs x[m, k] as A. It may write each row up to the next multiple of kPanel.
+  // Packs x[m, k] as A.
   void (*pack_a)(Rows<const std::byte> x, Index m, Index k, Rows<std::byte> a);
   void (*pack_a_scaled)(Rows<const std::byte> x, Index m, Index k, const Scaling&, Rows<std::byte> a);
 

@@ -47,6 +47,12 @@ consteval RowwiseKernels rowwise_kernels() {
   };
 }
 
+// Attention makes its A operands a row at a time, and multiplies any range of their rows. So it keeps them row-major.
+template <class V>
+struct WithRowMajorA : V {
+  static constexpr bool kInterleavesA = false;
+};
+
 // T is the type of queries and outputs, and Cached that of the keys and values in the cache.
 template <class V, class T, class Cached>
 consteval AttentionKernels attention_kernels(void (*write)(const CacheWrite&)) {
@@ -68,11 +74,12 @@ consteval AttentionKernels attention_kernels(void (*write)(const CacheWrite&)) {
 template <class Types, class T>
 consteval Kernels dtype_kernels() {
   using V = typename Types::template For<T>;
+  using Attention = std::conditional_t<V::kInterleavesA, WithRowMajorA<V>, V>;
   using Fma = typename Types::Fma;
   return {
       .gemm = gemm_kernels<V, T>(),
       .rowwise = rowwise_kernels<V, T>(),
-      .attention = {attention_kernels<V, T, T>(write_block<V, T>),
+      .attention = {attention_kernels<Attention, T, T>(write_block<V, T>),
                     attention_kernels<Fma, T, Float8E4M3>(write_float8_block<Fma, T, Float8E4M3>),
                     attention_kernels<Fma, T, Float8E5M2>(write_float8_block<Fma, T, Float8E5M2>)},
       .roofline = {.multiply_add = peak_multiply_add<V, T>, .read = peak_read<V>},

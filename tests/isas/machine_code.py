@@ -13,7 +13,7 @@ from tests.isas.targets import TARGETS, output
 
 # The demangled names of the microkernels. The groups are the dtype or the Code, then MR, then NR in panels.
 _FLOAT_MICROKERNEL = r".*::microkernel<.*?(float|BFloat16|Float16), (\d+), (\d+)>"
-_INT8_MICROKERNEL = r".*Int8Microkernels<.*?Code\)(\d)>::(?:multiply_part|run)<(\d+), (\d+)>"
+_INT8_MICROKERNEL = r".*?(?:Int8|Symmetric)Microkernels<.*?Code\)(\d)>::(?:multiply_part|run)<(\d+), (\d+)[,>]"
 
 # The instruction that must do a float microkernel's arithmetic, and how many multiply-adds one of them does.
 _FLOAT32 = {
@@ -86,9 +86,7 @@ class Loop:
 
     def multiply(self, isa):
         """Returns the instruction that a float loop should use, and how many multiply-adds one of them does."""
-        if self.dtype != "BFloat16" or isa not in _BFLOAT16:
-            return _FLOAT32[isa]
-        return (r"bfdot ", 8) if isa == "neon_bf16" and self.rows == 1 else _BFLOAT16[isa]
+        return _BFLOAT16[isa] if self.dtype == "BFloat16" and isa in _BFLOAT16 else _FLOAT32[isa]
 
 
 def object_file(folder, isa):
@@ -129,12 +127,13 @@ def float_loops(target, path):
 def int8_loops(target, isa, path):
     """Yields the inner loop of each int8 microkernel, with the multiply instruction that it should have.
 
-    The loop is in `multiply_part`. With Int4ChunkAccumulators, which use vpmaddubsw, `run` has an inlined copy too.
+    The loop is in `multiply_part`, and in `run` of SymmetricMicrokernels. With Int4ChunkAccumulators, which use
+    vpmaddubsw, the other `run` has an inlined copy too.
     """
     for name, loops in _loops_by_function(target, path, _INT8_MICROKERNEL):
         code, rows, panels = map(int, name.groups())
-        instruction = "sdot " if isa == "neon_bf16" and rows == 1 else _INT8[isa][code]
-        if "multiply_part" in name[0] or "maddubs" in instruction:
+        instruction = _INT8[isa][code]
+        if "multiply_part" in name[0] or "Symmetric" in name[0] or "maddubs" in instruction:
             yield Loop(("int8", "int4")[code], rows, panels * 16, _shortest(loops, instruction)), instruction
 
 

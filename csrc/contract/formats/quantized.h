@@ -18,17 +18,31 @@ enum class Inputs : std::uint8_t { kFloat, kInt8, kInt8Asymmetric };
 
 // Kernels advance along K in chunks of this size. K is padded to a multiple of it, and is cut only at multiples of it.
 inline constexpr Index kChunk = 32;
+static_assert(kAPadding % kChunk == 0);
+
+// The order of a panel's codes. The panel is cut along K into units, and a unit into strips of columns:
+//
+//   [K / unit_k][kPanel / strip_columns][unit_k / depth][strip_columns][depth]
+//
+// With int4, the first half of a strip's codes are the low nibbles of its bytes, and the second half the high nibbles.
+struct CodeOrder {
+  int unit_k = 1;
+  int strip_columns = kPanel;
+  int depth = 1;  // How many values of K of one column lie together.
+};
+
+// Integer codes are usually in quads, which is how four-way dot product instructions take them. Float8 codes are plain.
+inline constexpr CodeOrder kQuadOrder = {.unit_k = 8, .strip_columns = kPanel, .depth = 4};
+inline constexpr CodeOrder kPlainOrder = {};
 
 // A panel starts with one record for each group. Its codes follow, from the next cache line on.
 //
 //   record   | scales[kPanel] | int8 zero points[kPanel] | int32 sums of (code - zero point)[kPanel] |
-//   int8     [K / 4][kPanel][4], the order in which four-way dot product instructions take them
-//   int4     [K / 8][kPanel][4], with four values of K in the low nibbles and the next four in the high nibbles
-//   float8   [K][kPanel]
 struct Layout {
   Code code = Code::kInt8;
   Inputs inputs = Inputs::kFloat;
   Dtype scale_dtype = Dtype::kFloat32;
+  CodeOrder code_order;
   std::int32_t code_offset = 0;  // Added to each code when it is stored, for instructions that take unsigned codes.
   Index k = 0;                   // Padded to a multiple of kChunk.
   Index group_size = 0;          // Padded to a multiple of kChunk.
@@ -39,10 +53,11 @@ struct Layout {
   Index panel_bytes = 0;
 };
 
-// c[m, panels * kPanel] += a[m, k_begin:k_end] * dequantised b[k_begin:k_end, panels * kPanel]
+// c[m, panels * kPanel] = a[m, k_begin:k_end] * dequantised b[k_begin:k_end, panels * kPanel], or += with `accumulate`.
 struct QuantizedGemm {
   const Layout* layout = nullptr;
   Rows<const std::byte> a;  // Points at k_begin.
+  Index a_k = 0;            // As in Gemm.
 
   // For int8 activations: the running sum of each row of A at every chunk, from k_begin on. The difference of two is
   // what a weight's zero point has to be multiplied by.
@@ -60,6 +75,7 @@ struct QuantizedGemm {
   Index panels = 0;
   Index k_begin = 0;
   Index k_end = 0;
+  bool accumulate = false;
   Prefetch next;
 };
 
@@ -85,7 +101,8 @@ struct Range {
 struct CodeKernels {
   Index a_bytes;                // The size of one element of packed A. Some ISAs hold int8 activations as int16.
   Index (*nr_panels)(Index m);  // The width of the microkernel for `m` rows.
-  std::int32_t code_offset;     // The Layout::code_offset that `multiply` expects.
+  CodeOrder code_order;         // These two are the members of Layout that `multiply` expects.
+  std::int32_t code_offset;
   void (*multiply)(const QuantizedGemm&);
 
   // These two are for int8 activations only. The range is that of row[k] * by_k[k], where `by_k` may be null.

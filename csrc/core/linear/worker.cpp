@@ -19,7 +19,7 @@ WorkerMemory::WorkerMemory(Arena& arena, const LinearLayer& layer, const Tiling&
 
   state.blocking = &blocking;
   state.c = {arena.take<float>(blocking.mc * blocking.c_stride), blocking.c_stride};
-  state.a = {arena.take<std::byte>(blocking.mc * a_lines * kCacheLine), a_lines * kCacheLine / a_bytes};
+  state.a = {arena.take<std::byte>(blocking.mc * a_lines * kCacheLine + kASlackBytes), a_lines * kCacheLine / a_bytes};
   state.scratch = arena.take<std::byte>(max(layer.projection.weight->scratch_bytes(blocking), up_scratch));
 }
 
@@ -116,17 +116,18 @@ void LinearWorker::execute(const Step& step, const Prefetch& next) {
   const Slice& slice = step.slice;
   const Index block_begin = round_down(slice.k.begin, tiling_.blocking.kc);
   if (block_begin != block_in_a_) pack_a(block_begin);
-  step.weight->multiply(
-      state_, slice,
-      {
-          .a = {state_.a.data + (slice.k.begin - block_begin) * tiling_.traits.a_bytes, state_.a.stride},
-          .c = {state_.c.data + step.c_column, state_.c.stride},
-          .m = state_.m,
-          .panels = slice.panels.size(),
-          .k = slice.k.size(),
-          .accumulate = slice.k.begin > 0,
-          .next = next,
-      });
+  const Index a_k = slice.k.begin - block_begin;
+  step.weight->multiply(state_, slice,
+                        {
+                            .a = {state_.a.data + a_k * tiling_.traits.a_bytes, state_.a.stride},
+                            .a_k = a_k,
+                            .c = {state_.c.data + step.c_column, state_.c.stride},
+                            .m = state_.m,
+                            .panels = slice.panels.size(),
+                            .k = slice.k.size(),
+                            .accumulate = slice.k.begin > 0,
+                            .next = next,
+                        });
 }
 
 void LinearWorker::pack_a(Index block_begin) {

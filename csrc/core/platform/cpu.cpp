@@ -42,6 +42,20 @@ CpuModel host_model() {
   __cpuid(1, eax, ebx, ecx, edx);
   cpu.family = (eax >> 8 & 0xf) + (eax >> 20 & 0xff);  // The base field and the extended one.
   cpu.model = (eax >> 4 & 0xf) | (eax >> 16 & 0xf) << 4;
+#elif defined(__APPLE__)
+  cpu.vendor = Vendor::kApple;
+#elif defined(__aarch64__)
+  if ((getauxval(AT_HWCAP) & HWCAP_CPUID) == 0) return cpu;  // Without it, Linux does not let a program read MIDR.
+  std::uint64_t midr = 0;
+  asm volatile("mrs %0, midr_el1" : "=r"(midr));
+  const std::uint64_t implementer = midr >> 24 & 0xff;
+  if (implementer == 'A') cpu.vendor = Vendor::kArm;
+  if (implementer == 'a') cpu.vendor = Vendor::kApple;
+  cpu.model = midr >> 4 & 0xfff;
+#elif defined(__powerpc64__)
+  const std::uint64_t hwcap2 = getauxval(AT_HWCAP2);
+  cpu.vendor = Vendor::kIbm;
+  cpu.family = (hwcap2 & kPowerIsa31) != 0 ? 10 : (hwcap2 & kPowerIsa30) != 0 ? 9 : 8;
 #endif
   return cpu;
 }

@@ -8,9 +8,10 @@
 
 namespace cpu_ops {
 
-enum class Vendor : std::uint8_t { kOther, kAmd, kIntel };
+enum class Vendor : std::uint8_t { kOther, kAmd, kIntel, kArm, kApple, kIbm };
 
-// Identifies a microarchitecture. On x86, the numbers are "cpu family" and "model" of /proc/cpuinfo.
+// Identifies a microarchitecture. On x86, the numbers are "cpu family" and "model" of /proc/cpuinfo. On ARM, the model
+// is its "CPU part". On Power, the family is the oldest generation that has the CPU's instruction set.
 struct CpuModel {
   Vendor vendor = Vendor::kOther;
   unsigned family = 0;

@@ -25,10 +25,12 @@ std::vector<const Isa*> usable_isas(const Features& features, Vendor vendor) {
   for (const Isa* isa : built_isas()) {
     if (supports(features, isa->needs)) usable.push_back(isa);
   }
-  // On Intel CPUs, the bfloat16 dot product instruction does fewer multiplications a cycle than float32 FMAs do. So an
-  // ISA that is built on it comes second there. This is not in the tuning record, since ISAs differ in their rounding.
-  const bool best_uses_bf16_dots = (usable[0]->needs.cpuid_7_1_eax & kX86Bf16) != 0;
-  if (vendor == Vendor::kIntel && best_uses_bf16_dots && usable.size() > 2) std::swap(usable[0], usable[1]);
+  // On two vendors' CPUs, the bfloat16 instructions do fewer multiplications a cycle than float32 FMAs do. So an ISA
+  // that is built on them comes second there. This is not in the tuning record, since ISAs differ in their rounding.
+  const Features& best_needs = usable[0]->needs;
+  const bool is_slow = (vendor == Vendor::kIntel && (best_needs.cpuid_7_1_eax & kX86Bf16) != 0) ||
+                       (vendor == Vendor::kApple && (best_needs.hwcap2 & kArmBf16) != 0);
+  if (is_slow && usable.size() > 2) std::swap(usable[0], usable[1]);
   return usable;
 }
 

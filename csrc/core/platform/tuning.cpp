@@ -14,6 +14,19 @@ constexpr Tuning kSkylake = {.name = "skylake", .compress_bfloat16 = true};
 constexpr Tuning kIceLake = {.name = "ice_lake", .compress_bfloat16 = true};
 constexpr Tuning kSapphireRapids = {.name = "sapphire_rapids", .compress_bfloat16 = true};
 
+// The next records have not been timed. They follow from the shapes of the microkernels and from published figures.
+//
+// - ARM's int8 microkernels read 16 rows of A again for every four columns. With half of L1 for a slice of B, those
+//   rows fit in the other half.
+// - A core with matrix instructions multiplies at least twice as many rows as Zen 3 in the time that a weight takes to
+//   arrive. An Apple core has about as many FMAs as Zen 3, and twice its memory bandwidth.
+// - With matrix instructions, the microkernel for one row reads two panels, not four.
+constexpr Tuning kNeoverseN1 = {.name = "neoverse_n1", .quantized_slice_l1 = 0.5};
+constexpr Tuning kNeoverse = {
+    .name = "neoverse", .rows_per_read = 8, .quantized_slice_l1 = 0.5, .hardware_prefetch_streams = 2};
+constexpr Tuning kApple = {.name = "apple", .rows_per_read = 2, .quantized_slice_l1 = 0.5};
+constexpr Tuning kPower10 = {.name = "power10", .rows_per_read = 8, .hardware_prefetch_streams = 2};
+
 struct Models {
   Vendor vendor;
   unsigned family;
@@ -34,6 +47,14 @@ constexpr Models kModels[] = {
     {Vendor::kIntel, 6, 0x6a, 0x6c, &kIceLake},
     {Vendor::kIntel, 6, 0x8f, 0x8f, &kSapphireRapids},
     {Vendor::kIntel, 6, 0xcf, 0xcf, &kSapphireRapids},  // Emerald Rapids, which has nearly the same core.
+    {Vendor::kArm, 0, 0xd0c, 0xd0c, &kNeoverseN1},
+    {Vendor::kArm, 0, 0xd40, 0xd40, &kNeoverse},  // V1
+    {Vendor::kArm, 0, 0xd49, 0xd49, &kNeoverse},  // N2
+    {Vendor::kArm, 0, 0xd4f, 0xd4f, &kNeoverse},  // V2
+    {Vendor::kArm, 0, 0xd84, 0xd84, &kNeoverse},  // V3
+    {Vendor::kArm, 0, 0xd8e, 0xd8e, &kNeoverse},  // N3
+    {Vendor::kApple, 0, 0x000, 0xfff, &kApple},
+    {Vendor::kIbm, 10, 0, 0, &kPower10},  // Also POWER11.
 };
 
 #if defined(__x86_64__)

@@ -70,11 +70,13 @@ const CodeKernels& kernels_for(const Context& context, const Scheme& scheme, Dty
 Index bytes_per_k(Code code) { return code == Code::kInt4 ? kPanel / 2 : kPanel; }
 
 Layout layout_of(const Context& context, const Scheme& scheme) {
+  const CodeKernels& kernels = kernels_for(context, scheme, Dtype::kFloat32);
   Layout layout = {
       .code = scheme.code,
       .inputs = scheme.inputs,
       .scale_dtype = scheme.scale_dtype,
-      .code_offset = kernels_for(context, scheme, Dtype::kFloat32).code_offset,
+      .code_order = kernels.code_order,
+      .code_offset = kernels.code_offset,
       .k = round_up(scheme.k, kChunk),
       .group_size = round_up(scheme.group_size, kChunk),
       .record_bytes = kPanel * element_bytes(scheme.scale_dtype),
@@ -138,21 +140,15 @@ class QuantizedWeight final : public Weight {
   }
 
   void pack_a(const TaskState& task, Rows<const std::byte> x, Index k, const Scaling& scaling) const override {
-    if (has_int8_inputs()) {
-      return kernels_.quantize_a({.x = x,
-                                  .scaling = scaling,
-                                  .scales = task.a_scales,
-                                  .zero_points = task.a_zero_points,
-                                  .a = task.a,
-                                  .prefix_sums = scratch_of(task).prefix_sums,
-                                  .m = task.m,
-                                  .k = k});
-    }
-    Weight::pack_a(task, x, k, scaling);
-    const Index padding_bytes = (round_up(k, kChunk) - k) * kernels_.a_bytes;
-    for (Index r = 0; r < task.m && padding_bytes > 0; ++r) {
-      std::fill_n(task.a.data + (r * task.a.stride + k) * kernels_.a_bytes, padding_bytes, std::byte{0});
-    }
+    if (!has_int8_inputs()) return Weight::pack_a(task, x, k, scaling);
+    kernels_.quantize_a({.x = x,
+                         .scaling = scaling,
+                         .scales = task.a_scales,
+                         .zero_points = task.a_zero_points,
+                         .a = task.a,
+                         .prefix_sums = scratch_of(task).prefix_sums,
+                         .m = task.m,
+                         .k = k});
   }
 
   // The first slice of a panel includes the records of all its groups.
@@ -163,14 +159,12 @@ class QuantizedWeight final : public Weight {
   }
 
   void multiply(const TaskState& task, const Slice& slice, Gemm gemm) const override {
-    for (Index r = 0; r < gemm.m && !gemm.accumulate; ++r) {
-      std::fill_n(gemm.c.data + r * gemm.c.stride, gemm.panels * kPanel, 0.0F);
-    }
     const auto [partial, prefix_sums] = scratch_of(task);
     kernels_.multiply({
         .layout = &layout_,
         .a = gemm.a,
-        .a_prefix_sums = {prefix_sums.data + slice.k.begin % task.blocking->kc / kChunk, prefix_sums.stride},
+        .a_k = gemm.a_k,
+        .a_prefix_sums = {prefix_sums.data + gemm.a_k / kChunk, prefix_sums.stride},
         .a_zero_points = scheme_.inputs == Inputs::kInt8Asymmetric ? task.a_zero_points : nullptr,
         .b = first_panel_of(slice),
         .c = gemm.c,
@@ -179,6 +173,7 @@ class QuantizedWeight final : public Weight {
         .panels = gemm.panels,
         .k_begin = slice.k.begin,
         .k_end = round_up(slice.k.end, kChunk),
+        .accumulate = gemm.accumulate,
         .next = gemm.next,
     });
   }
@@ -212,6 +207,46 @@ class QuantizedWeight final : public Weight {
   const std::byte* panels_;
 };
 
+// Where each code of a panel is stored. The pattern repeats with every chunk, so this is a table of the first one.
+class CodePlaces {
+ public:
+  explicit CodePlaces(const Layout& layout)
+      : bits_(layout.code == Code::kInt4 ? 4 : 8), chunk_bytes_(kChunk * bytes_per_k(layout.code)) {
+    const auto [unit_k, strip_columns, depth] = layout.code_order;
+    const int strip_bytes = unit_k * strip_columns * bits_ / 8;
+    for (int k = 0; k < kChunk; ++k) {
+      const int in_strip = k % unit_k / depth * strip_columns * depth + k % depth;
+      by_k_[k] = k / unit_k * unit_k * bytes_per_k(layout.code) + in_strip % strip_bytes;
+      shifts_[k] = in_strip / strip_bytes * 4;
+    }
+    for (int n = 0; n < kPanel; ++n) {
+      by_column_[n] = layout.codes_at + n / strip_columns * strip_bytes + n % strip_columns * depth;
+    }
+  }
+
+  // Adds a code to a panel whose bytes started as zeros. Only its low bits are kept.
+  void put(std::byte* panel, Index column, std::size_t k, int code) const {
+    panel[byte_of(column, k)] |= static_cast<std::byte>((code & ((1 << bits_) - 1)) << shifts_[k % kChunk]);
+  }
+
+  // Returns the code, less `offset`, as a signed number of its own width.
+  [[nodiscard]] int get(const std::byte* panel, Index column, std::size_t k, int offset) const {
+    const int code = (static_cast<int>(panel[byte_of(column, k)]) >> shifts_[k % kChunk]) - offset;
+    return static_cast<std::int8_t>(code << (8 - bits_)) >> (8 - bits_);
+  }
+
+ private:
+  [[nodiscard]] Index byte_of(Index column, std::size_t k) const {
+    return by_column_[column] + static_cast<Index>(k / kChunk) * chunk_bytes_ + by_k_[k % kChunk];
+  }
+
+  int bits_;
+  Index chunk_bytes_;
+  Index by_column_[kPanel] = {};
+  Index by_k_[kChunk] = {};
+  int shifts_[kChunk] = {};  // 4 for a high nibble.
+};
+
 // Locates row `n` of a weight twice: as a column of its panel, and in the row-major arrays.
 template <class PackedByte, class ArrayByte>
 struct Column {
@@ -225,14 +260,6 @@ struct Column {
         zero_points(scheme.has_zero_points ? arrays.zero_points + n * scheme.groups() : nullptr) {}
 
   [[nodiscard]] PackedByte* record(Index group) const { return panel + group * layout.record_bytes; }
-
-  // The packed byte that holds the code for `k`, and the code's bit offset in it.
-  [[nodiscard]] std::pair<PackedByte*, int> code(Index k) const {
-    PackedByte* const first = panel + layout.codes_at;
-    if (layout.code == Code::kFloat8) return {first + k * kPanel + lane, 0};
-    if (layout.code == Code::kInt8) return {first + ((k >> 2) * kPanel + lane) * 4 + (k & 3), 0};
-    return {first + ((k >> 3) * kPanel + lane) * 4 + (k & 3), k & 4};
-  }
 
   const Layout layout;  // A copy, which the compiler knows that stores of bytes cannot change.
   Index scale_bytes;
@@ -266,6 +293,7 @@ void pack(const Context& context, const Scheme& scheme, Arrays<const std::byte> 
   std::memcpy(out, &header, sizeof header);
 
   const Layout layout = layout_of(context, scheme);
+  const CodePlaces places(layout);
   for_each_column(context, scheme, [&](Index n) {
     const Column column(scheme, layout, out, arrays, n);
     const Index unpadded_k = scheme.k;
@@ -275,8 +303,7 @@ void pack(const Context& context, const Scheme& scheme, Arrays<const std::byte> 
       std::int32_t sum = 0;
       for (Index k = group * layout.group_size, end = min(layout.k, k + layout.group_size); k < end; ++k) {
         const int code = k < unpadded_k ? static_cast<std::int8_t>(column.codes[k]) : zero;
-        const auto [byte, shift] = column.code(k);
-        *byte |= static_cast<std::byte>(code + column.layout.code_offset) << shift;
+        places.put(column.panel, column.lane, k, code + column.layout.code_offset);
         sum += code - zero;
       }
       std::memcpy(record + column.lane * column.scale_bytes, column.scales + group * column.scale_bytes,
@@ -306,12 +333,11 @@ std::unique_ptr<Weight> open(const Context& context, const char* op, std::span<c
 
 void unpack(const Context& context, const Scheme& scheme, const std::byte* packed, Arrays<std::byte> arrays) {
   const Layout layout = layout_of(context, scheme);
-  const int mask = scheme.code == Code::kInt4 ? 0xf : 0xff;
+  const CodePlaces places(layout);
   for_each_column(context, scheme, [&](Index n) {
     const Column column(scheme, layout, packed, arrays, n);
     for (Index k = 0; k < scheme.k; ++k) {
-      const auto [byte, shift] = column.code(k);
-      column.codes[k] = static_cast<std::byte>((static_cast<int>(*byte) >> shift & mask) - column.layout.code_offset);
+      column.codes[k] = static_cast<std::byte>(places.get(column.panel, column.lane, k, column.layout.code_offset));
     }
     for (Index group = 0; group < scheme.groups(); ++group) {
       const std::byte* const record = column.record(group);

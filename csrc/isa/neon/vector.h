@@ -4,18 +4,29 @@
 #include <arm_neon.h>
 
 #include "contract/features.h"
-#include "kernels/simd/vector.h"
+#include "kernels/gemm/accumulators.h"
 
 namespace cpu_ops {
 namespace {
 
+template <class V, class T, int kMr, int kPanels>
+struct LaneAccumulators;
+
 struct Neon : Vector<Neon, 4> {
   static constexpr Features kNeeds = {.hwcap = kArmAsimd};
 
-  // 6x16 is 6 rows x 4 vectors = 24 accumulators, + 4 of B + 1 element of A = 29 of the 32 registers. Neoverse V and
-  // Apple cores have four FMA pipes with a latency of 4 cycles, so they need 16 independent accumulators. Every shape
-  // but 3x16 has that many.
+  // 6x16 is 6 rows x 4 vectors = 24 accumulators, + 6 of A + 2 of B = all 32 registers. Neoverse V and Apple cores have
+  // four FMA pipes with a latency of 4 cycles, so they need 16 independent accumulators. Every shape but 3x16 has that
+  // many.
   static constexpr int kNrPanels[] = {4, 2, 1, 1, 1, 1};
+
+  template <class T, int kMr, int kPanels>
+  using Accumulators = LaneAccumulators<Neon, T, kMr, kPanels>;
+
+  // A step of the prefetcher is 6 instructions. With 128-bit vectors it would be a large share of the loop, if there
+  // were one for every 8 vectors of B.
+  static constexpr int kBytesPerPrefetch = 256;
+  static constexpr int kPrefetchStreams = 1;
 
   // 1x32 is 8 accumulators + 8 of codes + 8 of zero points, and 4x16 is 16 + 4 + 4. Both leave 8 registers for operands
   // and constants.
@@ -45,6 +56,31 @@ struct Neon : Vector<Neon, 4> {
   CPU_OPS_INLINE static void store_as_uint16(void* to, Bits x) { write(to, vmovn_u32(x)); }
   CPU_OPS_INLINE static void store(Float16* to, Floats x) { write(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
+  // GCC makes an LDP of two loads only if nothing comes between them. This makes both values live at once.
+  template <class Value>
+  CPU_OPS_INLINE static void pair_up(Value& first, Value& second) {
+    asm("" : "+w"(first), "+w"(second));
+  }
+
+  // Loads two vectors. Except for float8, that is one load instruction.
+  template <class T>
+  CPU_OPS_INLINE static float32x4x2_t load_two(const T* from) {
+    Floats first = load(from);
+    Floats second = load(from + kLanes);
+    pair_up(first, second);
+    return {first, second};
+  }
+  CPU_OPS_INLINE static float32x4x2_t load_two(const BFloat16* from) {
+    const auto both = read<uint16x8_t>(from);
+    const auto second = bit_cast<Floats>(vshll_high_n_u16(both, 16));
+    return {bit_cast<Floats>(vshll_n_u16(vget_low_u16(both), 16)), second};
+  }
+  CPU_OPS_INLINE static float32x4x2_t load_two(const Float16* from) {
+    const auto both = vreinterpretq_f16_u16(read<uint16x8_t>(from));
+    const Floats second = vcvt_high_f32_f16(both);
+    return {vcvt_f32_f16(vget_low_f16(both)), second};
+  }
+
   // A is loaded as a scalar, since FMLA can multiply by one lane of a register. A broadcast would occupy a vector pipe.
   CPU_OPS_INLINE static float load_a(const float* from) { return *from; }
 
@@ -69,6 +105,15 @@ struct Neon : Vector<Neon, 4> {
   // ARM's instructions multiply signed bytes by signed bytes, so int8 codes are stored as they are.
   static constexpr int kInt8Offset = 0;
 
+  template <int kFractionBits>
+  CPU_OPS_INLINE static Floats from_fixed_point(Bits x) {
+    if constexpr (kFractionBits == 0) {
+      return vcvtq_f32_s32(bit_cast<Ints>(x));
+    } else {
+      return vcvtq_n_f32_s32(bit_cast<Ints>(x), kFractionBits);
+    }
+  }
+
   // With int4 codes, two products can be added in int16. With int8 codes they are widened first, because
   // 2 * (-128 * -128) does not fit.
   template <int kBits>
@@ -83,6 +128,44 @@ struct Neon : Vector<Neon, 4> {
       asm volatile("add %0.4s, %0.4s, %1.4s" : "+w"(sum) : "w"(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high))));
     }
     return sum;
+  }
+};
+
+// The float microkernel. FMLA can multiply by any lane of a register, so one load of each row of A serves four values
+// of K. The remainder of K takes them one at a time, as BroadcastAccumulators does.
+template <class V, class T, int kMr, int kPanels>
+struct LaneAccumulators : BroadcastAccumulators<V, T, kMr, kPanels> {
+  using Floats = typename V::Floats;
+  static constexpr int kUnrollK = V::kLanes;
+
+  template <int kCount>
+  CPU_OPS_INLINE void add(RowMajorBlock<float> a, const T* b, Index b_stride) {
+    if constexpr (kCount < kUnrollK) {
+      LaneAccumulators::BroadcastAccumulators::template add<kCount>(a, b, b_stride);
+    } else {
+      Floats rows[kMr];
+      CPU_OPS_UNROLL
+      for (int r = 0; r < kMr; ++r) rows[r] = V::load(a.at(r, 0));
+      add_lane<0>(rows, b, b_stride);
+      add_lane<1>(rows, b, b_stride);
+      add_lane<2>(rows, b, b_stride);
+      add_lane<3>(rows, b, b_stride);
+    }
+  }
+
+ private:
+  template <int kLane>
+  CPU_OPS_INLINE void add_lane(const Floats (&rows)[kMr], const T* b, Index b_stride) {
+    CPU_OPS_UNROLL
+    for (int n = 0; n < kPanels * kPanel; n += 2 * V::kLanes) {
+      const float32x4x2_t two = V::load_two(b + n / kPanel * b_stride + kLane * kPanel + n % kPanel);
+      CPU_OPS_UNROLL
+      for (int i = 0; i < 2 * kMr; ++i) {
+        asm volatile("fmla %0.4s, %1.4s, %2.s[%3]"
+                     : "+w"(this->sums[i % kMr][n / V::kLanes + i / kMr])
+                     : "w"(two.val[i / kMr]), "w"(rows[i % kMr]), "i"(kLane));
+      }
+    }
   }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "contract/features.h"
-#include "kernels/simd/vector.h"
+#include "kernels/formats/quantized/int8_accumulators.h"
 
 namespace cpu_ops {
 namespace {
@@ -21,6 +21,12 @@ struct Vsx : Vector<Vsx, 4> {
   // Here everything must be in the upper 32 registers. 5x16 is 20 accumulators + 4 of B + 1 of A, and constants for
   // int4.
   static constexpr int kInt8NrPanels[] = {2, 2, 1, 1, 1};
+
+  template <int kBits, int kMr, int kPanels>
+  struct Int8Accumulators;
+
+  // A cache line is 128 bytes, and a step of the prefetcher is 6 instructions.
+  static constexpr int kBytesPerPrefetch = 256;
 
   using Vector::load;
   using Vector::store;
@@ -95,6 +101,12 @@ struct Vsx : Vector<Vsx, 4> {
     const auto four = read<std::uint64_t>(from);
     return bit_cast<Bits>(Lanes<std::uint64_t, 2>{four, four});
   }
+};
+
+template <int kBits, int kMr, int kPanels>
+struct Vsx::Int8Accumulators : quantized::ByteDotAccumulators<Vsx, kBits, kMr, kPanels> {
+  static constexpr bool kHasSymmetricPath = true;
+  using Scaled = VectorAccumulators<Vsx, kMr, kPanels>;
 };
 
 }  // namespace

@@ -2,20 +2,32 @@
 #pragma once
 
 #include "isa/vsx/vector.h"
-#include "kernels/formats/quantized/int8_accumulators.h"
 
 namespace cpu_ops {
 namespace {
+
+struct TwoVectors {
+  Subvector at[2];
+};
+
+// Loads 32 bytes with one instruction.
+CPU_OPS_INLINE TwoVectors load_two(const void* from) {
+  __vector_pair pair = __builtin_vsx_lxvp(0L, static_cast<const __vector_pair*>(from));
+  TwoVectors two;
+  __builtin_vsx_disassemble_pair(two.at, &pair);
+  return two;
+}
 
 // The matrix unit has 8 accumulators, each a 4x4 block of C. One instruction adds the outer product of two vectors to
 // one of them. The first vector has a 32-bit word for each of 4 rows, and the second a word for each of 4 columns. A
 // word is one K step: one float32, two bfloat16, or four bytes.
 //
-// If MR is not a multiple of 4, the missing rows repeat the last one, and are not stored.
+// If MR is not a multiple of 4, the missing rows are computed from whatever the operand holds, and are not stored.
 template <int kMr, int kPanels>
 struct MmaAccumulators {
   using Floats = Vsx::Floats;
   using Bytes = __vector unsigned char;
+  static constexpr int kColumns = kPanels * kPanel;
   static constexpr int kRowSets = (kMr + 3) / 4;         // Accumulators along M.
   static constexpr int kVectors = kPanels * kPanel / 4;  // Accumulators along N.
   static_assert(kRowSets * kVectors <= 8);
@@ -23,10 +35,15 @@ struct MmaAccumulators {
   __vector_quad sums[kRowSets * kVectors];
 
   CPU_OPS_INLINE void load(const float* from, Index stride, bool accumulate) {
+    if (!accumulate) {
+      CPU_OPS_UNROLL
+      for (int i = 0; i < kRowSets * kVectors; ++i) __builtin_mma_xxsetaccz(&sums[i]);
+      return;
+    }
     CPU_OPS_UNROLL
     for (int i = 0; i < kRowSets * kVectors; ++i) {
       const auto at = [&](int r) CPU_OPS_INLINE_LAMBDA {
-        return accumulate ? read<Bytes>(from + row(i / kVectors, r) * stride + i % kVectors * 4) : Bytes{};
+        return read<Bytes>(from + row(i / kVectors, r) * stride + i % kVectors * 4);
       };
       __builtin_mma_assemble_acc(&sums[i], at(3), at(2), at(1), at(0));
     }
@@ -44,32 +61,36 @@ struct MmaAccumulators {
     }
   }
 
-  // Adds the products of kWords words of each row of A, which is 1 or 4. For each word in turn, it calls
-  // add(accumulator, that word of 4 rows, load_b(word, v)) on every accumulator. The stride of `a` is in bytes.
+  // Returns kWords words of each row of A, which is 1 or 4, as operands: words[word][row set]. A word is kWordK values.
   //
-  // A is row-major, so it has to be transposed here. For 4 rows and 4 words that takes 8 permutes, which run beside the
-  // work of the matrix unit.
-  template <int kWords, class LoadB, class Add>
-  CPU_OPS_INLINE void add_words(Rows<const std::byte> a, LoadB load_b, Add add) {
-    Subvector a_words[kRowSets][4];
+  // Row-major A has to be transposed for that. For 4 rows and 4 words it takes 8 permutes, which run beside the work of
+  // the matrix unit.
+  template <int kWords, int kWordK, class Block>
+  CPU_OPS_INLINE static void load_words(Block a, Subvector (&words)[kWords][kRowSets]) {
     CPU_OPS_UNROLL
     for (int row_set = 0; row_set < kRowSets; ++row_set) {
+      Subvector four[4];
       CPU_OPS_UNROLL
-      for (int r = 0; r < 4; ++r) {
-        const std::byte* const from = a.data + row(row_set, r) * a.stride;
-        a_words[row_set][r] = kWords == 4 ? read<Subvector>(from) : read<std::uint32_t>(from) + Subvector{};
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (Block::kIsInterleaved) {
+          four[i] = read<Subvector>(a.at(4 * row_set, min(i, kWords - 1) * kWordK));
+        } else {
+          const auto* const from = a.at(row(row_set, i), 0);
+          four[i] = kWords == 4 ? read<Subvector>(from) : read<std::uint32_t>(from) + Subvector{};
+        }
       }
-      interleave<4>(a_words[row_set]);
+      if constexpr (!Block::kIsInterleaved) interleave<4>(four);
+      CPU_OPS_UNROLL
+      for (int word = 0; word < kWords; ++word) words[word][row_set] = four[word];
     }
+  }
+
+  // Calls add(accumulator, a word of 4 rows, that word of 4 columns) on the accumulators of vectors v and v + 1.
+  template <class Add>
+  CPU_OPS_INLINE void add_word(const Subvector (&rows)[kRowSets], int v, TwoVectors columns, Add add) {
     CPU_OPS_UNROLL
-    for (int word = 0; word < kWords; ++word) {
-      CPU_OPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const auto b = bit_cast<Bytes>(load_b(word, v));
-        CPU_OPS_UNROLL
-        for (int row_set = 0; row_set < kRowSets; ++row_set)
-          add(&sums[row_set * kVectors + v], bit_cast<Bytes>(a_words[row_set][word]), b);
-      }
+    for (int i = 0; i < 2 * kRowSets; ++i) {
+      add(&sums[i / 2 * kVectors + v + i % 2], bit_cast<Bytes>(rows[i / 2]), bit_cast<Bytes>(columns.at[i % 2]));
     }
   }
 
@@ -82,50 +103,77 @@ template <class V, class T, int kMr, int kPanels>
 struct FloatMmaAccumulators : MmaAccumulators<kMr, kPanels> {
   using PackedA = typename V::PackedA;
   using Bytes = __vector unsigned char;
-  static constexpr int kUnrollK = max(kSubvectorBytes / sizeof(PackedA), kKPerPrefetch<T>);
+  static constexpr int kUnrollK = kSubvectorBytes / sizeof(PackedA);
 
-  template <int kCount>
-  CPU_OPS_INLINE void add(const PackedA* a, Index a_stride, const T* b, Index b_stride) {
-    constexpr int kWords = kCount == kUnrollK ? 4 : 1;
+  template <int kCount, class Block>
+  CPU_OPS_INLINE void add(Block a, const T* b, Index b_stride) {
+    constexpr int kWords = kCount / V::kKMultiple;
+    Subvector words[kWords][FloatMmaAccumulators::kRowSets];
+    this->template load_words<kWords, V::kKMultiple>(a, words);
     CPU_OPS_UNROLL
-    for (int k = 0; k < kCount; k += kWords * V::kKMultiple) {
-      this->template add_words<kWords>(
-          {as_bytes(a + k), a_stride * kBytes<PackedA>},
-          [=](int word, int v) CPU_OPS_INLINE_LAMBDA {
-            const T* const from =
-                b + v / 4 * b_stride + (k + word * V::kKMultiple) * kPanel + v % 4 * 4 * V::kKMultiple;
-            return V::kKMultiple == 2 ? read<Bytes>(from) : bit_cast<Bytes>(Vsx::load(from));
-          },
-          [](__vector_quad* sum, Bytes rows, Bytes columns) CPU_OPS_INLINE_LAMBDA {
-            if constexpr (V::kKMultiple == 2) {
-              __builtin_mma_xvbf16ger2pp(sum, rows, columns);
-            } else {
-              __builtin_mma_xvf32gerpp(sum, rows, columns);
-            }
-          });
+    for (int word = 0; word < kWords; ++word) {
+      CPU_OPS_UNROLL
+      for (int n = 0; n < kPanels * kPanel; n += 8) {
+        const T* const from = b + n / kPanel * b_stride + (word * kPanel + n % kPanel) * V::kKMultiple;
+        this->add_word(words[word], n / 4, load_b(from),
+                       [](__vector_quad* sum, Bytes rows, Bytes columns) CPU_OPS_INLINE_LAMBDA {
+                         if constexpr (V::kKMultiple == 2) {
+                           __builtin_mma_xvbf16ger2pp(sum, rows, columns);
+                         } else {
+                           __builtin_mma_xvf32gerpp(sum, rows, columns);
+                         }
+                       });
+      }
     }
+  }
+
+ private:
+  CPU_OPS_INLINE static TwoVectors load_b(const T* from) {
+    if constexpr (std::is_same_v<T, PackedA>) return load_two(from);
+    return {bit_cast<Subvector>(Vsx::load(from)), bit_cast<Subvector>(Vsx::load(from + 4))};
   }
 };
 
 // xvi8ger4pp multiplies signed bytes of A by unsigned codes. A word of B is a quad.
 template <int kBits, int kMr, int kPanels>
-struct Int8MmaAccumulators : MmaAccumulators<kMr, kPanels> {
-  using PackedA = std::int8_t;
-  static constexpr int kUnrollK = 16;
+struct Int8MmaAccumulators : MmaAccumulators<kMr, kPanels>, quantized::Int8Operands<Vsx, kBits> {
   using Bytes = __vector unsigned char;
+  static constexpr int kAStep = 4;
+  static constexpr int kUnrollK = quantized::kChunk;
+  static constexpr int kKPerPrefetch = kUnrollK * kPanels;
+  static constexpr bool kHasSymmetricPath = true;
+  using Scaled = VectorAccumulators<Vsx, kMr, kPanels>;
 
-  CPU_OPS_INLINE void add(Rows<const std::byte> a, Rows<const std::byte> b, Prefetcher& ahead) {
+  template <class Block>
+  CPU_OPS_INLINE void add(Block a, Rows<const std::byte> b, Prefetcher& ahead) {
+    ahead.step();
     CPU_OPS_UNROLL
-    for (int step = 0; step < kPanels * kBits / 4; ++step) ahead.step();
-    this->template add_words<4>(
-        a,
-        [=](int word, int v) CPU_OPS_INLINE_LAMBDA {
-          return quantized::load_quads<Subvector, kBits>(b.data + v / 4 * b.stride + word / 2 * kBits * kPanel,
-                                                         v % 4 * 4, word % 2);
-        },
-        [](__vector_quad* sum, Bytes rows, Bytes columns)
-            CPU_OPS_INLINE_LAMBDA { __builtin_mma_xvi8ger4pp(sum, rows, columns); });
+    for (int k = 0; k < kUnrollK; k += 8, a.advance(8), b.data += kBits * kPanel) {
+      Subvector words[2][Int8MmaAccumulators::kRowSets];
+      this->template load_words<2, kAStep>(a, words);
+      CPU_OPS_UNROLL
+      for (int n = 0; n < kPanels * kPanel; n += 8) {
+        const std::byte* const codes = b.data + n / kPanel * b.stride + n % kPanel * 4;
+        TwoVectors halves[] = {load_two(codes), {}};
+        if constexpr (kBits == 8) {
+          halves[1] = load_two(codes + 4 * kPanel);
+        } else {
+          halves[1] = {high_nibbles(halves[0].at[0]), high_nibbles(halves[0].at[1])};
+          halves[0] = {halves[0].at[0] & 0x0f0f0f0f, halves[0].at[1] & 0x0f0f0f0f};
+        }
+        CPU_OPS_UNROLL
+        for (int word = 0; word < 2; ++word) {
+          this->add_word(words[word], n / 4, halves[word],
+                         [](__vector_quad* sum, Bytes rows, Bytes columns)
+                             CPU_OPS_INLINE_LAMBDA { __builtin_mma_xvi8ger4pp(sum, rows, columns); });
+        }
+      }
+    }
   }
+
+ private:
+  // Power can shift bytes, so this needs no mask.
+  CPU_OPS_INLINE static Subvector high_nibbles(Subvector x) { return bit_cast<Subvector>(bit_cast<Bytes>(x) >> 4); }
 };
 
 // The vector type for float32 and float16. Float16 is widened, although the matrix unit can multiply it, because A
@@ -141,6 +189,7 @@ struct VsxMma : Vsx {
   static constexpr int kNrPanels[] = {2, 2, 2, 2, 1, 1, 1, 1};
   static constexpr int kInt8NrPanels[] = {2, 2, 2, 2, 1, 1, 1, 1};
   static constexpr int kRowMultiple = 4;
+  static constexpr int kBytesPerPrefetch = 512;
 
   template <int kBits, int kMr, int kPanels>
   using Int8Accumulators = Int8MmaAccumulators<kBits, kMr, kPanels>;
@@ -153,6 +202,7 @@ struct VsxMma : Vsx {
 struct VsxMmaBf16 : VsxMma {
   using PackedA = BFloat16;
   static constexpr int kKMultiple = 2;
+  static constexpr bool kInterleavesA = true;
 
   template <class T, int kMr, int kPanels>
   using Accumulators = FloatMmaAccumulators<VsxMmaBf16, T, kMr, kPanels>;

@@ -3,10 +3,12 @@
 // An ISA lists its microkernels in the array kNrPanels. Entry MR - 1 is the largest NR, in panels, for that MR. So
 // {4, 2, 1} means 1x64, 2x32 and 3x16. The entries must not increase.
 //
-// By default the microkernels use BroadcastAccumulators. An ISA with matrix instructions defines a member template
+// By default the microkernels use BroadcastAccumulators. An ISA with better ones defines a member template
 // Accumulators<T, MR, panels> instead, with the same public members: kUnrollK, load(), add() and store().
 #pragma once
 
+#include "kernels/gemm/a_order.h"
+#include "kernels/gemm/row_blocks.h"
 #include "kernels/simd/prefetch.h"
 #include "kernels/simd/vector.h"
 
@@ -16,18 +18,30 @@ namespace {
 template <class V>
 inline constexpr int kMaxMr = sizeof V::kNrPanels / sizeof V::kNrPanels[0];
 
+// The row blocks for V's float microkernels, and the order in which they read A.
+template <class V>
+using RowBlocksOf = RowBlocks<kMaxMr<V>, V::kRowMultiple>;
+
+template <class V>
+using AOrderOf = AOrder<typename V::PackedA, V::kInterleavesA ? V::kKMultiple : 0, RowBlocksOf<V>>;
+
 // How many values of K of one panel fill one step of the Prefetcher.
 template <class T>
 inline constexpr int kKPerPrefetch = Prefetcher::kStepBytes / (kPanel * sizeof(T));
 
-// Accumulators in the order of C itself: each register holds kLanes neighbouring columns of one row.
-template <class V, int kMr, int kPanels>
+// Accumulators in the order of C itself: each register holds kLanes neighbouring columns of one row. They cover
+// kWidth columns of each panel.
+template <class V, int kMr, int kPanels, int kWidth = kPanel>
 struct VectorAccumulators {
   using Floats = typename V::Floats;
-  static constexpr int kPerPanel = kPanel / V::kLanes;  // The vectors in one row of one panel.
+  static constexpr int kColumns = kPanels * kWidth;     // NR.
+  static constexpr int kPerPanel = kWidth / V::kLanes;  // The vectors in one row of one panel.
   static constexpr int kVectors = kPanels * kPerPanel;  // The vectors in one row of the block.
+  static constexpr int kRegisters = kMr * kVectors;
 
   Floats sums[kMr][kVectors];
+
+  CPU_OPS_INLINE Floats& operator[](int i) { return sums[i / kVectors][i % kVectors]; }
 
   // Starts from the block at `c` if `accumulate` is true, and from zeros otherwise.
   CPU_OPS_INLINE void load(const float* c, Index stride, bool accumulate) {
@@ -80,7 +94,7 @@ CPU_OPS_INLINE void add_outer_product(Sum (&sums)[kRows][kVectors], LoadA load_a
 // The classic microkernel, which broadcasts an element of each row of A and multiplies it by vectors of B.
 template <class V, class T, int kMr, int kPanels>
 struct BroadcastAccumulators : VectorAccumulators<V, kMr, kPanels> {
-  // How many values of K one iteration of the inner loop takes. It must be a multiple of kKPerPrefetch<T>.
+  // How many values of K one call of add() takes, except in the remainder of K.
   static constexpr int kUnrollK = kKPerPrefetch<T>;
 
   CPU_OPS_INLINE void load(const float* c, Index stride, bool accumulate) {
@@ -93,14 +107,14 @@ struct BroadcastAccumulators : VectorAccumulators<V, kMr, kPanels> {
     BroadcastAccumulators::VectorAccumulators::store(c, stride);
   }
 
-  // Adds the products of kCount values of K, which is either kUnrollK or V::kKMultiple. `a_stride` is from one row to
-  // the next, and `b_stride` from one panel to the next.
-  template <int kCount>
-  CPU_OPS_INLINE void add(const typename V::PackedA* a, Index a_stride, const T* b, Index b_stride) {
+  // Adds the products of kCount values of K, which is either kUnrollK or V::kKMultiple. `a` is one of the blocks of
+  // a_order.h, and `b_stride` is from one panel to the next.
+  template <int kCount, class Block>
+  CPU_OPS_INLINE void add(Block a, const T* b, Index b_stride) {
     CPU_OPS_UNROLL
-    for (int k = 0; k < kCount; k += V::kKMultiple, a += V::kKMultiple, b += V::kKMultiple * kPanel) {
+    for (int k = 0; k < kCount; k += V::kKMultiple, a.advance(V::kKMultiple), b += V::kKMultiple * kPanel) {
       add_outer_product(
-          this->sums, [=](int r) CPU_OPS_INLINE_LAMBDA { return V::load_a(a + r * a_stride); },
+          this->sums, [=](int r) CPU_OPS_INLINE_LAMBDA { return V::load_a(a.at(r, 0)); },
           [=](int v) CPU_OPS_INLINE_LAMBDA {
             return V::template load_b<kMr * kPanels * kPerPanel>(b + v / kPerPanel * b_stride, v % kPerPanel);
           },

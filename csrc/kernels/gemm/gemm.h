@@ -13,7 +13,6 @@
 
 #include "contract/gemm.h"
 #include "kernels/gemm/accumulators.h"
-#include "kernels/gemm/row_blocks.h"
 
 namespace cpu_ops {
 namespace {
@@ -24,25 +23,31 @@ template <class V, class T, int kMr, int kPanels>
 [[gnu::noinline]] void microkernel(const Gemm& gemm, Index row, Index panel, Index count, Prefetcher& prefetcher) {
   using Accumulators = AccumulatorsOf<V, T, kMr, kPanels>;
   constexpr int kUnrollK = Accumulators::kUnrollK;
-  const Index a_stride = gemm.a.stride;
+  // An iteration is long enough to step the prefetcher at least once.
+  constexpr int kBytesPerK = kPanels * kPanel * sizeof(T);
+  constexpr int kIterationK = round_up(ceil_div(V::kBytesPerPrefetch, kBytesPerK), kUnrollK);
+  const Rows<const std::byte> all_of_a = gemm.a;
   const Index b_stride = gemm.b.stride;
   Prefetcher ahead = prefetcher;  // A local copy stays in registers.
   for (; count > 0; --count, panel += kPanels) {
-    const auto* a = as<typename V::PackedA>(gemm.a.data) + row * a_stride;
+    auto a = AOrderOf<V>::template block<kMr>(all_of_a, gemm.a_k, row);
     const T* b = as<T>(gemm.b.data) + panel * b_stride;
     float* const c = gemm.c.data + row * gemm.c.stride + panel * kPanel;
 
     Accumulators acc;
     acc.load(c, gemm.c.stride, gemm.accumulate);
-    for (Index iterations = gemm.k / kUnrollK; iterations > 0; --iterations, a += kUnrollK, b += kUnrollK * kPanel) {
+    for (Index iterations = gemm.k / kIterationK; iterations > 0; --iterations) {
       CPU_OPS_UNROLL
-      for (int step = 0; step < kPanels * kUnrollK / kKPerPrefetch<T>; ++step) ahead.step();
-      acc.template add<kUnrollK>(a, a_stride, b, b_stride);
+      for (int step = 0; step < kIterationK * kBytesPerK / V::kBytesPerPrefetch; ++step) ahead.step();
+      CPU_OPS_UNROLL
+      for (int k = 0; k < kIterationK; k += kUnrollK, a.advance(kUnrollK), b += kUnrollK * kPanel) {
+        acc.template add<kUnrollK>(a, b, b_stride);
+      }
     }
     CPU_OPS_ROLLED
-    for (Index rest = gemm.k % kUnrollK; rest > 0;
-         rest -= V::kKMultiple, a += V::kKMultiple, b += V::kKMultiple * kPanel) {
-      acc.template add<V::kKMultiple>(a, a_stride, b, b_stride);
+    for (Index rest = gemm.k % kIterationK; rest > 0;
+         rest -= V::kKMultiple, a.advance(V::kKMultiple), b += V::kKMultiple * kPanel) {
+      acc.template add<V::kKMultiple>(a, b, b_stride);
     }
     acc.store(c, gemm.c.stride);
   }
@@ -75,13 +80,16 @@ class MicrokernelTable {
 template <class V, class T>
 constexpr MicrokernelTable<V, T> kMicrokernels;
 
-// The row blocks for V's float microkernels.
-template <class V>
-using RowBlocksOf = RowBlocks<kMaxMr<V>, V::kRowMultiple>;
-
 template <class V>
 Index nr_panels(Index m) {
   return V::kNrPanels[RowBlocksOf<V>(m).rows(0) - 1];
+}
+
+// A Prefetcher for gemm.next, which the microkernels of all row blocks step in turn.
+template <class V, class T>
+CPU_OPS_INLINE Prefetcher prefetcher_for(const Gemm& gemm, Index blocks) {
+  const Index steps = gemm.k * kPanel * kBytes<T> / V::kBytesPerPrefetch * gemm.panels * blocks;
+  return {gemm.next, steps, gemm.a.data, V::kPrefetchStreams};
 }
 
 // The loop over rows is the inner one, so that the first row block brings NR columns of B into L1, and the others find
@@ -91,8 +99,7 @@ void multiply(const Gemm& gemm) {
   if (gemm.m == 0 || gemm.panels == 0) return;
   const RowBlocksOf<V> blocks(gemm.m);
   const Index max_panels = V::kNrPanels[blocks.rows(0) - 1];
-  Prefetcher ahead(gemm.next, gemm.k / kKPerPrefetch<T> * gemm.panels * blocks.count(), gemm.a.data,
-                   V::kPrefetchStreams);
+  Prefetcher ahead = prefetcher_for<V, T>(gemm, blocks.count());
 
   for (Index panel = 0; panel < gemm.panels;) {
     const Index panels = min(max_panels, gemm.panels - panel);

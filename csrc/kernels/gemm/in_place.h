@@ -38,7 +38,7 @@ struct InPlaceMicrokernels {
       CPU_OPS_UNROLL
       for (int k = 0; k < kInPlaceKStep; ++k) {
         prefetch(ahead + k * strip.stride * kBytes<T>);
-        acc.template add<1>(&a[0][k], kInPlaceKStep, strip.data + k * strip.stride + n, 0);
+        acc.template add<1>(RowMajorBlock<float>{&a[0][k], kInPlaceKStep}, strip.data + k * strip.stride + n, 0);
       }
       acc.store(c.data + n, c.stride);
     }

@@ -5,8 +5,7 @@
 // the microkernel does, and so give other bits.
 #pragma once
 
-#include "kernels/simd/prefetch.h"
-#include "kernels/simd/vector.h"
+#include "kernels/gemm/accumulators.h"
 
 namespace cpu_ops {
 namespace {
@@ -136,17 +135,43 @@ void pack_b(const Matrix& weight, Index n, Index k, Rows<std::byte> b, const Pre
   }
 }
 
-// For FMA this converts to float32. For bfloat16 instructions it copies, and pads each row to a whole K step.
+// Writes one row of packed A, and its padding. load(k, count) returns the row's values from `k` on, of which `count`
+// exist, as load_some() does.
+template <class V, class Load>
+CPU_OPS_INLINE void pack_a_row(const typename AOrderOf<V>::RowWriter& row, Index k_size, Load load) {
+  const auto put = [&](Index k, typename V::Floats x) CPU_OPS_INLINE_LAMBDA {
+    row.template write<V::kLanes>(k, [&](auto* to) CPU_OPS_INLINE_LAMBDA { V::store(to, x); });
+  };
+  Index k = 0;
+  for (; k + kPanel <= k_size; k += kPanel) {
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kPanel; i += V::kLanes) put(k + i, load(k + i, V::kLanes));
+  }
+  CPU_OPS_ROLLED
+  for (; k < round_up(k_size, kAPadding); k += V::kLanes) {
+    put(k, k < k_size ? load(k, k_size - k) : typename V::Floats{});
+  }
+}
+
+// For FMA this converts to float32. For bfloat16 instructions it only copies.
 template <class V, class T>
 void pack_a(Rows<const std::byte> x, Index m, Index k_size, Rows<std::byte> a) {
   for (Index r = 0; r < m; ++r) {
     const T* const from = as<T>(x.data) + r * x.stride;
-    auto* const to = as<typename V::PackedA>(a.data) + r * a.stride;
+    const typename AOrderOf<V>::RowWriter row(a, m, r);
     if constexpr (V::kKMultiple == 1) {
-      for (Index k = 0; k < k_size; k += V::kLanes) V::store(to + k, load_some<V>(from + k, k_size - k));
+      pack_a_row<V>(row, k_size,
+                    [&](Index k, Index count) CPU_OPS_INLINE_LAMBDA { return load_some<V>(from + k, count); });
     } else {
-      copy(to, from, k_size);
-      for (Index k = k_size; k % V::kKMultiple != 0; ++k) to[k] = {};
+      const auto put = [&](Index k, const T* values) CPU_OPS_INLINE_LAMBDA {
+        row.template write<kAPadding>(k, [&](T* to) CPU_OPS_INLINE_LAMBDA { copy_vectors<V, kAPadding>(to, values); });
+      };
+      Index k = 0;
+      for (; k + kAPadding <= k_size; k += kAPadding) put(k, from + k);
+      if (k == k_size) continue;
+      T padded[kAPadding] = {};
+      copy(padded, from + k, k_size - k);
+      put(k, padded);
     }
   }
 }

@@ -14,7 +14,7 @@ Index peak_multiply_add(Index rounds, float* sink) {
   constexpr int kMr = kMaxMr<V>;
   constexpr int kPanels = V::kNrPanels[kMr - 1];
   constexpr int kElements = kMr * kPanels * kPanel;
-  if constexpr (V::kKMultiple == 1 && !HasOwnAccumulators<V>) {
+  if constexpr (V::kKMultiple == 1 && V::kRowMultiple == 1) {
     constexpr int kChains = kElements / V::kLanes;
     const auto factor = V::broadcast(*sink);
     typename V::Floats chains[kChains];
@@ -32,13 +32,14 @@ Index peak_multiply_add(Index rounds, float* sink) {
     using Accumulators = AccumulatorsOf<V, T, kMr, kPanels>;
     constexpr int kUnrollK = Accumulators::kUnrollK;
     typename V::PackedA a[kMr * kUnrollK] = {};
+    const auto block = AOrderOf<V>::template block<kMr>({as_bytes(a), kUnrollK}, 0, 0);
     T b[kPanels * kUnrollK * kPanel] = {};
     float c[kElements];
     Accumulators acc;
     acc.load(c, kPanels * kPanel, false);
     for (Index round = 0; round < rounds; ++round) {
       asm volatile("" : "+m"(a), "+m"(b));  // Makes the compiler load the operands again in every round.
-      acc.template add<kUnrollK>(a, kUnrollK, b, kUnrollK * kPanel);
+      acc.template add<kUnrollK>(block, b, kUnrollK * kPanel);
     }
     acc.store(c, kPanels * kPanel);
     for (const float sum : c) *sink += sum;

@@ -29,6 +29,13 @@ class RowBlocks {
   // No block has more rows than the one before it. So an NR that suits block 0 suits them all.
   [[nodiscard]] CPU_OPS_INLINE Index rows(Index block) const { return first_row(block + 1) - first_row(block); }
 
+  // The block that holds `row`.
+  [[nodiscard]] CPU_OPS_INLINE Index block_of(Index row) const {
+    const Index multiples = row / kRowMultiple;
+    const bool is_in_larger = multiples < larger_blocks_ * (base_size_ + 1);
+    return is_in_larger ? multiples / (base_size_ + 1) : (multiples - larger_blocks_) / base_size_;
+  }
+
  private:
   Index m_;
   Index count_;

@@ -2,8 +2,7 @@
 // pack_a_scaled() applies that factor and the norm's weight while it packs A. So the norm needs no tensor of its own.
 #pragma once
 
-#include "contract/gemm.h"
-#include "kernels/simd/vector.h"
+#include "kernels/gemm/pack.h"
 
 namespace cpu_ops {
 namespace {
@@ -29,11 +28,10 @@ void pack_a_scaled(Rows<const std::byte> x, Index m, Index k_size, const Scaling
   const T* const weight = as<T>(scaling.by_k);
   for (Index r = 0; r < m; ++r) {
     const T* const from = as<T>(x.data) + r * x.stride;
-    auto* const to = as<typename V::PackedA>(a.data) + r * a.stride;
     const float scale = scaling.by_row[r];
-    for (Index k = 0; k < k_size; k += V::kLanes) {
-      V::store(to + k, load_some<V>(from + k, k_size - k) * scale * load_some<V>(weight + k, k_size - k));
-    }
+    pack_a_row<V>({a, m, r}, k_size, [&](Index k, Index count) CPU_OPS_INLINE_LAMBDA {
+      return load_some<V>(from + k, count) * scale * load_some<V>(weight + k, count);
+    });
   }
 }
 

@@ -52,6 +52,16 @@ CPU_OPS_INLINE Value zip(Value a, Value b) {
   return zip<kItemBytes, kHigh>(a, b, std::make_integer_sequence<int, sizeof(Value) / kItemBytes>());
 }
 
+// Narrows the items of `a` and then of `b`, each of kItemBytes, to their low halves. This is ARM's uzp1.
+template <int kItemBytes>
+CPU_OPS_INLINE Subvector low_halves(Subvector a, Subvector b) {
+  using Halves =
+      Lanes<std::conditional_t<kItemBytes == 4, std::uint16_t, std::uint8_t>, 2 * kSubvectorBytes / kItemBytes>;
+  return [&]<int... kAt>(std::integer_sequence<int, kAt...> /*items*/) CPU_OPS_INLINE_LAMBDA {
+    return bit_cast<Subvector>(shuffle<2 * kAt...>(bit_cast<Halves>(a), bit_cast<Halves>(b)));
+  }(std::make_integer_sequence<int, 2 * kSubvectorBytes / kItemBytes>());
+}
+
 // Interleaves kCount vectors in place, each subvector by itself. Read in order, the result has the first item of every
 // input, then the second item of every input, and so on. If a subvector holds kCount items, that is a transpose:
 //

@@ -94,6 +94,10 @@ struct Vector {
     return bit_cast<Floats>((magnitude < 0x400 ? bit_cast<Bits>(denormal) : normal) | (half & 0x8000) << 16);
   }
 
+  // Says that two vectors were just loaded from neighbouring addresses, for an ISA that can do that in one instruction.
+  template <class Value>
+  CPU_OPS_INLINE static void pair_up(Value& /*first*/, Value& /*second*/) {}
+
   // ---- Stores. They round to nearest even, keep denormals, and store a NaN as a NaN. ----
 
   CPU_OPS_INLINE static void store(float* to, Floats x) { write(to, x); }
@@ -203,6 +207,13 @@ struct Vector {
   // How many rows of C one instruction updates. It is above 1 only for matrix instructions.
   static constexpr int kRowMultiple = 1;
 
+  // Whether linear layers interleave the rows of packed A, one K step at a time. See gemm/a_order.h.
+  static constexpr bool kInterleavesA = false;
+
+  // A float microkernel steps its Prefetcher once for each this many bytes of B. The default is what one step covers.
+  // With more, a GEMM of few row blocks prefetches only the start of the next slice, and leaves the rest to the CPU.
+  static constexpr int kBytesPerPrefetch = 2 * kCacheLine;
+
   // Whether a GEMM prefetches as one sequential stream or as two. Zen 3 reads memory faster with two.
   static constexpr int kPrefetchStreams = 2;
 
@@ -237,6 +248,12 @@ struct Vector {
 
   // Whether the microkernels use dot_bytes(). If not, the ISA must define the four int16 functions of X86Vector.
   static constexpr bool kHasByteDot = true;
+
+  // Converts int32 lanes to float32, and divides them by 2^kFractionBits.
+  template <int kFractionBits>
+  CPU_OPS_INLINE static Floats from_fixed_point(Bits x) {
+    return __builtin_convertvector(bit_cast<Ints>(x), Floats) * (1.0F / (1 << kFractionBits));
+  }
 
   // Loads 32 bits of a row of A, in the form that dot_bytes() takes.
   CPU_OPS_INLINE static Bits load_a_word(const void* from) { return read<std::uint32_t>(from) + Bits{}; }

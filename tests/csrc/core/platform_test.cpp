@@ -34,6 +34,8 @@ constexpr Machine kMachines[] = {
     {"Neoverse N1", {.hwcap = 0x10119fff}, "neon_dotprod"},
     {"Neoverse V1", {.hwcap = 0xdfffffff, .hwcap2 = 0x1f201}, "neon_bf16"},
     {"Neoverse V1 with BF16 hidden", {.hwcap = 0xdfffffff, .hwcap2 = 0x1a201}, "neon_dotprod"},
+    {"Apple M1", {.hwcap = 0x10119fff}, "neon_dotprod", Vendor::kApple},
+    {"Apple M2", {.hwcap = 0x10119fff, .hwcap2 = 0x6181}, "neon_dotprod", Vendor::kApple},
 };
 #elif defined(__powerpc64__)
 constexpr Machine kMachines[] = {
@@ -64,6 +66,9 @@ TEST(each_microarchitecture_gets_its_tuning_record) {
   CHECK(name(Vendor::kAmd, 26, 2) == "zen5");
   CHECK(name(Vendor::kIntel, 6, 85) == "skylake" && name(Vendor::kIntel, 6, 106) == "ice_lake");
   CHECK(name(Vendor::kIntel, 6, 143) == "sapphire_rapids" && name(Vendor::kIntel, 6, 207) == "sapphire_rapids");
+  CHECK(name(Vendor::kArm, 0, 0xd0c) == "neoverse_n1" && name(Vendor::kArm, 0, 0xd4f) == "neoverse");
+  CHECK(name(Vendor::kApple, 0, 0) == "apple" && name(Vendor::kApple, 0, 0x33) == "apple");
+  CHECK(name(Vendor::kIbm, 10, 0) == "power10" && name(Vendor::kIbm, 9, 0).starts_with("generic"));
   CHECK(name(Vendor::kAmd, 6, 85).starts_with("generic") && name(Vendor::kOther, 0, 0).starts_with("generic"));
 }
 

@@ -47,7 +47,7 @@ class Layer {
     const int limit = scheme_.code == Code::kInt4 ? 8 : 128;
     for (Index i = 0; i < x_.size(); ++i) x_.set(i, scheme_.inputs == Inputs::kInt8 ? -128 : 255);
     for (Index i = 0; i < std::ssize(codes_); ++i) codes_[i] = i / scheme_.k % 2 == 0 ? limit - 1 : -limit;
-    for (Index i = 0; i < std::ssize(zeros_); ++i) zeros_[i] = -1 - codes_[i * scheme_.k];
+    for (Index i = 0; i < std::ssize(zeros_); ++i) zeros_[i] = scheme_.has_zero_points ? -1 - codes_[i * scheme_.k] : 0;
     for (Index i = 0; i < scales_.size(); ++i) scales_.set(i, 1);
   }
 
@@ -116,11 +116,13 @@ class Layer {
 TEST(every_quantized_microkernel_is_right) {
   for (const auto& kind : kKinds) {
     const Scheme scheme = {.group_size = 1, .code = kind.first, .inputs = kind.second};
-    for (Index rows = 1; rows <= 10; ++rows) {
+    // The tallest int8 microkernel has 16 rows, and the tallest float one 8. Each runs with zero points and without.
+    for (Index rows = 1; rows <= (kind.second == Inputs::kFloat ? 10 : 18); ++rows) {
       for (const Dtype dtype : kAllDtypes) {
         if (quick() && dtype == Dtype::kFloat16 && rows > 1) continue;
         const Index panels = weight_for_planning(context, dtype, scheme)->traits(context, rows).nr_panels(rows);
-        Layer(dtype, rows, kind, panels * kPanel + 1, 63 + rows % 3, 32, rows % 2 == 0).check(context);
+        const bool zero_points = (rows + static_cast<int>(dtype)) % 2 == 0;
+        Layer(dtype, rows, kind, panels * kPanel + 1, 63 + rows % 3, 32, zero_points).check(context);
       }
     }
   }
@@ -131,7 +133,10 @@ TEST(groups_continue_across_slices_and_blocks) {
   small.caches = plausible({16 << 10, 128 << 10});
   for (const auto& kind : kKinds) {
     for (const Index group : {96, 2500}) {
-      Layer(Dtype::kBFloat16, quick() ? 7 : 97, kind, 17, 2500, group, true).check(small);
+      for (const bool zero_points : {true, false}) {
+        if (!zero_points && kind.second != Inputs::kInt8) continue;  // Only those have kernels of their own for it.
+        Layer(Dtype::kBFloat16, quick() ? 7 : 97, kind, 17, 2500, group, zero_points).check(small);
+      }
       if (!quick()) Layer(Dtype::kFloat32, 2, kind, 530, 2500, group, false).check(small);
     }
   }
@@ -141,7 +146,7 @@ TEST(no_tuning_record_changes_a_bit_of_a_quantized_layer) {
   for (Index round = 0; round < (quick() ? 7 : 70); ++round) {
     const Index rows = up_to(30);
     const Layer layer(kAllDtypes[round % kDtypes], rows, kKinds[round % std::ssize(kKinds)], between(1, 100),
-                      between(200, 900), 32 * between(1, 6), true);
+                      between(200, 900), 32 * between(1, 6), between(0, 1) == 1);
     const Tuning tuning = random_tuning();
     Context tuned = with_threads(context, between(1, 4));
     tuned.tuning = &tuning;
@@ -149,13 +154,29 @@ TEST(no_tuning_record_changes_a_bit_of_a_quantized_layer) {
   }
 }
 
+// One slice holds whole groups, which some ISAs multiply by other kernels than a slice that cuts a group in two.
+TEST(a_symmetric_layer_has_the_same_bits_in_one_slice_and_in_many) {
+  Context small = context;
+  small.caches = plausible({16 << 10, 128 << 10});
+  Context large = context;
+  large.caches = plausible({256 << 10, 4096 << 10});
+  for (const Code code : {Code::kInt8, Code::kInt4}) {
+    for (const Index rows : {1, 5, 19}) {
+      const Layer layer(Dtype::kFloat32, rows, {code, Inputs::kInt8}, 17, 2400, 800, false);
+      CHECK(layer.run(small, {0, rows}).same_as(layer.run(large, {0, rows})), rows);
+    }
+  }
+}
+
 TEST(integer_sums_are_exact_in_the_longest_group) {
   for (const auto& kind : kKinds) {
     if (kind.second == Inputs::kFloat) continue;
     const Index k = kind.second == Inputs::kInt8 ? 1 << 16 : 1 << 15;
-    Layer layer(Dtype::kFloat32, 2, kind, 2, k, k, true);
-    layer.go_to_extremes();
-    layer.check(context, 0);
+    for (const bool zero_points : {true, false}) {
+      Layer layer(Dtype::kFloat32, 2, kind, 2, k, k, zero_points);
+      layer.go_to_extremes();
+      layer.check(context, 0);
+    }
     const Scheme longer = {.n = 1, .k = k + 1, .group_size = k + 1, .code = kind.first, .inputs = kind.second};
     CHECK(refusal([&] { quantized::size_bytes(context, longer); }).find("int32 sums") != std::string::npos);
   }

@@ -23,30 +23,30 @@ template <class V, int kMr, int kPanels>
 [[gnu::noinline]] void decompressing_microkernel(const Gemm& gemm, const Cursor& cursor, Index panel, BFloat16* b,
                                                  Prefetcher& prefetcher) {
   using Accumulators = AccumulatorsOf<V, BFloat16, kMr, kPanels>;
+  constexpr int kPrefetchSteps = ceil_div(kPanels * kUnitElements * kBytes<BFloat16>, V::kBytesPerPrefetch);
   const Index row = gemm.m - kMr;
-  const Index a_stride = gemm.a.stride;
   const Index b_stride = gemm.b.stride;
   const Index b_step = row > 0 ? kUnitElements : 0;
-  const auto* a = as<typename V::PackedA>(gemm.a.data) + row * a_stride;
+  auto a = AOrderOf<V>::template block<kMr>(gemm.a, gemm.a_k, row);
   float* const c = gemm.c.data + row * gemm.c.stride;
 
   Prefetcher ahead = prefetcher;  // A local copy stays in registers.
   Decompressor<V, kPanels> decompressor(cursor, panel);
   Accumulators acc;
   acc.load(c, gemm.c.stride, gemm.accumulate);
-  for (Index units = gemm.k / kUnitK; units > 0; --units, a += kUnitK, b += b_step) {
+  for (Index units = gemm.k / kUnitK; units > 0; --units, b += b_step) {
     decompressor.step({b, b_stride});
     CPU_OPS_UNROLL
-    for (int step = 0; step < kPanels * kUnitK / kKPerPrefetch<BFloat16>; ++step) ahead.step();
+    for (int step = 0; step < kPrefetchSteps; ++step) ahead.step();
     CPU_OPS_UNROLL
-    for (int k = 0; k < kUnitK; k += Accumulators::kUnrollK) {
-      acc.template add<Accumulators::kUnrollK>(a + k, a_stride, b + k * kPanel, b_stride);
+    for (int k = 0; k < kUnitK; k += Accumulators::kUnrollK, a.advance(Accumulators::kUnrollK)) {
+      acc.template add<Accumulators::kUnrollK>(a, b + k * kPanel, b_stride);
     }
   }
   if (gemm.k % kUnitK > 0) decompressor.step({b, b_stride});
   CPU_OPS_ROLLED
-  for (Index k = 0; k < gemm.k % kUnitK; k += V::kKMultiple) {
-    acc.template add<V::kKMultiple>(a + k, a_stride, b + k * kPanel, b_stride);
+  for (Index k = 0; k < gemm.k % kUnitK; k += V::kKMultiple, a.advance(V::kKMultiple)) {
+    acc.template add<V::kKMultiple>(a, b + k * kPanel, b_stride);
   }
   acc.store(c, gemm.c.stride);
   prefetcher = ahead;
@@ -83,8 +83,7 @@ CPU_OPS_INLINE void multiply_row_blocks(const Gemm& gemm, const Cursor& cursor, 
 template <class V>
 void multiply_compressed(const Gemm& gemm, const Cursor& cursor, std::byte* scratch) {
   const RowBlocksOf<V> blocks(gemm.m);
-  Prefetcher ahead(gemm.next, gemm.k / kKPerPrefetch<BFloat16> * gemm.panels * blocks.count(), gemm.a.data,
-                   V::kPrefetchStreams);
+  Prefetcher ahead = prefetcher_for<V, BFloat16>(gemm, blocks.count());
   multiply_row_blocks<V>(gemm, cursor, as<BFloat16>(scratch), blocks, ahead);
 }
 

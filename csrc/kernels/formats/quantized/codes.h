@@ -1,5 +1,5 @@
-// Reading the codes of a panel. Integer codes are stored in quads: the codes of four consecutive values of K of one
-// column, which fill one 32-bit lane. Eight values of K of a panel look like this:
+// Reading the codes of a panel. Integer codes are usually stored in quads: the codes of four consecutive values of K of
+// one column, which fill one 32-bit lane. Eight values of K of a panel look like this:
 //
 //   int8   | column 0: k0 k1 k2 k3 | ... | column 15: k0 k1 k2 k3 | column 0: k4 k5 k6 k7 | ... |      128 bytes
 //   int4   | column 0: k0/k4 k1/k5 k2/k6 k3/k7 | ... | column 15 |      64 bytes, each low nibble/high nibble
@@ -10,6 +10,9 @@
 
 namespace cpu_ops::quantized {
 namespace {
+
+// Int4 codes run from -8 to 7. In quads they are stored as 0 to 15, so that a mask extracts one with no sign to extend.
+inline constexpr int kInt4Offset = 8;
 
 // The bytes that a panel's codes take for each value of K.
 template <Code kCode>

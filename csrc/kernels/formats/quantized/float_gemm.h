@@ -131,6 +131,7 @@ void multiply_through_buffer(const QuantizedGemm& gemm) {
       ahead = local;
       multiply<V, Element>({
           .a = {gemm.a.data + (part.k_begin - gemm.k_begin) * kBytes<Element>, gemm.a.stride},
+          .a_k = gemm.a_k + part.k_begin - gemm.k_begin,
           .b = {as_bytes(buffer), max_k * kPanel},
           .c = {partial, c_stride},
           .m = gemm.m,
@@ -157,6 +158,7 @@ Index float_input_nr_panels(Index m) {
 
 template <class V, Code kCode>
 void multiply_float_inputs(const QuantizedGemm& gemm) {
+  start_c<V>(gemm);
   if constexpr (V::kKMultiple == 1) {
     if (dequantizes_in_registers<V, kCode>(gemm.m)) {
       const Index prefetch_steps = (gemm.k_end - gemm.k_begin) / kCodeKPerPrefetch<kCode>;

@@ -36,6 +36,14 @@ CPU_OPS_INLINE void for_each_group_part(const QuantizedGemm& gemm, Index max_siz
   }
 }
 
+// Calls use(Scale{}), with the type of the weight's scales.
+template <class Use>
+CPU_OPS_INLINE auto with_scale_type(const Layout& layout, Use use) {
+  if (layout.scale_dtype == Dtype::kBFloat16) return use(BFloat16{});
+  if (layout.scale_dtype == Dtype::kFloat16) return use(Float16{});
+  return use(float{});
+}
+
 // Reads one vector of columns from a group's record: those from `column` on, within panel number `panel`.
 template <class V>
 class GroupRecord {
@@ -44,9 +52,8 @@ class GroupRecord {
       : layout_(layout), record_(part.record + panel * layout.panel_bytes), column_(column) {}
 
   [[nodiscard]] CPU_OPS_INLINE typename V::Floats scales() const {
-    if (layout_.scale_dtype == Dtype::kBFloat16) return V::load(as<BFloat16>(record_) + column_);
-    if (layout_.scale_dtype == Dtype::kFloat16) return V::load(as<Float16>(record_) + column_);
-    return V::load(as<float>(record_) + column_);
+    return with_scale_type(layout_, [&]<class Scale>(Scale /*type*/)
+                                        CPU_OPS_INLINE_LAMBDA { return V::load(as<Scale>(record_) + column_); });
   }
 
   // The stored code that stands for zero. It is the zero point, if the weight has those, plus the code offset.
@@ -66,6 +73,19 @@ class GroupRecord {
   const std::byte* record_;
   Index column_;
 };
+
+// Clears C, unless the GEMM accumulates. Groups can then be added to it in either case.
+template <class V>
+CPU_OPS_INLINE void start_c(const QuantizedGemm& gemm) {
+  if (gemm.accumulate) return;
+  const auto [c, stride] = gemm.c;
+  for (Index n = 0, columns = gemm.panels * kPanel, m = gemm.m; n < columns; n += kPanel) {
+    for (Index r = 0; r < m; ++r) {
+      CPU_OPS_UNROLL
+      for (int i = 0; i < kPanel; i += V::kLanes) V::store(c + r * stride + n + i, typename V::Floats{});
+    }
+  }
+}
 
 // Adds a finished group to one vector of C: c += group_sums * scales. Every quantised GEMM ends a group with this.
 template <class V>

@@ -8,15 +8,13 @@
 namespace cpu_ops::quantized {
 namespace {
 
-// Int4 codes run from -8 to 7. They are stored as 0 to 15, so that a mask extracts one with no sign to extend.
-inline constexpr int kInt4Offset = 8;
-
 template <class Types, class T, Code kCode>
 consteval CodeKernels float_kernels() {
   using V = typename Types::template For<T>;
   return {
       .a_bytes = sizeof(typename V::PackedA),
       .nr_panels = float_input_nr_panels<V, kCode>,
+      .code_order = kCode == Code::kFloat8 ? kPlainOrder : kQuadOrder,
       .code_offset = kCode == Code::kInt4 ? kInt4Offset : 0,
       .multiply = multiply_float_inputs<V, kCode>,
       .find_range = nullptr,
@@ -28,13 +26,15 @@ template <class Types, class T, Code kCode>
 consteval CodeKernels int8_kernels() {
   using V = typename Types::Int8;
   using Microkernels = Int8Microkernels<V, kCode>;
+  using Operands = typename Microkernels::Operands;
   return {
-      .a_bytes = sizeof(typename Microkernels::PackedA),
+      .a_bytes = sizeof(typename Operands::PackedA),
       .nr_panels = GemmLoops<Microkernels>::nr_panels,
-      .code_offset = kCode == Code::kInt4 ? kInt4Offset : V::kInt8Offset,
+      .code_order = Operands::kCodeOrder,
+      .code_offset = Operands::kCodeOffset,
       .multiply = multiply_int8_inputs<V, kCode>,
       .find_range = find_range<V, T>,
-      .quantize_a = quantize_a<V, T, typename Microkernels::PackedA>,
+      .quantize_a = quantize_a<V, T, typename Operands::PackedA, typename Microkernels::Order>,
   };
 }
 
