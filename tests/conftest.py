@@ -1,5 +1,5 @@
 import contextlib
-import importlib
+import importlib.metadata
 import os
 
 import hypothesis
@@ -24,9 +24,12 @@ hypothesis.settings.register_profile("emulated", hypothesis.settings.get_profile
 if not machine.has_amx():  # With AMX the probe is needed, since GCC 12 cannot compile all of it.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
+# Triton's kernels are compiled where Triton-CPU is installed, and interpreted with any other Triton.
+_TRITON_INTERPRET = "0" if "cpu" in importlib.metadata.entry_points(group="triton.backends").names else "1"
+
 # Triton reads TRITON_INTERPRET when it is first imported. Import it here, before Inductor does so without that setting.
 with pytest.MonkeyPatch.context() as patch, contextlib.suppress(ImportError):
-    patch.setenv("TRITON_INTERPRET", "1")
+    patch.setenv("TRITON_INTERPRET", _TRITON_INTERPRET)
     importlib.import_module("triton")
 
 
@@ -49,6 +52,14 @@ def isa(request):
 @pytest.fixture(params=FLOAT_DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def triton_provider(monkeypatch):
+    """Chooses the Triton provider, also for subprocesses."""
+    pytest.importorskip("triton")
+    monkeypatch.setenv("CPU_OPS_PROVIDER", "triton")
+    monkeypatch.setenv("TRITON_INTERPRET", _TRITON_INTERPRET)
 
 
 @pytest.fixture

@@ -1,7 +1,28 @@
-"""The Triton kernels. Operands are widened to float32 before each dot, and results are a in float32."""
+"""The Triton kernels. Weights and the KV cache are read in their own dtype; all other floats are float32.
+
+Triton-CPU unrolls every operation on a block into vector instructions, and that shapes the kernels in three ways:
+
+- Blocks are about as large as the registers. A block of a GPU's size takes most of a minute to compile.
+- Inner loops have no mask that varies, since most CPUs do a masked load of 16-bit values one element at a time. A row
+  past the end is clamped to the last row instead, and its result is dropped.
+- Products are summed along the axis that is contiguous in memory. `tl.dot` would need one operand transposed.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import triton
 import triton.language as tl
+
+
+def _kernel(function: Callable[..., None]) -> Any:
+    """Like `triton.jit`, but the values of the arguments that are not `constexpr` never cause another compilation.
+
+    Triton would compile again whenever a size, or an address, is or stops being 1 or a multiple of 16.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation is not tl.constexpr])
 
 
 @triton.jit
@@ -19,25 +40,22 @@ def _activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _gemm_block(
-    x_rows: tl.tensor,
-    weight_rows: tl.tensor,
-    live_rows: tl.tensor,
-    live_columns: tl.tensor,
-    size_k: tl.tensor,
-    stride_k: tl.tensor,
-    block_k: tl.constexpr,
-) -> tl.tensor:
-    sums = tl.zeros((x_rows.shape[0], weight_rows.shape[1]), tl.float32)
-    for start in range(0, size_k, block_k):
-        k = start + tl.arange(0, block_k).to(tl.int64)
-        a = tl.load(x_rows + k[None, :], live_rows & (k[None, :] < size_k), 0.0)
-        b = tl.load(weight_rows + k[:, None] * stride_k, live_columns & (k[:, None] < size_k), 0.0)
-        sums += tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee")
-    return sums
+def _gemm_block(x_rows: tl.tensor, weight_rows: tl.tensor, size_k: tl.tensor, block_k: tl.constexpr) -> tl.tensor:
+    """Takes the addresses of some rows of x and of the weight, and returns the dot product of each pair."""
+    lane = tl.arange(0, block_k)[None, :]
+    sums = tl.zeros((x_rows.shape[0], weight_rows.shape[0], block_k), tl.float32)
+    whole = size_k // block_k * block_k
+    for k in range(0, whole, block_k):
+        a = tl.load(x_rows[:, None] + k + lane)
+        b = tl.load(weight_rows[:, None] + k + lane).to(tl.float32)
+        sums += a[:, None, :] * b[None, :, :]
+    y = tl.sum(sums, 2)
+    for k in range(whole, size_k):
+        y += tl.load(x_rows + k)[:, None] * tl.load(weight_rows + k).to(tl.float32)[None, :]
+    return y
 
 
-@triton.jit
+@_kernel
 def linear(
     out: tl.tensor,
     x: tl.tensor,
@@ -48,30 +66,30 @@ def linear(
     size_m: tl.tensor,
     size_n: tl.tensor,
     size_k: tl.tensor,
-    stride_n: tl.tensor,
-    stride_k: tl.tensor,
     activation: tl.constexpr,
     gated: tl.constexpr,
+    panel: tl.constexpr,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     block_k: tl.constexpr,
 ) -> None:
-    """Each program computes one block_m x block_n block of the output."""
-    m = (tl.program_id(0).to(tl.int64) * block_m + tl.arange(0, block_m))[:, None]
-    n = (tl.program_id(1).to(tl.int64) * block_n + tl.arange(0, block_n))[None, :]
-    y = tl.full((block_m, block_n), out_scale, tl.float32)
-    for half in tl.static_range(2 if gated else 1):
-        column = n + half * size_n
-        sums = _gemm_block(
-            x + m * size_k, weight + column * stride_n, m < size_m, n < size_n, size_k, stride_k, block_k
-        )
-        if bias is not None:
-            sums += tl.load(bias + column, n < size_n, 0.0).to(tl.float32)
-        y *= _activate(sums, activation if half == 0 else 0)
-    live = (m < size_m) & (n < size_n)
-    if residual is not None:
-        y += tl.load(residual + m * size_n + n, live, 0.0).to(tl.float32)
-    tl.store(out + m * size_n + n, y, live)
+    """Each program computes block_m rows of `panel` columns of the output, block_n columns at a time."""
+    rows = tl.program_id(0).to(tl.int64) * block_m + tl.arange(0, block_m)
+    m = tl.minimum(rows, size_m - 1)
+    first = tl.program_id(1).to(tl.int64) * panel
+    for start in range(first, tl.minimum(first + panel, size_n), block_n):
+        columns = start + tl.arange(0, block_n)
+        n = tl.minimum(columns, size_n - 1)
+        y = tl.full((block_m, block_n), out_scale, tl.float32)
+        for half in tl.static_range(2 if gated else 1):
+            sums = _gemm_block(x + m * size_k, weight + (n + half * size_n) * size_k, size_k, block_k)
+            if bias is not None:
+                sums += tl.load(bias + n + half * size_n)[None, :]
+            y *= _activate(sums, activation if half == 0 else 0)
+        at, live = rows[:, None] * size_n + columns[None, :], (rows[:, None] < size_m) & (columns[None, :] < size_n)
+        if residual is not None:
+            y += tl.load(residual + at, live, 0.0)
+        tl.store(out + at, y, live)
 
 
 @triton.jit
@@ -82,6 +100,13 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_heads(addresses: tl.tensor, head_size: tl.constexpr, padded_size: tl.constexpr) -> tl.tensor:
+    """Loads the head at each address as one row, padded with zeros."""
+    lane = tl.arange(0, padded_size)[None, :]
+    return tl.load(addresses[:, None] + lane, lane < head_size, 0.0).to(tl.float32)
+
+
+@_kernel
 def paged_attention(
     out: tl.tensor,
     query: tl.tensor,
@@ -98,55 +123,60 @@ def paged_attention(
     gqa_ratio: tl.tensor,
     block_stride: tl.tensor,
     head_stride: tl.tensor,
-    block_size: tl.tensor,
     table_width: tl.tensor,
     causal: tl.constexpr,
+    block_size: tl.constexpr,
     head_size: tl.constexpr,
     padded_size: tl.constexpr,
-    block_queries: tl.constexpr,
+    block_rows: tl.constexpr,
     block_tokens: tl.constexpr,
 ) -> None:
-    """Each program computes one head for block_queries queries of one request."""
-    request, head, first = tl.program_id(0), tl.program_id(1), tl.program_id(2) * block_queries
-    start = tl.load(query_start_loc + request).to(tl.int64)
-    queries = tl.load(query_start_loc + request + 1) - start
-    if first >= queries:
+    """Each program computes block_rows rows of one request and KV head. A row is one head of one query."""
+    first, request, kv_head = tl.program_id(0) * block_rows, tl.program_id(1), tl.program_id(2)
+    start = tl.load(query_start_loc + request).to(tl.int32)
+    queries = tl.load(query_start_loc + request + 1).to(tl.int32) - start
+    if first >= queries * gqa_ratio:
         return
-    length = tl.load(seq_lens + request).to(tl.int64)
-    row = (first + tl.arange(0, block_queries))[:, None]
-    position = length - queries + row
-    lane = tl.arange(0, padded_size)[None, :]
-    at, live = ((start + row) * heads + head) * head_size + lane, (row < queries) & (lane < head_size)
-    q = tl.load(query + at, live, 0.0).to(tl.float32)
+    length = tl.load(seq_lens + request).to(tl.int32)
+    rows = first + tl.arange(0, block_rows)
+    row = tl.minimum(rows, queries * gqa_ratio - 1)
+    head = kv_head * gqa_ratio + row % gqa_ratio
+    position = length - queries + row // gqa_ratio
+    at = ((start + row // gqa_ratio).to(tl.int64) * heads + head) * head_size
+    q = _load_heads(query + at, head_size, padded_size)
 
     # The state of the online softmax: the largest score, the sum of the weights, and the weighted sum of the values.
-    running_max = tl.full((block_queries, 1), -3e38, tl.float32)
-    total = tl.zeros((block_queries, 1), tl.float32)
-    sums = tl.zeros((block_queries, padded_size), tl.float32)
+    running_max = tl.full((block_rows,), -3e38, tl.float32)
+    total = tl.zeros((block_rows,), tl.float32)
+    sums = tl.zeros((block_rows, padded_size), tl.float32)
     if sinks is not None:
-        sink = tl.load(sinks + head).to(tl.float32)
+        sink = tl.load(sinks + head)
         running_max = tl.maximum(running_max, sink)
         total += tl.exp(sink - running_max)
 
     ahead = 1 if causal else window
-    end = tl.minimum(length, length - queries + first + block_queries - 1 + ahead)
-    for begin in range(tl.maximum(0, length - queries + first - window + 1), end, block_tokens):
-        token = begin + tl.arange(0, block_tokens).to(tl.int64)
-        block = tl.load(block_table + request * table_width + token // block_size, token < end, 0).to(tl.int64)
-        slot = block * block_stride + head.to(tl.int64) // gqa_ratio * head_stride + token % block_size * 2 * head_size
-        keys, filled = cache + slot[:, None] + lane, (token < end)[:, None] & (lane < head_size)
-        scores = tl.dot(q, tl.trans(tl.load(keys, filled, 0.0).to(tl.float32)), input_precision="ieee") * scale
+    end = tl.minimum(length, tl.max(position) + ahead)
+    blocks, head_cache = block_table + request.to(tl.int64) * table_width, cache + kv_head.to(tl.int64) * head_stride
+    for begin in range(tl.maximum(0, tl.min(position) - window + 1), end, block_tokens):
+        tokens = begin + tl.arange(0, block_tokens)
+        token = tl.minimum(tokens, end - 1)
+        block = tl.load(blocks + token // block_size).to(tl.int64)
+        slots = head_cache + block * block_stride + token % block_size * 2 * head_size
+        keys = _load_heads(slots, head_size, padded_size)
+        scores = tl.sum(q[:, None, :] * keys[None, :, :], 2) * scale
         if softcap is not None:
             scores = softcap * _tanh(scores / softcap)
-        distance = token[None, :] - position
+        distance = tokens[None, :] - position[:, None]
         if slopes is not None:
-            scores += tl.load(slopes + head).to(tl.float32) * distance.to(tl.float32)
-        scores = tl.where((token[None, :] < end) & (distance < ahead) & (distance > -window), scores, -float("inf"))
+            scores += tl.load(slopes + head)[:, None] * distance.to(tl.float32)
+        scores = tl.where((tokens[None, :] < end) & (distance < ahead) & (distance > -window), scores, -float("inf"))
 
-        new_max = tl.maximum(running_max, tl.max(scores, 1, keep_dims=True))
-        weights, rescale = tl.exp(scores - new_max), tl.exp(running_max - new_max)
-        values = tl.load(keys + head_size, filled, 0.0).to(tl.float32)
-        sums = sums * rescale + tl.dot(weights, values, input_precision="ieee")
-        total = total * rescale + tl.sum(weights, 1, keep_dims=True)
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(running_max - new_max)
+        values = _load_heads(slots + head_size, head_size, padded_size)
+        sums = tl.dot(weights, values, sums * rescale[:, None], input_precision="ieee")
+        total = total * rescale + tl.sum(weights, 1)
         running_max = new_max
-    tl.store(out + at, sums / tl.where(total > 0, total, 1.0), live)
+    lane = tl.arange(0, padded_size)[None, :]
+    live = (rows == row)[:, None] & (lane < head_size)
+    tl.store(out + at[:, None] + lane, sums / tl.where(total > 0, total, 1.0)[:, None], live)

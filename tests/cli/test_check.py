@@ -113,13 +113,12 @@ def test_each_check_fails_on_a_fault_in_its_kernel(monkeypatch, name, op, fault)
 
 @pytest.mark.native
 @pytest.mark.parametrize("provider", PROVIDER_CHECKS)
-def test_another_provider_is_checked_beside_the_native_kernels(provider, capsys, monkeypatch):
+def test_another_provider_is_checked_beside_the_native_kernels(provider, capsys, monkeypatch, request):
     if provider == "triton":
-        pytest.importorskip("triton")
+        request.getfixturevalue("triton_provider")
     if provider == "zentorch" and not _providers.zentorch_can_take(torch.float32):
         pytest.skip("needs zentorch")
     monkeypatch.setenv("CPU_OPS_PROVIDER", provider)
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
     only(monkeypatch, "write_kv_cache")  # It has float8 caches, which Triton refuses.
 
     def failed():
