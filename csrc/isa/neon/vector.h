@@ -56,10 +56,10 @@ struct Neon : Vector<Neon, 4> {
   CPU_OPS_INLINE static void store_as_uint16(void* to, Bits x) { write(to, vmovn_u32(x)); }
   CPU_OPS_INLINE static void store(Float16* to, Floats x) { write(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
-  // GCC makes an LDP of two loads only if nothing comes between them. This makes both values live at once.
+  // GCC makes an LDP or an STP of two moves only if nothing comes between them. This makes both values live at once.
   template <class Value>
-  CPU_OPS_INLINE static void pair_up(Value& first, Value& second) {
-    asm("" : "+w"(first), "+w"(second));
+  CPU_OPS_INLINE static void pair_up(Value first, Value second) {
+    asm volatile("" : : "w"(first), "w"(second));
   }
 
   // Loads two vectors. Except for float8, that is one load instruction.

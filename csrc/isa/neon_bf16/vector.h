@@ -98,9 +98,7 @@ template <int kBits, int kMr>
 struct SmmlaAccumulators : MmlaAccumulators<kMr, strip_kernel_columns(kMr)>, StripOperands<kBits, kMr, /*kDepth=*/8> {
   static constexpr int kAStep = 8;
 
-  // Scaling the sums where they lie spares their conversion to rows. For one row, that conversion halves the work.
-  using Scaled =
-      std::conditional_t<kMr == 1, VectorAccumulators<Neon, 1, 1>, typename SmmlaAccumulators::MmlaAccumulators>;
+  using Scaled = typename SmmlaAccumulators::MmlaAccumulators;
 
   template <class Block>
   CPU_OPS_INLINE void add(Block a, Rows<const std::byte> b, Prefetcher& ahead) {
@@ -115,6 +113,38 @@ struct SmmlaAccumulators : MmlaAccumulators<kMr, strip_kernel_columns(kMr)>, Str
                          : "+w"(this->sums[i % kPairs][s].halves[half])
                          : "w"(rows), "w"(strip.vectors[i / kPairs * 2 + half]));
           }
+        });
+  }
+};
+
+// A single row would leave half of each accumulator unused. So it is multiplied as the upper row of a pair by the first
+// two columns of a strip, and as the lower row by the last two, with zeros as its partner. Both then add to one
+// register, which is the strip's four columns in order.
+template <int kBits>
+struct SmmlaRowAccumulators : VectorAccumulators<Neon, 1, 1>, StripOperands<kBits, 1, /*kDepth=*/8> {
+  static constexpr int kAStep = 8;
+  using Scaled = VectorAccumulators;
+
+  template <class Block>
+  CPU_OPS_INLINE void add(Block a, Rows<const std::byte> b, Prefetcher& ahead) {
+    // Operand i goes with vector i of a strip. A load of 8 bytes clears the rest of its register. With intrinsics, GCC
+    // either does not pair these loads, or clears those halves again.
+    static_assert(quantized::kChunk == 2 * kStripK);
+    uint8x16_t operands[2][4];
+    const auto* const chunk = reinterpret_cast<const std::byte(*)[quantized::kChunk]>(a.at(0, 0));
+    asm("ldp %d0, %d1, [%4]\n\t"
+        "ldp %d2, %d3, [%4, #16]"
+        : "=w"(operands[0][0]), "=w"(operands[0][2]), "=w"(operands[1][0]), "=w"(operands[1][2])
+        : "r"(chunk), "m"(*chunk));
+    CPU_OPS_UNROLL
+    for (auto& four : operands) {
+      four[1] = vextq_u8(four[0], four[0], 8);
+      four[3] = vextq_u8(four[2], four[2], 8);
+    }
+    const auto load_a = [&](int k, int i) CPU_OPS_INLINE_LAMBDA { return operands[k / kStripK][i]; };
+    this->template add_strips<4>(
+        b.data, ahead, load_a, [&](int i, uint8x16_t rows, int s, const Strip& strip) CPU_OPS_INLINE_LAMBDA {
+          asm volatile("smmla %0.4s, %1.16b, %2.16b" : "+w"(sums[0][s]) : "w"(rows), "w"(strip.vectors[i]));
         });
   }
 };
@@ -149,7 +179,7 @@ struct NeonBf16 : NeonDotprod {
   using Accumulators = BfmmlaAccumulators<kMr, kPanels>;
 
   template <int kBits, int kMr, int kPanels>
-  using Int8Accumulators = SmmlaAccumulators<kBits, kMr>;
+  using Int8Accumulators = std::conditional_t<kMr == 1, SmmlaRowAccumulators<kBits>, SmmlaAccumulators<kBits, kMr>>;
 };
 
 }  // namespace

@@ -40,6 +40,9 @@ struct StripOperands : quantized::Int8Operands<Neon, kBits> {
   static constexpr int kKPerPrefetch = kUnrollK * strip_kernel_columns(kMr) / kPanel;
   static constexpr bool kHasSymmetricPath = true;
 
+  // Beside 16 accumulators and a mask, 4x16 holds 4 + 4 operands, 8x8 holds 2 + 8, and 16x4 holds 2 + 4.
+  static constexpr int kSpareRegisters = kMr <= 2 || kMr > 8 ? 8 : kMr <= 4 ? 6 : 4;
+
  protected:
   // The body of add(). For each 16 values of K, from `k` on, A is kAVectors vectors, of which load_a(k, i) returns
   // number i. multiply(i, vector, s, strip) adds its products with strip number s.
@@ -51,7 +54,7 @@ struct StripOperands : quantized::Int8Operands<Neon, kBits> {
     constexpr int kStrips = strip_kernel_columns(kMr) / kStripColumns;
     constexpr int kAHeld = kStrips == 4 ? kAVectors : 2;
     constexpr int kStripsHeld = kStrips == 4 ? 1 : kStrips;
-    ahead.step();
+    ahead.step_along_row();  // These microkernels are at most a panel wide, and so are their slices.
     CPU_OPS_UNROLL
     for (int k = 0; k < kUnrollK; k += kStripK, codes += 4 * kStripBytes) {
       uint8x16_t a[kAHeld];

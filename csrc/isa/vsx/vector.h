@@ -106,6 +106,7 @@ struct Vsx : Vector<Vsx, 4> {
 template <int kBits, int kMr, int kPanels>
 struct Vsx::Int8Accumulators : quantized::ByteDotAccumulators<Vsx, kBits, kMr, kPanels> {
   static constexpr bool kHasSymmetricPath = true;
+  static constexpr int kSpareRegisters = 20;  // Floats can be in the lower 32 registers.
   using Scaled = VectorAccumulators<Vsx, kMr, kPanels>;
 };
 

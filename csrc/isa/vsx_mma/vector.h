@@ -12,7 +12,8 @@ struct TwoVectors {
 
 // Loads 32 bytes with one instruction.
 CPU_OPS_INLINE TwoVectors load_two(const void* from) {
-  __vector_pair pair = __builtin_vsx_lxvp(0L, static_cast<const __vector_pair*>(from));
+  using AnyPair [[gnu::may_alias]] = __vector_pair;
+  __vector_pair pair = *static_cast<const AnyPair*>(from);
   TwoVectors two;
   __builtin_vsx_disassemble_pair(two.at, &pair);
   return two;
@@ -142,6 +143,7 @@ struct Int8MmaAccumulators : MmaAccumulators<kMr, kPanels>, quantized::Int8Opera
   static constexpr int kUnrollK = quantized::kChunk;
   static constexpr int kKPerPrefetch = kUnrollK * kPanels;
   static constexpr bool kHasSymmetricPath = true;
+  static constexpr int kSpareRegisters = 8;
   using Scaled = VectorAccumulators<Vsx, kMr, kPanels>;
 
   template <class Block>

@@ -42,10 +42,15 @@ class Prefetcher {
     gap_ = stride_ - row_bytes;
   }
 
-  CPU_OPS_INLINE void step() {
+  // A cheaper step(), for a rectangle of one row.
+  CPU_OPS_INLINE void step_along_row() {
     prefetch(at_);
     prefetch(at_ + second_);
     at_ += step_;
+  }
+
+  CPU_OPS_INLINE void step() {
+    step_along_row();
     if (__builtin_expect_with_probability(at_ >= row_end_, 1, 0.001)) {
       at_ = row_end_ + gap_;
       row_end_ += stride_;

@@ -94,9 +94,9 @@ struct Vector {
     return bit_cast<Floats>((magnitude < 0x400 ? bit_cast<Bits>(denormal) : normal) | (half & 0x8000) << 16);
   }
 
-  // Says that two vectors were just loaded from neighbouring addresses, for an ISA that can do that in one instruction.
+  // Says that two vectors come from neighbouring addresses, or go to them. Some ISAs move both in one instruction.
   template <class Value>
-  CPU_OPS_INLINE static void pair_up(Value& /*first*/, Value& /*second*/) {}
+  CPU_OPS_INLINE static void pair_up(Value /*first*/, Value /*second*/) {}
 
   // ---- Stores. They round to nearest even, keep denormals, and store a NaN as a NaN. ----
 

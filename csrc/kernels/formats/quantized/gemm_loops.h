@@ -26,7 +26,7 @@ class GemmLoops {
     const Blocks blocks(gemm.m);
     Prefetcher ahead(gemm.next, prefetch_steps * gemm.panels * blocks.count(), gemm.a.data);
     for (Index block = 0; block < blocks.count(); ++block) {
-      run_row_block<Microkernels::kMaxRows>(gemm, blocks.first_row(block), blocks.rows(block), ahead);
+      run_row_block<1>(gemm, blocks.first_row(block), blocks.rows(block), ahead);
     }
   }
 
@@ -34,8 +34,8 @@ class GemmLoops {
   // This recurses until kMr equals `rows`. Panels that are left over after the last whole NR run one at a time.
   template <int kMr>
   CPU_OPS_INLINE static void run_row_block(const QuantizedGemm& gemm, Index row, Index rows, Prefetcher& ahead) {
-    if constexpr (kMr > 1) {
-      if (rows < kMr) return run_row_block<kMr - 1>(gemm, row, rows, ahead);
+    if constexpr (kMr < Microkernels::kMaxRows) {
+      if (rows > kMr) return run_row_block<kMr + 1>(gemm, row, rows, ahead);
     }
     constexpr int kPanels = Microkernels::nr_panels(kMr);
     Index panel = 0;

@@ -39,7 +39,8 @@ CPU_OPS_INLINE void for_each_group_part(const QuantizedGemm& gemm, Index max_siz
 // Calls use(Scale{}), with the type of the weight's scales.
 template <class Use>
 CPU_OPS_INLINE auto with_scale_type(const Layout& layout, Use use) {
-  if (layout.scale_dtype == Dtype::kBFloat16) return use(BFloat16{});
+  if (layout.scale_dtype == Dtype::kBFloat16) [[likely]]
+    return use(BFloat16{});
   if (layout.scale_dtype == Dtype::kFloat16) return use(Float16{});
   return use(float{});
 }

@@ -17,7 +17,7 @@ namespace cpu_ops::quantized {
 namespace {
 
 // How a kind of accumulators wants A and B, and how its GEMM runs. A kind hides the members that it needs otherwise.
-// All but kKPerPrefetch must be the same for every shape.
+// All but kKPerPrefetch and kSpareRegisters must be the same for every shape.
 template <class V, int kBits>
 struct Int8Operands {
   using PackedA = std::int8_t;
@@ -35,6 +35,9 @@ struct Int8Operands {
   // Whether the ISA has the microkernels of int8_symmetric.h too. The accumulators then need a member type Scaled: the
   // float accumulators of the same shape in which the scaled groups are summed.
   static constexpr bool kHasSymmetricPath = false;
+
+  // How many vectors of Scaled can stay in registers during the inner loop. The others are kept in memory.
+  static constexpr int kSpareRegisters = 0;
 };
 
 // The body of add() for all three kinds. It covers kUnrollK values of K.

@@ -25,10 +25,10 @@ struct Int8Shapes {
   using Order = AOrder<PackedA, Operands::kAStep, Blocks>;
 
   // The kKPerPrefetch of the microkernel for `mr` rows.
-  template <int kMr = kMaxRows>
+  template <int kMr = 1>
   static constexpr Index k_per_prefetch(Index mr) {
-    if constexpr (kMr > 1) {
-      if (mr < kMr) return k_per_prefetch<kMr - 1>(mr);
+    if constexpr (kMr < kMaxRows) {
+      if (mr > kMr) return k_per_prefetch<kMr + 1>(mr);
     }
     return Accumulators<kMr, nr_panels(kMr)>::kKPerPrefetch;
   }

@@ -11,6 +11,67 @@
 namespace cpu_ops::quantized {
 namespace {
 
+// The block of C to which a microkernel adds its groups. Up to kSpare of its vectors are in registers, and the others
+// in memory. Given the choice, GCC would spill accumulators to keep more of it in registers.
+template <class V, class Block, int kSpare>
+class ScaledSums {
+ public:
+  using Floats = typename V::Floats;
+
+  static constexpr int kVectors = Block::kRegisters;
+  static constexpr int kInMemory = round_up(max(0, kVectors - kSpare), 2);  // In pairs, which ARM moves at once.
+  static_assert(kInMemory <= kVectors);
+
+  // The caller provides this. If it were a member, the compiler would keep all the members in memory.
+  using Memory = Floats[max(1, kInMemory)];
+
+  CPU_OPS_INLINE ScaledSums(Memory& memory, const float* c, Index stride, bool accumulate) : in_memory_(memory) {
+    Block block;
+    block.load(c, stride, accumulate);
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kVectors; ++i) at(i) = block[i];
+    keep_in_memory();
+  }
+
+  // Adds value(i) * scales[i] to each vector i.
+  template <class Value>
+  CPU_OPS_INLINE void add(Value value, Block scales) {
+    const auto added = [&](int i, Floats before) CPU_OPS_INLINE_LAMBDA { return V::fma(value(i), scales[i], before); };
+    keep_in_memory();
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kInMemory; i += 2) {
+      Floats first = at(i);
+      Floats second = at(i + 1);
+      V::pair_up(first, second);
+      first = added(i, first);
+      second = added(i + 1, second);
+      V::pair_up(first, second);
+      at(i) = first;
+      at(i + 1) = second;
+    }
+    keep_in_memory();
+    CPU_OPS_UNROLL
+    for (int i = kInMemory; i < kVectors; ++i) at(i) = added(i, at(i));
+  }
+
+  CPU_OPS_INLINE void store(float* c, Index stride) {
+    Block block;
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kVectors; ++i) block[i] = at(i);
+    block.store(c, stride);
+  }
+
+ private:
+  CPU_OPS_INLINE Floats& at(int i) { return i < kInMemory ? in_memory_[i] : in_registers_[i - kInMemory]; }
+
+  CPU_OPS_INLINE void keep_in_memory() {
+    if constexpr (kInMemory > 0) asm volatile("" : "+m"(in_memory_));
+  }
+
+  Memory& in_memory_;
+  Floats in_registers_[max(1, kVectors - kInMemory)];
+};
+
 template <class V, Code kCode>
 struct SymmetricMicrokernels : Int8Shapes<V, kCode> {
   using Shapes = Int8Shapes<V, kCode>;
@@ -26,6 +87,7 @@ struct SymmetricMicrokernels : Int8Shapes<V, kCode> {
   [[gnu::noinline]] static void run(const QuantizedGemm& gemm, Index row, Index panel, Prefetcher& prefetcher) {
     using Accumulators = typename Shapes::template Accumulators<kMr, kPanels>;
     using Block = typename Accumulators::Scaled;
+    using Total = ScaledSums<V, Block, Accumulators::kSpareRegisters>;
     const Layout layout = *gemm.layout;
     const Index steps_per_group = layout.group_size / Accumulators::kUnrollK;
     const std::byte* const records = gemm.b + panel * layout.panel_bytes;
@@ -40,8 +102,8 @@ struct SymmetricMicrokernels : Int8Shapes<V, kCode> {
       Rows<const std::byte> b = Shapes::first_codes(gemm, panel, column);
       Rows<const std::int32_t> a_sums = gemm.a_prefix_sums;
       a_sums.data += row * a_sums.stride;
-      Block block;
-      block.load(c, gemm.c.stride, gemm.accumulate);
+      typename Total::Memory memory;
+      Total total(memory, c, gemm.c.stride, gemm.accumulate);
 
       const std::byte* record = first_record;
       do {
@@ -56,10 +118,13 @@ struct SymmetricMicrokernels : Int8Shapes<V, kCode> {
         } while (--steps != 0);
         Block sums = in_order_of<Block, kMr>(acc);
         remove_code_offset<kMr>(sums, a_sums, layout.group_size / kChunk);
-        add_scaled_block(block, sums, scales_of<Block>(layout, record, column));
+        const auto as_floats = [&](int i) CPU_OPS_INLINE_LAMBDA {
+          return V::template from_fixed_point<Operands::kCodeShift>(bit_cast<Bits>(sums[i]));
+        };
+        total.add(as_floats, scales_of<Block>(layout, record, column));
         record += layout.record_bytes;
       } while (record != records_end);
-      block.store(c, gemm.c.stride);
+      total.store(c, gemm.c.stride);
     }
     prefetcher = ahead;
   }
@@ -110,30 +175,6 @@ struct SymmetricMicrokernels : Int8Shapes<V, kCode> {
       }
       prefix_sums.data += chunks;
     }
-  }
-
-  // block += sums * scales, two vectors at a time.
-  template <class Block>
-  CPU_OPS_INLINE static void add_scaled_block(Block& block, Block sums, Block scales) {
-    // A large block has to stay in memory. Left to itself, GCC would spill accumulators to keep it in registers.
-    constexpr bool kIsInMemory = Block::kRegisters > 8;
-    if constexpr (kIsInMemory) asm volatile("" : "+m"(block));
-    const auto add = [&](int i, Floats before) CPU_OPS_INLINE_LAMBDA {
-      return V::fma(V::template from_fixed_point<Operands::kCodeShift>(bit_cast<Bits>(sums[i])), scales[i], before);
-    };
-    CPU_OPS_UNROLL
-    for (int i = 0; i + 1 < Block::kRegisters; i += 2) {
-      Floats first = block[i];
-      Floats second = block[i + 1];
-      if constexpr (kIsInMemory) V::pair_up(first, second);
-      first = add(i, first);
-      second = add(i + 1, second);
-      block[i] = first;
-      block[i + 1] = second;
-    }
-    constexpr int kLast = Block::kRegisters - 1;
-    if constexpr (kLast % 2 == 0) block[kLast] = add(kLast, block[kLast]);
-    if constexpr (kIsInMemory) asm volatile("" : "+m"(block));
   }
 };
 
