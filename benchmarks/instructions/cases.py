@@ -13,9 +13,9 @@ HEADS, KV_HEADS, HEAD_SIZE, KEYS = 8, 2, 128, 1024
 Floats = NDArray[np.float32]
 
 
-def _write_bfloat16(path: Path, values: Floats) -> Floats:
+def _write_bfloat16(path: Path, values: NDArray[np.floating]) -> Floats:
     """Truncates `values` to bfloat16 and writes them. Returns what was written."""
-    bits = values.view(np.uint32) >> 16
+    bits = values.astype(np.float32, copy=False).view(np.uint32) >> 16
     bits.astype(np.uint16).tofile(path)
     return (bits << 16).view(np.float32)
 

@@ -60,6 +60,7 @@ def copy_without_multiplies(program: Path, copy: Path) -> None:
     shutil.copy(program, copy)
     with copy.open("r+b") as file:
         for instruction in disassemble(program).values():
-            if is_multiply(instruction.text):
+            # Power's masked multiplies stay, as they have 8 bytes and two no-ops would be counted as two.
+            if is_multiply(instruction.text) and not instruction.text.startswith("pm"):
                 file.seek(instruction.file_offset)
                 file.write(architecture.nop.to_bytes(4, "little"))

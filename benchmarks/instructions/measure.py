@@ -23,7 +23,7 @@ class Program:
 
 
 class Bench:
-    """Takes counts, with its temporary files in `folder`. If `quick`, linear layers are run without their arithmetic."""
+    """Takes counts, with its temporary files in `folder`. If `quick`, linear layers skip their arithmetic."""
 
     def __init__(self, folder: Path, quick: bool) -> None:
         self._folder = folder
