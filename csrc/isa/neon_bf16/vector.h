@@ -1,4 +1,4 @@
-// NEON with BF16 and I8MM: Graviton 3 and later, AmpereOne, and Apple's M2 and later.
+// NEON with BF16 and I8MM: Graviton 3 and later, and AmpereOne. Apple's M2 and later can run it, but do not choose it.
 #pragma once
 
 #include "isa/neon_dotprod/vector.h"
@@ -151,7 +151,7 @@ struct SmmlaRowAccumulators : VectorAccumulators<Neon, 1, 1>, StripOperands<kBit
 
 // With a k_multiple of 4, each vector of a panel is 2 columns by 4 values of K, which is the B operand of BFMMLA.
 //
-// A single row wastes half of each matrix instruction. BFDOT and SDOT would need as many instructions for it.
+// A single row wastes half of each BFMMLA, but BFDOT would need as many instructions for it.
 struct NeonBf16 : NeonDotprod {
   static constexpr Features kNeeds = {.hwcap = kArmAsimd | kArmDotProduct, .hwcap2 = kArmBf16 | kArmI8mm};
 

@@ -14,6 +14,8 @@ struct TwoVectors {
 CPU_OPS_INLINE TwoVectors load_two(const void* from) {
   using AnyPair [[gnu::may_alias]] = __vector_pair;
   __vector_pair pair = *static_cast<const AnyPair*>(from);
+  asm volatile(""
+               : "+v"(pair));  // Keeps it in the upper 32 registers. In the lower ones, GCC evicts accumulators for it.
   TwoVectors two;
   __builtin_vsx_disassemble_pair(two.at, &pair);
   return two;
@@ -191,7 +193,6 @@ struct VsxMma : Vsx {
   static constexpr int kNrPanels[] = {2, 2, 2, 2, 1, 1, 1, 1};
   static constexpr int kInt8NrPanels[] = {2, 2, 2, 2, 1, 1, 1, 1};
   static constexpr int kRowMultiple = 4;
-  static constexpr int kBytesPerPrefetch = 512;
 
   template <int kBits, int kMr, int kPanels>
   using Int8Accumulators = Int8MmaAccumulators<kBits, kMr, kPanels>;
