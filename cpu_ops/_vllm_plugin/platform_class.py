@@ -8,7 +8,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from cpu_ops._cache_key import cache_key
-from cpu_ops._vllm_plugin import activation, log, logger, refusals, stock_build, stock_ops
+from cpu_ops._vllm_plugin import activation, log, logger, refusals, stock_build, stock_ops, structured_output
 from cpu_ops._vllm_plugin.attention import images
 from cpu_ops._vllm_plugin.layers import batch_invariance, plain_weights
 from cpu_ops._vllm_plugin.quantization import methods
@@ -103,6 +103,7 @@ class CpuOpsPlatform(CpuPlatform):
         methods.check_config(vllm_config.model_config)
         plain_weights.check_config(vllm_config)
         batch_invariance.check_config(vllm_config)
+        structured_output.check_config(vllm_config)
         images.update_config(vllm_config)
         cls.choose_runner(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
