@@ -13,7 +13,7 @@ INSTALL := .venv/bin/uv pip install --python .venv/bin/python --compile-bytecode
 PYTEST := OMP_WAIT_POLICY=passive .venv/bin/pytest --numprocesses 2 --dist loadfile
 CXX_SOURCES := CMakeLists.txt $(shell find csrc)
 
-.PHONY: install serve wheel test test-all test-isas test-foreign test-compilers lint
+.PHONY: install serve wheel test test-all test-isas test-foreign test-foreign-serving test-compilers lint
 
 install: .venv/.installed
 
@@ -38,8 +38,12 @@ test-all: install
 test-isas: .venv/.dependencies
 	.venv/bin/python -m tests.isas $(ARGS)
 
-test-foreign: .venv/.dependencies
-	for arch in $(ARCH); do .venv/bin/python -m tests.isas.foreign $$arch $(ARGS) || exit; done
+# ARGS chooses among the op tests, so with ARGS only those run.
+test-foreign: .venv/.dependencies $(if $(ARGS),,test-foreign-serving)
+	for arch in $(ARCH); do .venv/bin/python -m tests.foreign.ops $$arch $(ARGS) || exit; done
+
+test-foreign-serving: install
+	for arch in $(ARCH); do .venv/bin/pytest tests/foreign -m $$arch $(ARGS) || exit; done
 
 test-compilers: .venv/.dependencies
 	$(INSTALL) ziglang

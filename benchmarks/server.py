@@ -51,7 +51,12 @@ class Server:
 
 @contextlib.contextmanager
 def serve(
-    model: str, arguments: Sequence[str], log: Path, vllm: str = OUR_VLLM, env: Mapping[str, str] | None = None
+    model: str,
+    arguments: Sequence[str],
+    log: Path,
+    vllm: str = OUR_VLLM,
+    env: Mapping[str, str] | None = None,
+    max_start_seconds: float = 1200,
 ) -> Iterator[Server]:
     """Yields the server once it is ready. `vllm` is a shell command, so it can activate another environment first."""
     with socket.socket() as probe:
@@ -69,7 +74,7 @@ def serve(
         )
     try:
         while "Application startup complete" not in (text := log.read_text(errors="replace")):
-            if process.poll() is not None or time.monotonic() > start + 1200:
+            if process.poll() is not None or time.monotonic() > start + max_start_seconds:
                 raise RuntimeError(f"`{command}` did not start:\n{text[-20000:]}")
             time.sleep(0.5)
         time.sleep(0.5)

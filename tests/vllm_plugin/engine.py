@@ -22,20 +22,34 @@ OPTIONS = {
     "skip_tokenizer_init": True,
 }
 STEPS = 6
+# One for each of `crowd_of_prompts`. A temperature of 1 leaves the logprobs as they are.
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 1, "seed": 1, "top_k": 5},
+    {"temperature": 1, "seed": 2, "top_p": 0.3},
+    {"temperature": 1, "seed": 3, "top_k": 40, "top_p": 0.5},
+]
 
 
 def in_engine(job, folder, *arguments, env=None, launcher=(), **options):
     """Calls `job(llm, *arguments)`, which returns a dict. The result has its entries, the `graph` and the `log`."""
-    return in_process(_with_engine, job, str(folder), arguments, OPTIONS | options, env=env, launcher=launcher)
+    return in_process(with_engine, job, str(folder), arguments, OPTIONS | options, env=env, launcher=launcher)
 
 
 def generate(llm, prompts, **request):
     """Greedy tokens with their logprobs. A prompt is a list of tokens, or anything that vLLM takes."""
+    return generate_each(llm, prompts, [{"temperature": 0}] * len(prompts), **request)
+
+
+def generate_each(llm, prompts, samplings, **request):
+    """As `generate`, with arguments of `SamplingParams` for each prompt."""
     import vllm
 
-    sampling = vllm.SamplingParams(temperature=0, max_tokens=STEPS, logprobs=0, ignore_eos=True, detokenize=False)
+    common = {"max_tokens": STEPS, "logprobs": 0, "ignore_eos": True, "detokenize": False}
     outputs = llm.generate(
-        [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts], sampling, **request
+        [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts],
+        [vllm.SamplingParams(**common, **sampling) for sampling in samplings],
+        **request,
     )
     firsts = [output.outputs[0] for output in outputs]
     return {
@@ -56,6 +70,11 @@ def some_prompts():
     return [torch.randint(3, 256, (length,)).tolist() for length in (1, 150, 17)]
 
 
+def crowd_of_prompts():
+    """Together they fill a batch, and the long one is cut into chunks at other places than when it is alone."""
+    return [torch.randint(3, 256, (length,)).tolist() for length in (17, 90, 1, 35)]
+
+
 def run_engine(model, folder, prompts=None, **options):
     """`model` is saved to `folder`, unless it is None."""
     if model is not None:
@@ -63,13 +82,18 @@ def run_engine(model, folder, prompts=None, **options):
     return in_engine(generate_and_count, folder, prompts or some_prompts(), **options)
 
 
+def expected_logprobs(model, prompt, steps):
+    """The model's logprobs for the whole vocabulary, at each step."""
+    with torch.no_grad():
+        logits = model(torch.tensor([[*prompt, *(token for token, _ in steps)]])).logits
+    return logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+
+
 def logprob_errors(model, result):
     errors = []
     for prompt, steps in zip(result.prompts, result.steps, strict=True):
         tokens, logprobs = zip(*steps, strict=True)
-        with torch.no_grad():
-            expected = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
-        errors.append(torch.tensor(logprobs) - expected[range(STEPS), list(tokens)])
+        errors.append(torch.tensor(logprobs) - expected_logprobs(model, prompt, steps)[range(STEPS), list(tokens)])
     return torch.cat(errors).abs()
 
 
@@ -77,7 +101,22 @@ def assert_logprobs_match(model, result, tolerance):
     assert logprob_errors(model, result).max() <= tolerance
 
 
-def _with_engine(job, folder, arguments, options):
+def assert_sampling_is_obeyed(model, result, samplings, tolerance):
+    """Each token is one that top-k and top-p keep, if logprobs may be off by `tolerance`. Not all are the likeliest."""
+    for prompt, steps, sampling in zip(result.prompts, result.steps, samplings, strict=True):
+        expected = expected_logprobs(model, prompt, steps)
+        chosen = expected.gather(1, torch.tensor([[token] for token, _ in steps]))
+        is_likelier = expected > chosen + 2 * tolerance
+        is_greedy = sampling["temperature"] == 0
+        top_k = 1 if is_greedy else sampling.get("top_k", expected.shape[1])
+        assert is_likelier.sum(1).max() < top_k
+        # Top-p applies to what top-k has kept.
+        likelier_share = (expected.exp() * is_likelier).sum(1) / expected.exp().topk(top_k).values.sum(1)
+        assert likelier_share.max() < sampling.get("top_p", 1) + tolerance
+        assert is_greedy or (chosen[:, 0] < expected.amax(1)).any()
+
+
+def with_engine(job, folder, arguments, options):
     import vllm
     from torch._inductor.custom_graph_pass import CustomGraphPass
 

@@ -3,6 +3,7 @@
 Importing vLLM takes longer than most tests do, so the processes are forked from a server that has imported it once.
 """
 
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -16,15 +17,23 @@ from benchmarks.server import LOOPBACK_ONLY
 
 _ENGINE_IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
 
+_PRELOADED = [
+    "vllm.entrypoints.llm",
+    "vllm.model_executor.models.transformers",
+    "cpu_ops._vllm_plugin.worker",
+    "torch._inductor.compile_fx",
+]
+
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
-    [
-        "vllm.entrypoints.llm",
-        "vllm.model_executor.models.transformers",
-        "cpu_ops._vllm_plugin.worker",
-        "torch._inductor.compile_fx",
-    ]
-)
+_forks.set_forkserver_preload(_PRELOADED)
+
+
+def become_fork_server():
+    """Makes this process the one that imports vLLM and is forked, which saves importing torch a second time."""
+    global _forks
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    _forks = multiprocessing.get_context("fork")
 
 
 class Result(SimpleNamespace):

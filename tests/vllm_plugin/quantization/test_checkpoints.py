@@ -57,9 +57,12 @@ CHECKPOINTS = {
 def write(name, folder, **changes):
     """Returns the dequantised model."""
     options, tensors_of, quantization = CHECKPOINTS[name]
-    config = transformers.GraniteConfig(
-        **SHAPE | {"hidden_size": 256, "intermediate_size": 384}, **HEADS, attention_multiplier=0.1
-    )
+    return write_dense(options, tensors_of, quantization | changes, folder)
+
+
+def write_dense(options, tensors_of, quantization, folder, layers=2):
+    shape = SHAPE | {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": layers}
+    config = transformers.GraniteConfig(**shape, **HEADS, attention_multiplier=0.1)
     model = transformers.GraniteForCausalLM(config).eval()
     state = model.state_dict()
     for path, layer in model.named_modules():
@@ -72,7 +75,7 @@ def write(name, folder, **changes):
             del state[f"{path}.weight"]
             state |= {f"{path}.{key}": tensor.contiguous() for key, tensor in tensors_of(weight).items()}
     save_file(state, folder / "model.safetensors")
-    config.architectures, config.quantization_config = ["GraniteForCausalLM"], quantization | changes
+    config.architectures, config.quantization_config = ["GraniteForCausalLM"], quantization
     config.save_pretrained(folder)
     del config.quantization_config
     return model

@@ -1,0 +1,77 @@
+"""The three models that are served under emulation. Each has one layer, since tracing takes most of the time."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+from tests.vllm_plugin.quantization.test_checkpoints import EXPERTS, write_dense
+from tests.vllm_plugin.test_models import build
+
+
+@dataclass(frozen=True)
+class Model:
+    """`reference` is the same model in Transformers, in float32. `ops` are the lines of our ops in its graph."""
+
+    folder: Path
+    reference: torch.nn.Module
+    dtype: str
+    tolerance: float
+    ops: list[str]
+
+
+def _write_tokenizer(folder):
+    """A token for each character up to 255. The one numbered 2 ends a reply, as in the model's configuration."""
+    characters = tokenizers.models.BPE({chr(i): i for i in range(256)}, merges=[])
+    tokenizer = tokenizers.Tokenizer(characters)
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=chr(2)).save_pretrained(folder)
+
+
+def dense(folder):
+    """Llama, which vLLM runs through its Transformers back end."""
+    model = build("llama", num_hidden_layers=1).bfloat16()
+    model.save_pretrained(folder)
+    _write_tokenizer(folder)
+    ops = [
+        "linear + norm (packed 192)",
+        "paged_attention",
+        "linear + residual (packed 96)",
+        "linear + norm + silu + gate (packed 272)",
+        "linear + residual (packed 96)",
+    ]
+    return Model(folder, model.float(), "bfloat16", 0.06, ops)
+
+
+def w4a16(folder):
+    """Granite, in compressed-tensors' format, with groups of 128 and zero points."""
+    ops = [
+        "linear + norm (packed 512)",
+        "paged_attention",
+        "linear + residual (packed 256)",
+        "linear + norm + silu + gate (packed 768)",
+        "linear + residual (packed 256)",
+    ]
+    return Model(folder, write_dense(*EXPERTS["W4A16"], folder, layers=1), "float16", 0.03, ops)
+
+
+def moe(folder):
+    """Qwen2-MoE, which has a shared expert too. In float32, rounding does not change which experts are chosen."""
+    model = build("qwen2_moe", num_hidden_layers=1)
+    model.save_pretrained(folder)
+    ops = [
+        "linear + norm + bias (packed 192)",
+        "paged_attention",
+        "linear + residual (packed 96)",
+        "linear (packed 5)",  # The router.
+        "linear (packed 1)",  # This and the next two are the shared expert.
+        "linear + silu + gate (packed 112)",
+        "linear (packed 96)",
+        "_moe",
+    ]
+    return Model(folder, model, "float32", 2e-4, ops)
+
+
+WRITERS = {writer.__name__: writer for writer in (dense, w4a16, moe)}
