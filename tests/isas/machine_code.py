@@ -134,7 +134,9 @@ def int8_loops(target, isa, path):
         code, rows, panels = map(int, name.groups())
         instruction = _INT8[isa][code]
         if "multiply_part" in name[0] or "Symmetric" in name[0] or "maddubs" in instruction:
-            yield Loop(("int8", "int4")[code], rows, panels * 16, _shortest(loops, instruction)), instruction
+            is_in_strips = instruction in ("sdot ", "smmla ") and rows > 4  # See csrc/isa/neon_dotprod/strips.h.
+            columns = (8 if rows <= 8 else 4) if is_in_strips else panels * 16
+            yield Loop(("int8", "int4")[code], rows, columns, _shortest(loops, instruction)), instruction
 
 
 def hot_loop_faults(target, isa, path):
