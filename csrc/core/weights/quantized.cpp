@@ -9,6 +9,7 @@
 #include "core/parallel/arena.h"
 #include "core/parallel/tasks.h"
 #include "core/weights/header.h"
+#include "core/weights/quantized_codes.h"
 
 namespace cpu_ops::quantized {
 namespace {
@@ -65,9 +66,6 @@ const CodeKernels& kernels_for(const Context& context, const Scheme& scheme, Dty
   const auto type = static_cast<int>(dtype);
   return scheme.inputs == Inputs::kFloat ? kernels.float_inputs[type][code] : kernels.int8_inputs[type][code];
 }
-
-// The bytes that the codes of a panel take for each value of K.
-Index bytes_per_k(Code code) { return code == Code::kInt4 ? kPanel / 2 : kPanel; }
 
 Layout layout_of(const Context& context, const Scheme& scheme) {
   const CodeKernels& kernels = kernels_for(context, scheme, Dtype::kFloat32);
@@ -207,46 +205,6 @@ class QuantizedWeight final : public Weight {
   const std::byte* panels_;
 };
 
-// Where each code of a panel is stored. The pattern repeats with every chunk, so this is a table of the first one.
-class CodePlaces {
- public:
-  explicit CodePlaces(const Layout& layout)
-      : bits_(layout.code == Code::kInt4 ? 4 : 8), chunk_bytes_(kChunk * bytes_per_k(layout.code)) {
-    const auto [unit_k, strip_columns, depth] = layout.code_order;
-    const int strip_bytes = unit_k * strip_columns * bits_ / 8;
-    for (int k = 0; k < kChunk; ++k) {
-      const int in_strip = k % unit_k / depth * strip_columns * depth + k % depth;
-      by_k_[k] = k / unit_k * unit_k * bytes_per_k(layout.code) + in_strip % strip_bytes;
-      shifts_[k] = in_strip / strip_bytes * 4;
-    }
-    for (int n = 0; n < kPanel; ++n) {
-      by_column_[n] = layout.codes_at + n / strip_columns * strip_bytes + n % strip_columns * depth;
-    }
-  }
-
-  // Adds a code to a panel whose bytes started as zeros. Only its low bits are kept.
-  void put(std::byte* panel, Index column, std::size_t k, int code) const {
-    panel[byte_of(column, k)] |= static_cast<std::byte>((code & ((1 << bits_) - 1)) << shifts_[k % kChunk]);
-  }
-
-  // Returns the code, less `offset`, as a signed number of its own width.
-  [[nodiscard]] int get(const std::byte* panel, Index column, std::size_t k, int offset) const {
-    const int code = (static_cast<int>(panel[byte_of(column, k)]) >> shifts_[k % kChunk]) - offset;
-    return static_cast<std::int8_t>(code << (8 - bits_)) >> (8 - bits_);
-  }
-
- private:
-  [[nodiscard]] Index byte_of(Index column, std::size_t k) const {
-    return by_column_[column] + static_cast<Index>(k / kChunk) * chunk_bytes_ + by_k_[k % kChunk];
-  }
-
-  int bits_;
-  Index chunk_bytes_;
-  Index by_column_[kPanel] = {};
-  Index by_k_[kChunk] = {};
-  int shifts_[kChunk] = {};  // 4 for a high nibble.
-};
-
 // Locates row `n` of a weight twice: as a column of its panel, and in the row-major arrays.
 template <class PackedByte, class ArrayByte>
 struct Column {
@@ -261,7 +219,7 @@ struct Column {
 
   [[nodiscard]] PackedByte* record(Index group) const { return panel + group * layout.record_bytes; }
 
-  const Layout layout;  // A copy, which the compiler knows that stores of bytes cannot change.
+  const Layout& layout;
   Index scale_bytes;
   Index lane;  // The column within the panel.
   PackedByte* panel;
@@ -296,15 +254,16 @@ void pack(const Context& context, const Scheme& scheme, Arrays<const std::byte> 
   const CodePlaces places(layout);
   for_each_column(context, scheme, [&](Index n) {
     const Column column(scheme, layout, out, arrays, n);
-    const Index unpadded_k = scheme.k;
     for (Index group = 0; group < scheme.groups(); ++group) {
       std::byte* const record = column.record(group);
-      const int zero = column.zero_points ? static_cast<std::int8_t>(column.zero_points[group]) : 0;
+      const auto zero = static_cast<std::int8_t>(column.zero_points ? column.zero_points[group] : std::byte{0});
       std::int32_t sum = 0;
-      for (Index k = group * layout.group_size, end = min(layout.k, k + layout.group_size); k < end; ++k) {
-        const int code = k < unpadded_k ? static_cast<std::int8_t>(column.codes[k]) : zero;
-        places.put(column.panel, column.lane, k, code + column.layout.code_offset);
-        sum += code - zero;
+      for (Index k = group * layout.group_size, end = min(layout.k, k + layout.group_size); k < end; k += kChunk) {
+        ChunkCodes codes;
+        codes.fill(zero);  // For the padding.
+        std::memcpy(codes.data(), column.codes + k, min(kChunk, scheme.k - k));
+        for (const std::int8_t code : codes) sum += code - zero;
+        places.put(column.panel, column.lane, k, codes);
       }
       std::memcpy(record + column.lane * column.scale_bytes, column.scales + group * column.scale_bytes,
                   column.scale_bytes);
@@ -336,8 +295,8 @@ void unpack(const Context& context, const Scheme& scheme, const std::byte* packe
   const CodePlaces places(layout);
   for_each_column(context, scheme, [&](Index n) {
     const Column column(scheme, layout, packed, arrays, n);
-    for (Index k = 0; k < scheme.k; ++k) {
-      column.codes[k] = static_cast<std::byte>(places.get(column.panel, column.lane, k, column.layout.code_offset));
+    for (Index k = 0; k < scheme.k; k += kChunk) {
+      std::memcpy(column.codes + k, places.get(column.panel, column.lane, k).data(), min(kChunk, scheme.k - k));
     }
     for (Index group = 0; group < scheme.groups(); ++group) {
       const std::byte* const record = column.record(group);

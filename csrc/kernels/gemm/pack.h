@@ -147,8 +147,9 @@ CPU_OPS_INLINE void pack_a_row(const typename AOrderOf<V>::RowWriter& row, Index
     CPU_OPS_UNROLL
     for (int i = 0; i < kPanel; i += V::kLanes) put(k + i, load(k + i, V::kLanes));
   }
+  const Index padded_k = round_up(k_size, kAPadding);
   CPU_OPS_ROLLED
-  for (; k < round_up(k_size, kAPadding); k += V::kLanes) {
+  for (; k < padded_k; k += V::kLanes) {
     put(k, k < k_size ? load(k, k_size - k) : typename V::Floats{});
   }
 }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "buffer.h"
@@ -88,6 +89,17 @@ class Layer {
             rows_);
   }
 
+  [[nodiscard]] bool unpacks_to_its_codes(const Context& context) const {
+    std::vector<std::byte> packed(quantized::size_bytes(context, scheme_));
+    quantized::pack(context, scheme_, {as_bytes(codes_).data(), scales_.at(), as_bytes(zeros_).data()}, packed.data());
+    std::vector<std::byte> codes(codes_.size());
+    std::vector<std::byte> zeros(zeros_.size());
+    const Buffer scales(scheme_.scale_dtype, scales_.size());
+    quantized::unpack(context, scheme_, packed.data(), {codes.data(), scales.at(), zeros.data()});
+    return std::ranges::equal(codes, as_bytes(codes_)) && std::ranges::equal(zeros, as_bytes(zeros_)) &&
+           scales.same_as(scales_);
+  }
+
  private:
   static std::span<const std::byte> as_bytes(const std::vector<std::int8_t>& bytes) {
     return std::as_bytes(std::span(bytes));
@@ -124,6 +136,15 @@ TEST(every_quantized_microkernel_is_right) {
         const bool zero_points = (rows + static_cast<int>(dtype)) % 2 == 0;
         Layer(dtype, rows, kind, panels * kPanel + 1, 63 + rows % 3, 32, zero_points).check(context);
       }
+    }
+  }
+}
+
+TEST(unpacking_returns_every_code) {
+  for (const auto& kind : kKinds) {
+    for (const bool zero_points : {true, false}) {
+      CHECK(Layer(Dtype::kFloat32, 1, kind, 35, 101, 64, zero_points).unpacks_to_its_codes(context),
+            static_cast<int>(kind.first), static_cast<int>(kind.second));
     }
   }
 }
