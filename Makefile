@@ -52,7 +52,7 @@ test-compilers: .venv/.dependencies
 lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/clang-format --dry-run --Werror $$(find csrc tests -name '*.h' -o -name '*.cpp')
+	.venv/bin/clang-format --dry-run --Werror $$(find csrc tests benchmarks -name '*.h' -o -name '*.cpp')
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
 	.venv/bin/python -m tests.isas.tidy
