@@ -19,6 +19,9 @@ struct PartitionTask {
   Index block = 0;  // An index into AttentionSchedule::split.
   Index partition = 0;
   QueryBlock part;
+  Index first_row = 0;  // Of the part, among the rows of the block.
+  bool is_first = false;
+  bool is_last = false;
 };
 
 // The memory in which a schedule runs.
@@ -55,18 +58,30 @@ class ScheduleRunner {
     std::span<const QueryBlock> whole = schedule_.whole;
     Index count = 0;
     for (Index b = 0; b < std::ssize(schedule_.split); ++b) {
-      const QueryBlock& block = schedule_.split[b];
-      for (Index partition = block.partitions().begin; partition < block.partitions().end; ++partition) {
-        memory_.round[count++] = {b, partition, block.within(partition)};
-        if (count < memory_.round_size) continue;
+      for_each_partition(b, [&](const PartitionTask& task) {
+        memory_.round[count++] = task;
+        if (count < memory_.round_size) return;
         run_round(std::exchange(whole, {}), {memory_.round, memory_.round + count});
         count = 0;
-      }
+      });
     }
     run_round(whole, {memory_.round, memory_.round + count});
   }
 
  private:
+  // Calls use(task) for each partition of split block `b`, in the order in which they are merged.
+  template <class Use>
+  void for_each_partition(Index b, const Use& use) const {
+    const QueryBlock& block = schedule_.split[b];
+    const Index count = block.partitions_of_all_pieces();
+    for (Index i = 0, done = 0; i < block.pieces(); ++i) {
+      const QueryBlock piece = block.piece(i);
+      for (Index partition = piece.partitions().begin; partition < piece.partitions().end; ++partition, ++done) {
+        use({b, partition, piece.within(partition), block.first_row_of(i), done == 0, done == count - 1});
+      }
+    }
+  }
+
   [[nodiscard]] AttentionWorker make_worker(Index index) const {
     Arena arena(memory_.worker_memory + index * memory_.worker_bytes);
     return {arena, context_, layer_, schedule_.max_rows};
@@ -105,10 +120,11 @@ class ScheduleRunner {
     const QueryBlock& block = schedule_.split[b];
     float* const total = memory_.totals + b * memory_.block_floats;
     for (Index slot = 0; slot < std::ssize(partitions); ++slot) {
-      if (partitions[slot].block != b) continue;
-      if (partitions[slot].partition == block.partitions().begin) worker.clear(block, total);
-      worker.merge(block, total, partial_states(slot));
-      if (partitions[slot].partition == block.partitions().end - 1) worker.store(block, total);
+      const PartitionTask& task = partitions[slot];
+      if (task.block != b) continue;
+      if (task.is_first) worker.clear(block, total);
+      worker.merge(task.part, total + task.first_row * AttentionWorker::state_stride(layer_), partial_states(slot));
+      if (task.is_last) worker.store(block, total);
     }
   }
 

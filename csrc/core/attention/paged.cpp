@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/attention/shared_prefix.h"
 #include "core/parallel/arena.h"
 
 namespace cpu_ops {
@@ -78,6 +79,7 @@ void PagedAttentionPlan::run(const PagedBatch& batch, std::byte* workspace) cons
     check_request(layer_, batch, requests[i], i);
   }
 
+  order_by_prefix(layer_, requests);
   if (!checks_only_) attention_.run(requests, workspace + arena.used());
   std::fill(out.at(batch.query_start_loc.back(), 0, bytes), out.at(batch.tokens, 0, bytes), std::byte{0});
 }

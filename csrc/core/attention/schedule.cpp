@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "core/attention/shared_prefix.h"
 #include "core/parallel/tasks.h"
 
 namespace cpu_ops {
@@ -43,23 +44,34 @@ AttentionSchedule schedule_attention(const Context& context, const AttentionLaye
   AttentionSchedule schedule;
   QueryBlock* end = storage;
   Index total_cost = 0;
-  for (const Request& request : requests) {
+  const auto add = [&](const QueryBlock& block) {
+    *end++ = block;
+    total_cost += block.cost(tuning);
+    schedule.max_rows = max(schedule.max_rows, block.rows.size());
+  };
+  while (!requests.empty()) {
+    const Request& request = requests[0];
+    const Index all_rows = request.queries * ratio;
+    const SharedPrefix shared = find_shared_prefix(layer, requests, limit);
     for (Index kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
-      for (Index first = 0; first < request.queries * ratio; first += limit) {
-        const Interval rows = {first, min(request.queries * ratio, first + limit)};
+      if (shared.requests > 1) {
+        add({&request, kv_head, {0, shared.requests * all_rows}, {0, shared.tokens}, shared.requests});
+        continue;
+      }
+      for (Index first = 0; first < all_rows; first += limit) {
+        const Interval rows = {first, min(all_rows, first + limit)};
         const Interval tokens = {layer.visible(request, rows.begin / ratio).begin,
                                  layer.visible(request, (rows.end - 1) / ratio).end};
-        *end = {&request, kv_head, rows, tokens};
-        total_cost += end++->cost(tuning);
-        schedule.max_rows = max(schedule.max_rows, rows.size());
+        add({&request, kv_head, rows, tokens});
       }
     }
+    requests = requests.subspan(shared.requests);
   }
   schedule.workers = workers_for(context, total_cost * layer.head_size, tuning.attention_per_worker);
 
   const Index longest = schedule.workers == 1 ? total_cost : total_cost / (schedule.workers * kTasksPerWorker);
   QueryBlock* const first_split = std::partition(storage, end, [&](const QueryBlock& block) {
-    return block.cost(tuning) <= longest || block.partitions().size() <= 1;
+    return block.cost(tuning) <= longest || block.partitions_of_all_pieces() <= 1;
   });
 
   // Costs are compared only roughly. Blocks of about the same cost stay in the order in which they were made, where

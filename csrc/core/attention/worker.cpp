@@ -23,15 +23,17 @@ Rows<const std::byte> rows_from(const Heads<const std::byte>& heads, Index token
   return {heads.at(token, head, element_bytes), heads.token_stride};
 }
 
-struct QueryAndHead {
+struct RowOwner {
+  const Request& request;
   Index query;
   Index head;
 };
 
-QueryAndHead locate(const AttentionLayer& layer, const QueryBlock& block, Index row_in_block) {
+RowOwner locate(const AttentionLayer& layer, const QueryBlock& block, Index row_in_block) {
   const Index ratio = layer.gqa_ratio();
   const Index row = block.rows.begin + row_in_block;
-  return {row / ratio, block.kv_head * ratio + row % ratio};
+  const Index queries = block.request->queries;  // Only the rows of a stack go past those of its first request.
+  return {block.request[row / ratio / queries], row / ratio % queries, block.kv_head * ratio + row % ratio};
 }
 
 }  // namespace
@@ -49,23 +51,29 @@ AttentionWorker::AttentionWorker(Arena& arena, const Context& context, const Att
       tile_masks_(arena.take<std::byte>(layer.mask_is_per_row ? max_rows * kTileTokens * sizeof(float) : 0)) {}
 
 void AttentionWorker::run_whole(const QueryBlock& block, NextBlock next_block) {
-  load_queries(block);
-  const Interval partitions = block.partitions();
-  attend_partition(block, partitions.begin, total_, next_block);
-  for (Index partition = partitions.begin + 1; partition < partitions.end; ++partition) {
-    attend_partition(block, partition, partial_, next_block);
-    merge(block, total_, partial_);
+  for (Index i = 0; i < block.pieces(); ++i) {
+    const QueryBlock piece = block.piece(i);
+    const bool is_last = i + 1 == block.pieces();
+    const QueryBlock next_piece = is_last ? piece : block.piece(i + 1);
+    const auto next = [&] { return is_last ? next_block() : &next_piece; };
+    load_queries(piece);
+    Interval partitions = piece.partitions();
+    if (i == 0) attend_partition(piece, partitions.begin++, total_, next);
+    for (Index partition = partitions.begin; partition < partitions.end; ++partition) {
+      attend_partition(piece, partition, partial_, next);
+      merge(piece, total_ + block.first_row_of(i) * stride_, partial_);
+    }
   }
   store(block, total_);
 }
 
 void AttentionWorker::load_queries(const QueryBlock& block) {
-  const Request& request = *block.request;
   for (Index i = 0; i < block.rows.size(); ++i) {
-    const auto [query, head] = locate(layer_, block, i);
+    const auto [request, query, head] = locate(layer_, block, i);
     kernels_.pack_queries({request.query.at(query, head, bytes_), 0}, 1, layer_.head_size,
                           {queries_ + i * stride_ * kernels_.query_bytes, 0});
-    const Interval visible = layer_.visible(request, query);
+    // The kernel needs bounds that never decrease from row to row. The contexts of a stack may end in any order.
+    const Interval visible = block.stacked > 0 ? block.tokens : layer_.visible(request, query);
     row_info_[i] = {
         .begin = visible.begin,
         .end = visible.end,
@@ -179,9 +187,9 @@ void AttentionWorker::merge(const QueryBlock& block, float* states, const float*
 void AttentionWorker::store(const QueryBlock& block, const float* states) const {
   const float value_scale = layer_.cache ? layer_.cache->value_scale / kernels_.load_factor : 1;
   for (Index i = 0; i < block.rows.size(); ++i) {
-    const auto [query, head] = locate(layer_, block, i);
+    const auto [request, query, head] = locate(layer_, block, i);
     kernels_.normalize(states + i * stride_, layer_.sinks ? layer_.sinks[head] : kNoScore, value_scale,
-                       layer_.head_size, block.request->out.at(query, head, bytes_));
+                       layer_.head_size, request.out.at(query, head, bytes_));
   }
 }
 

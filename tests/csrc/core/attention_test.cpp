@@ -4,6 +4,7 @@
 
 #include "buffer.h"
 #include "core/attention/paged.h"
+#include "core/attention/shared_prefix.h"
 #include "harness.h"
 
 namespace cpu_ops::test {
@@ -268,6 +269,92 @@ TEST(no_tuning_record_changes_a_bit_of_attention) {
     const std::vector<Index> cuts = {length - 1 - up_to(quick() ? 8 : 100), length - 1, length};
     CHECK(history.run(tuned, cuts).same_as(history.run(context, cuts)), round);
   }
+}
+
+// Requests on one cache, each with a block table that follows the history's up to some token, and then goes its own
+// way.
+struct Family {
+  struct Member {
+    Index shared;  // Tokens, rounded down to whole blocks.
+    std::int32_t length;
+    std::int32_t queries;
+  };
+
+  Family(const History& history, const std::vector<Member>& members) : history(history) {
+    for (const Member& member : members) {
+      lengths.push_back(member.length);
+      starts.push_back(starts.back() + member.queries);
+      const Index shift = std::ssize(lengths);
+      for (Index b = 0; b < history.blocks; ++b) {
+        tables.push_back(history.table[b < member.shared / history.block_size ? b : (b + shift) % history.blocks]);
+      }
+    }
+  }
+
+  [[nodiscard]] Buffer run(const Context& context, Interval requests) const {
+    std::vector<std::int32_t> from_zero;
+    for (Index i = requests.begin; i <= requests.end; ++i) from_zero.push_back(starts[i] - starts[requests.begin]);
+    const Buffer out(history.dtype, from_zero.back() * history.width);
+    paged_attention(context, history.layer(),
+                    {from_zero.back(),
+                     {history.query.at(starts[requests.begin] * history.width), history.width, history.head_size},
+                     out.at(),
+                     from_zero,
+                     std::span(lengths).subspan(requests.begin, requests.size()),
+                     {&tables[requests.begin * history.blocks], history.blocks},
+                     history.blocks});
+    return out;
+  }
+
+  const History& history;
+  std::vector<std::int32_t> starts = {0};
+  std::vector<std::int32_t> lengths;
+  std::vector<std::int32_t> tables;
+};
+
+TEST(requests_with_a_common_prefix_have_the_bits_that_they_have_alone) {
+  const std::vector<Family::Member> members = {{1100, 1400, 1}, {0, 700, 1},     {1536, 1024, 1}, {600, 1536, 1},
+                                               {1100, 1025, 2}, {1536, 1030, 1}, {1536, 1536, 0}, {1100, 1300, 2},
+                                               {1536, 513, 2},  {511, 900, 1},   {1536, 1536, 1}, {1536, 512, 2}};
+  constexpr Options kOptions[] = {{}, {.causal = false}, {.softcap = 2, .alibi = true, .sinks = true}, {.window = 600}};
+  for (Index round = 0; round < (quick() ? 3 : 12); ++round) {
+    const History history = {
+        kAllDtypes[round % kDtypes],           1536, 2 * between(1, 3), 2, 8, round % 2 == 0 ? 16 : 48,
+        kOptions[round % std::ssize(kOptions)]};
+    history.write(context, {0, history.length});
+    const Family family(history, members);
+    for (const Index threads : {1, 7}) {
+      Tuning tuning;
+      tuning.attention_per_worker = 1;  // So that seven threads split the stacks.
+      Context tuned = with_threads(context, threads);
+      tuned.tuning = &tuning;
+      const Buffer together = family.run(tuned, {0, std::ssize(members)});
+      for (Index i = 0; i < std::ssize(members); ++i) {
+        CHECK(family.run(context, {i, i + 1}).same_as(together, family.starts[i] * history.width), round, threads, i);
+      }
+    }
+  }
+}
+
+TEST(a_common_prefix_is_read_once) {
+  constexpr Index kBlocks = 40;
+  const AttentionLayer layer = {
+      .heads = 2, .kv_heads = 1, .head_size = 128, .cache = KvCache{.shape = {128, 128}}, .causal = true};
+  // The even requests share 32 blocks. The odd ones share nothing.
+  std::int32_t tables[16][kBlocks];
+  std::vector<Request> requests;
+  for (std::int32_t i = 0; i < 16; ++i) {
+    for (std::int32_t b = 0; b < kBlocks; ++b) tables[i][b] = i % 2 == 0 && b < 32 ? b : (i + 1) * kBlocks + b;
+    requests.push_back({.queries = 1, .length = 4096 + 100, .first_position = 4096 + 99, .blocks = tables[i]});
+  }
+  order_by_prefix(layer, requests);
+  QueryBlock blocks[16];
+  const AttentionSchedule schedule = schedule_attention(with_threads(context, 1), layer, requests, blocks);
+  Index tokens_read = 0;
+  for (const QueryBlock& block : schedule.whole) {
+    for (Index i = 0; i < block.pieces(); ++i) tokens_read += block.piece(i).tokens.size();
+  }
+  CHECK(tokens_read == (1 + 8) * 4096 + 16 * 100, tokens_read);
 }
 
 TEST(a_nan_that_a_row_does_not_see_leaves_it_alone) {
