@@ -2,7 +2,7 @@
 // of tokens at a time, and each query keeps a running maximum, sum and weighted sum of values.
 #pragma once
 
-#include "contract/types.h"
+#include "contract/gemm.h"
 
 namespace cpu_ops {
 
@@ -31,9 +31,6 @@ struct CacheWrite {
   Index count = 0;
   float key_scale = 1;  // A float8 cache holds keys and values divided by these.
   float value_scale = 1;
-
-  // As each token is copied, the key and value this many tokens further on are prefetched. They need not exist.
-  Index prefetch_ahead = 0;
 };
 
 // Tokens [start, start + count) of a context, which lie in one block from slot `offset` on.
@@ -89,6 +86,7 @@ struct AttentionTile {
   Index mask_start = 0;                // The index of that token's element in each row's mask.
   const Segments* segments = nullptr;  // They cover every token of the tile that any of the rows attends to.
   const Segments* next = nullptr;      // The tile to prefetch. It has no segments if there is none.
+  Prefetch next_dense[2];              // For dense attention instead: the next tile's keys, and its values.
   BlockShape shape;
   Scoring scoring;
 };

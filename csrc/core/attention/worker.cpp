@@ -123,6 +123,9 @@ void AttentionWorker::attend_partition(const QueryBlock& block, Index partition,
       find_to_prefetch(block, tile.start + kTileTokens, next_block, next);
     } else {
       pack_dense_tile(block, tile.start, segments);
+      // The next tile is prefetched during this one's arithmetic. Packing is too short to hide it.
+      tile.next_dense[0] = dense_tile_memory(block.request->keys, tile.start + kTileTokens, block.kv_head);
+      tile.next_dense[1] = dense_tile_memory(block.request->values, tile.start + kTileTokens, block.kv_head);
     }
     kernels_.attend(tile);
   }
@@ -169,8 +172,11 @@ void AttentionWorker::pack_dense_tile(const QueryBlock& block, Index start, Segm
       .block = dense_tile_,
       .shape = {kTileTokens, layer_.head_size},
       .count = tokens.size(),
-      .prefetch_ahead = kTileTokens,
   });
+}
+
+Prefetch AttentionWorker::dense_tile_memory(const Heads<const std::byte>& heads, Index start, Index kv_head) const {
+  return {heads.at(start, kv_head, bytes_), layer_.head_size * bytes_, kTileTokens, heads.token_stride * bytes_};
 }
 
 void AttentionWorker::clear(const QueryBlock& block, float* states) const {

@@ -39,6 +39,8 @@ class AttentionWorker {
   void find_to_prefetch(const QueryBlock& block, Index start, NextBlock next_block, Segments& segments) const;
   void pack_dense_tile(const QueryBlock& block, Index start, Segments& segments) const;
 
+  [[nodiscard]] Prefetch dense_tile_memory(const Heads<const std::byte>& heads, Index start, Index kv_head) const;
+
   const AttentionKernels& kernels_;
   Index bytes_;  // Of an element of the queries.
   const AttentionLayer& layer_;

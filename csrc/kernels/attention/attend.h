@@ -55,8 +55,14 @@ class RowBlockAttention {
 
   // What to prefetch while multiplying by segment `i`: this row block's share of segment `i` of the next tile. The GEMM
   // on keys takes half 0 of that share, and the GEMM on values half 1. The result has two rows, of which one is in the
-  // segment's keys and the other in its values.
+  // segment's keys and the other in its values. Of dense arrays, half 0 is some of the keys, and half 1 some of the
+  // values.
   [[nodiscard]] Prefetch prefetch_share(Index i, Index half) const {
+    if (const Prefetch& dense = tile_.next_dense[half]; dense.data) {
+      const Index first = dense.rows * block_ / blocks_;
+      return {dense.data + first * dense.stride_bytes, dense.row_bytes, dense.rows * (block_ + 1) / blocks_ - first,
+              dense.stride_bytes};
+    }
     if (i >= tile_.next->count) return {};
     const Segment& segment = tile_.next->at[i];
     const Index bytes = key_offset(tile_.shape, round_up(segment.count, kPanel)) * kBytes<T> / (2 * blocks_);

@@ -45,9 +45,7 @@ void write_keys(const CacheWrite& task) {
     if (i < column || task.count - (i - column) < kPanel) {
       for (Index d = 0; d < in_whole_steps; ++d) panel[panel_index<V>(d, column)] = key[d];
     } else if (column == 0) {
-      const Prefetch next = {as_bytes(key + task.prefetch_ahead * task.keys.stride), head_size * kBytes<T>, kPanel,
-                             task.keys.stride * kBytes<T>};
-      pack_b<V, T>({as_bytes(key), task.keys.stride, 1}, kPanel, in_whole_steps, {as_writable_bytes(panel), 0}, next);
+      pack_b<V, T>({as_bytes(key), task.keys.stride, 1}, kPanel, in_whole_steps, {as_writable_bytes(panel), 0}, {});
     }
     for (Index d = in_whole_steps; d < head_size; ++d) panel[d * kPanel + column] = key[d];
   }
@@ -59,7 +57,6 @@ template <class V, class T>
 void write_values(const CacheWrite& task) {
   const BlockShape shape = task.shape;
   const Index stride = task.values.stride;
-  const Index ahead_bytes = task.prefetch_ahead * stride * kBytes<T>;
   T* const block = as<T>(task.block);
   for (Index i = 0, tokens = 0; i < task.count; i += tokens) {
     const Index slot = task.offset + i;
@@ -69,7 +66,6 @@ void write_values(const CacheWrite& task) {
       const Index width = value_width(shape, column);
       T* const panel = block + value_offset(shape, 0, column);
       const T* const value = as<T>(task.values.data) + i * stride + column;
-      for (Index t = 0; t < tokens; ++t) prefetch(reinterpret_cast<std::uintptr_t>(value + t * stride) + ahead_bytes);
       if (width < kPanel) {
         for (Index t = 0; t < tokens; ++t) copy(panel + (slot + t) * width, value + t * stride, width);
       } else if (fills_step) {
