@@ -86,6 +86,10 @@ def oldest_cpu(architecture):
     return next(cpu for cpu in CPUS if cpu.architecture == architecture)
 
 
+def newest_cpu(architecture):
+    return next(cpu for cpu in reversed(CPUS) if cpu.architecture == architecture)
+
+
 def _create_venv(architecture):
     """Does `python3 -m venv --system-site-packages`, and then makes that environment's Python start the emulator."""
     venv, python = folder_of(architecture) / "venv", foreign_python(architecture)

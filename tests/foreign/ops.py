@@ -12,6 +12,7 @@ TESTS = [
     "tests/ops",
     "tests/weights",
     "tests/prepack",
+    "tests/stored",
     "tests/inductor_lowerings/test_any_cpu.py",
     "tests/vllm_plugin/test_runner_ops.py",
     "tests/vllm_plugin/test_stock_ops.py",
