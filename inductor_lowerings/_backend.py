@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from cpu_ops._runtime import sleef
+from inductor_lowerings import _toolchain
 from inductor_lowerings._fx import internals
 from inductor_lowerings._passes.pipeline import CpuOpsPass
 
@@ -23,13 +23,13 @@ def compile_graph(
     graph: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Any:
     """The `cpu_ops` back end. It takes the modes and options of the `inductor` back end."""
-    sleef.make_visible()
+    _toolchain.prepare()
     return internals.compile_graph(graph, inputs, with_our_pass(internals.checked_options(mode, options)))
 
 
 def enable() -> None:
     """Adds our passes to torch's own `inductor` back end and to AOTInductor, for all that is compiled from now on."""
-    sleef.make_visible()
+    _toolchain.prepare()
     internals.set_joint_passes(with_our_pass({})[internals.JOINT_PASSES])
 
 

@@ -6,12 +6,13 @@ import torch
 from vllm.utils.cpu_resource_utils import get_visible_memory_node
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from cpu_ops._runtime import sleef, threads
+from cpu_ops._runtime import threads
 from cpu_ops._vllm_plugin import allocator, log, logger, memory, patches, placement, refusals
 from cpu_ops._vllm_plugin.layers import plain_weights
 from cpu_ops._vllm_plugin.patches import available_memory
 from cpu_ops._vllm_plugin.platform_class import CpuOpsPlatform, ranks_on_this_host
 from cpu_ops._vllm_plugin.runner.model_runner import ModelRunner, TritonModelRunner
+from inductor_lowerings import _toolchain
 from inductor_lowerings._backend import with_our_pass
 
 
@@ -25,7 +26,7 @@ class Worker(plain_weights.WorkerOverrides, CPUWorker):
         # Inductor's `cpp_wrapper` stays off: for SmolLM2-360M it saves 0.6 ms a step, and adds 67 s of compiling.
         options = self.compilation_config.inductor_compile_config
         options.update(with_our_pass(options))
-        sleef.make_visible()
+        _toolchain.prepare()
         patches.apply(patches.IN_EVERY_WORKER)
         super().init_device()
         # vLLM has no hook for the runner's class, and has just built its own. That one holds no model yet.

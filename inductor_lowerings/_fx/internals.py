@@ -1,6 +1,7 @@
 """Every private name of Inductor that the passes use. With a new torch, check this file and _lowerings.py first."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,11 @@ def joint_passes(options: Mapping[str, Any]) -> list[Any]:
 
 def set_joint_passes(passes: list[Any]) -> None:
     config.joint_custom_post_pass = passes if len(passes) > 1 else passes[0] if passes else None
+
+
+def default_to_no_precompiled_headers() -> None:
+    if "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS" not in os.environ:
+        config.cpp_cache_precompile_headers = False
 
 
 def patterns_are_wanted() -> bool:
