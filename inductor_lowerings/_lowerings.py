@@ -17,7 +17,10 @@ from cpu_ops._runtime.library import ops
 from inductor_lowerings._fx.graph import aten, is_call, only_user
 from inductor_lowerings._fx.strides import strides_matter
 
-_LOWERED = (ops._linear, ops._unpack_rows, ops.attention, ops.paged_attention, ops.write_kv_cache)
+_LOWERED = (
+    *(ops._linear, ops._moe, ops._unpack_rows),
+    *(ops.attention, ops.paged_attention, ops.write_kv_cache, ops._rotary_write),
+)
 _C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "bool": "bool", "ScalarType": "int32_t"}
 
 # Compiled code is not linked with our library, whose path differs from one machine to the next. It looks each function

@@ -63,6 +63,11 @@ def _(*args: Any, **kwargs: Any) -> None:
     return None
 
 
+@fake("_rotary_write", returns_floats=False)  # Only our graph passes call it, and never where gradients are wanted.
+def _(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return query.new_empty(query.shape)
+
+
 def paged_attention(
     query: Tensor,
     kv_cache: Tensor,

@@ -66,6 +66,10 @@ def cache_bytes(level: int, cpus: list[int], root: Path = _ROOT) -> int:
     return sum(caches.values())
 
 
+def numa_node(cpu: int, root: Path = _ROOT) -> int:
+    return next((int(link.name.removeprefix("node")) for link in _cpu_folder(cpu, root).glob("node[0-9]*")), 0)
+
+
 def cores(cpus: list[int], root: Path = _ROOT) -> list[int]:
     """The first of `cpus` on each core. A second thread on a core would add no FMA pipes, and halve its caches.
 

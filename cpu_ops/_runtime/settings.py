@@ -25,6 +25,11 @@ def compress() -> str:
     return _choice("CPU_OPS_COMPRESS", "auto", "on", "off")
 
 
+def replay() -> bool:
+    """Whether vLLM's decode steps run from recordings."""
+    return _choice("CPU_OPS_REPLAY", "on", "off") == "on"
+
+
 def zentorch_prepacks() -> bool:
     """Whether zentorch reorders a weight ahead of time. The setting is vLLM's."""
     return _choice("VLLM_ZENTORCH_WEIGHT_PREPACK", "1", "0") == "1"

@@ -1,5 +1,6 @@
 """Sizes and pins torch's thread pool, for the server and the benchmarks."""
 
+import collections
 import itertools
 import os
 
@@ -8,6 +9,8 @@ import torch
 from cpu_ops._runtime import machine, settings
 from cpu_ops._runtime.library import ops
 
+_MAX_NODES = 32  # As in csrc/core/context.h.
+
 
 def count(cpus: list[int]) -> int:
     """How many threads to run: `OMP_NUM_THREADS` if it is set, and otherwise one for each CPU, within the CPU quota."""
@@ -15,9 +18,9 @@ def count(cpus: list[int]) -> int:
 
 
 def bind(cpus: list[int], *, explicit: bool = False) -> None:
-    """Pins thread i of torch's pool to `cpus[i]`, since the scheduler sometimes leaves two of them on one core.
+    """Pins torch's threads to `cpus`, node by node, since the scheduler sometimes leaves two of them on one core.
 
-    The calling thread is thread 0. It is moved to `cpus[0]`, but not left pinned there, because every thread and
+    The calling thread is thread 0. It is moved to its CPU, but not left pinned there, because every thread and
     process that it starts later would inherit that one CPU. It tends to stay, as the other threads fill their cores.
     Nothing is done if the user has told OpenMP where to put its threads.
 
@@ -34,8 +37,18 @@ def bind(cpus: list[int], *, explicit: bool = False) -> None:
     if explicit and not _confine(cpus):
         _confine(before)
         raise ValueError(f"cpu-ops cannot bind its threads to CPUs {cpus}; this process runs on CPUs {before}")
-    ops._bind_threads(list(itertools.islice(itertools.cycle(cpus), threads)))
+    by_thread, nodes = by_numa_node(list(itertools.islice(itertools.cycle(cpus), threads)))
+    ops._bind_threads(by_thread)
+    ops._set_numa_nodes(nodes)
     _confine(cpus if explicit else before)
+
+
+def by_numa_node(cpus: list[int]) -> tuple[list[int], int]:
+    """Groups CPUs by node, as the kernels expect, and counts the nodes. If their shares differ, the count is 1."""
+    nodes = {cpu: machine.numa_node(cpu) for cpu in cpus}
+    shares = collections.Counter(nodes[cpu] for cpu in cpus)
+    is_even = len(set(shares.values())) == 1 and len(shares) <= _MAX_NODES
+    return (sorted(cpus, key=nodes.__getitem__), len(shares)) if is_even else (cpus, 1)
 
 
 def _confine(cpus: list[int]) -> bool:

@@ -30,11 +30,32 @@ struct EpilogueBlock {
   Index n = 0;
 };
 
+// Rotary embedding, with an optional RMSNorm before it, and a single rounding. Each row is one head of one token, and
+// its halves x1 and x2 become:
+//
+//   | x1 * cos1 - x2 * sin1 | x2 * cos2 + x1 * sin2 |
+struct RotaryBlock {
+  Rows<const std::byte> x;
+  Rows<const float> cos;  // Heads of one token share a row, with a stride of 0.
+  Rows<const float> sin;
+  Index second_half = 0;  // Where cos2 and sin2 start in their rows. It is 0 if they are the same as cos1 and sin1.
+  const float* norm_factors = nullptr;     // [rows], or null for no norm. With a norm, x is x * factor * weight.
+  const std::byte* norm_weight = nullptr;  // [head_size]
+  Rows<std::byte> out;
+  Index rows = 0;
+  Index head_size = 0;  // An even number.
+};
+
 struct RowwiseKernels {
   // The first half of RMSNorm. GemmKernels::pack_a_scaled is the second.
   float (*sum_squares)(const std::byte* row, Index k);
 
   void (*apply_epilogue)(const EpilogueBlock&);
+
+  void (*rotate)(const RotaryBlock&);
+
+  // squares[i] = row[i]^2, for a caller that needs them added in a given order.
+  void (*square)(const std::byte* row, Index count, float* squares);
 
   // out[n] = the sum of weights[i] * rows[i][n], in rising order of i, skipping null rows. It combines MoE experts.
   void (*weighted_sum)(const std::byte* const* rows, const float* weights, Index count, Index n, std::byte* out);

@@ -16,6 +16,8 @@ struct Interval {
   [[nodiscard]] Index size() const { return end - begin; }
 };
 
+inline constexpr Index kMaxNodes = 32;
+
 struct Context {
   const Isa* isa = nullptr;
   const Tuning* tuning = nullptr;
@@ -31,6 +33,9 @@ struct Context {
 
   // If set, an op returns as soon as it has checked its arguments. Other providers use this to share our checks.
   bool checks_only = false;
+
+  // The NUMA nodes among which the threads are divided, evenly and in order. It changes only who does which task.
+  Index nodes = 1;
 
   [[nodiscard]] const Kernels& kernels(Dtype dtype) const { return isa->kernels[static_cast<int>(dtype)]; }
 };

@@ -12,6 +12,7 @@
 #include "kernels/gemm/roofline.h"
 #include "kernels/rowwise/epilogue.h"
 #include "kernels/rowwise/norm.h"
+#include "kernels/rowwise/rotary.h"
 #include "kernels/rowwise/sampling.h"
 #include "kernels/simd/vector_types.h"
 
@@ -41,6 +42,8 @@ consteval RowwiseKernels rowwise_kernels() {
   return {
       .sum_squares = sum_squares<V, T>,
       .apply_epilogue = apply_epilogue<V, T>,
+      .rotate = rotate<V, T>,
+      .square = square<V, T>,
       .weighted_sum = weighted_sum<V, T>,
       .max_logit = max_logit<V, T>,
       .exp_logits = exp_logits<V, T>,

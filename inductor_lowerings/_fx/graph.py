@@ -110,7 +110,12 @@ def reshape(before: Node, node: Any, sizes: Sequence[Any]) -> Node:
 def replace(old: Node, new: Node) -> None:
     """Also erases the nodes that only `old` needed, since the passes decide by the number of a node's users."""
     old.replace_all_uses_with(new)
-    unused = [old]
+    erase_if_unused(old)
+
+
+def erase_if_unused(*nodes: Any) -> None:
+    """Also erases the nodes that only these needed."""
+    unused = list(nodes)
     while unused:
         node = unused.pop()
         if (

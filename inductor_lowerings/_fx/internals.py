@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor import config
+from torch._inductor import config, cpu_vec_isa
 from torch._inductor.compile_fx import compile_fx, record_original_output_strides
 from torch._inductor.custom_graph_pass import CustomGraphPass as GraphPass
 from torch._inductor.freezing_utils import maybe_set_is_frozen_param
@@ -20,6 +20,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 __all__ = ["GraphPass"]
 
 JOINT_PASSES = "joint_custom_post_pass"
+
+# While the passes run, a call that writes to an argument is wrapped in one of these, and returns the written tensor.
+FUNCTIONALIZED = (torch.ops.higher_order.auto_functionalized, torch.ops.higher_order.auto_functionalized_v2)
 
 # The metadata that says where in the model a node came from. A new node inherits it from the one that it replaces.
 PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
@@ -69,6 +72,19 @@ def is_root_output(output: fx.Node) -> bool:
 def keep_in_memory(node: fx.Node) -> None:
     """Makes Inductor store this value once, and not recompute it inside each kernel that reads it."""
     node.meta["inductor_realize_to_strides"] = True
+
+
+def retarget(call: fx.Node, op: Any, kwargs: dict[str, Any], result: Tensor) -> None:
+    """Makes a functionalised call one of `op`, which writes to the same tensors and returns a tensor like `result`."""
+    call.args, call.kwargs = (op,), kwargs
+    call.meta["val"] = (result, *call.meta["val"][1:])  # The op's own result comes before the written tensors.
+    call.meta.pop("eager_input_vals", None)  # These are the old arguments' strides, and our ops take any.
+
+
+def reduction_lanes(dtype: torch.dtype) -> int:
+    """How many partial sums Inductor's loop keeps, as it adds up values that it loads in this dtype."""
+    isa = cpu_vec_isa.pick_vec_isa()
+    return isa.nelements(dtype) if isa else 1
 
 
 def needs_gradients(graph: fx.Graph) -> bool:

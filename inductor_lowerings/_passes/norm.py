@@ -49,7 +49,7 @@ def form_one_norm(users: set[Node], x: Node) -> bool:
     )
 
 
-def _norm(node: Any) -> dict[str, Any] | None:
+def match_norm(node: Any) -> dict[str, Any] | None:
     """Matches a whole RMSNorm, with or without dtype conversions inside. Returns the linear op's arguments for it."""
     dtype, row_shape = value(node).dtype, value(node).shape[-1:]
 
@@ -89,7 +89,7 @@ def _can_absorb(user: Node, normed: Node) -> bool:
 
 def fold_norms(graph: Graph) -> None:
     for normed in dict.fromkeys(Linear.of(node).x for node in linears(graph)):
-        if normed._erased or not (norm := _norm(normed)):
+        if normed._erased or not (norm := match_norm(normed)):
             continue
         if not all(_can_absorb(user, normed) for user in normed.users):
             log.debug("%s: not folded, since more than linear ops read it", normed.name)

@@ -9,7 +9,7 @@ from inductor_lowerings import _lowerings
 from inductor_lowerings._fx import internals
 from inductor_lowerings._fx.graph import log
 from inductor_lowerings._fx.linear import Linear, linears
-from inductor_lowerings._passes import attention, constants, epilogue, matmul, norm, rotary
+from inductor_lowerings._passes import attention, constants, epilogue, matmul, norm, rotary, rotary_write
 
 
 class CpuOpsPass(internals.GraphPass):
@@ -31,6 +31,7 @@ class CpuOpsPass(internals.GraphPass):
         if internals.patterns_are_wanted():
             epilogue.fuse_epilogues(graph)
             norm.fold_norms(graph)
+            rotary_write.fuse_rotary_writes(graph)
             rotary.rewrite_rotations(graph)
         log.info("graph has %s", _summary(graph))
 

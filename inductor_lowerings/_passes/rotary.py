@@ -33,7 +33,7 @@ def _half(node: Any, second: bool) -> Node | None:
     return whole if fits and (start or 0) == (half if second else 0) else None
 
 
-def _rotated(node: Node) -> Node | None:
+def rotated(node: Node) -> Node | None:
     """Matches cat([-x[..., half:], x[..., :half]], -1). Returns x."""
     parts, axis = arguments(node).values()
     if len(parts) != 2 or axis not in (-1, value(node).dim() - 1) or not is_call(parts[0], aten.neg.default):
@@ -62,17 +62,22 @@ def _by_indexing(before: Node, x: Node) -> Node:
     return insert(before, aten.reshape.default, insert(before, aten.mul.Tensor, swapped, signs), [*leading, size])
 
 
-def _compute_once(factor: Any) -> None:
-    """Inductor treats sin and cos as cheap, and would compute them again for every head of every layer."""
+def sine_behind(factor: Any) -> Node | None:
+    """The sin or cos from which `factor` is made, by a chain of ops that each take it as their first operand."""
     while isinstance(factor, Node) and factor.args and not is_call(factor, aten.sin.default, aten.cos.default):
         factor = factor.args[0]
-    if is_call(factor, aten.sin.default, aten.cos.default):
-        internals.keep_in_memory(factor)
+    return factor if is_call(factor, aten.sin.default, aten.cos.default) else None
+
+
+def _compute_once(factor: Any) -> None:
+    """Inductor treats sin and cos as cheap, and would compute them again for every head of every layer."""
+    if sine := sine_behind(factor):
+        internals.keep_in_memory(sine)
 
 
 def rewrite_rotations(graph: Graph) -> None:
     for node in calls(graph, aten.cat.default):
-        if (x := _rotated(node)) and not why_not_ours(x) and not strides_matter(node):
+        if (x := rotated(node)) and not why_not_ours(x) and not strides_matter(node):
             for product in (user for user in (*node.users, *x.users) if is_call(user, aten.mul.Tensor)):
                 _compute_once(product.args[1])
             replace(node, _by_indexing(node, x))

@@ -13,10 +13,11 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from cpu_ops._vllm_plugin import log, logger
 from cpu_ops._vllm_plugin.attention import impl
-from cpu_ops._vllm_plugin.layers import linear, moe
+from cpu_ops._vllm_plugin.layers import linear, moe, numa
 from cpu_ops._vllm_plugin.patches import kv_cache_allocation, moe_method, saved_graph, skip_stock_packing
 from cpu_ops._vllm_plugin.quantization import linear_kernels
 from cpu_ops._vllm_plugin.runner import fingerprint, sampler
+from cpu_ops._vllm_plugin.runner.decode import DecodeOverrides
 
 # vLLM warms up on its largest batch, which takes minutes on a CPU. A small batch compiles the same graph, but it must
 # not be tiny, because Inductor decides from the first batch which of its own loops are worth threads.
@@ -43,6 +44,7 @@ class _RunnerOverrides(_VllmRunner):
             model = nn.ModuleList([model, draft])
         linear_kernels.refuse_unserved_layers(model)  # Raises for a quantised layer that none of our kernels has taken.
         linear_layers = linear.pack_layers(model, self.model_config)
+        numa.spread_weights(model)
         attention_layers = impl.prepare_for_tracing(self.vllm_config)
 
         # Our MoE method stores each layer's packed down projection as `cpu_ops_down`.
@@ -72,6 +74,7 @@ class _RunnerOverrides(_VllmRunner):
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         with skip_stock_packing.PATCH.applied(lambda layer: "cpu_ops_weight" in vars(layer)):
             super().reload_weights(*args, **kwargs)
+        numa.spread_weights(self.get_model())
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         with kv_cache_allocation.PATCH.applied():
@@ -113,7 +116,7 @@ class _RunnerOverrides(_VllmRunner):
             self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = limits
 
 
-class ModelRunner(_RunnerOverrides, StandaloneCPUModelRunner):
+class ModelRunner(DecodeOverrides, _RunnerOverrides, StandaloneCPUModelRunner):
     """The usual runner. It extends vLLM's Triton-free runner, and stock_ops.py supplies the ops which that calls."""
 
     sampler: CPUSampler | None

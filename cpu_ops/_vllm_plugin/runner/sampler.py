@@ -1,16 +1,26 @@
-"""vLLM's CPU sampler, with our top-k and top-p, and with a min-p that needs no compiler."""
+"""vLLM's CPU sampler, with our top-k and top-p, a min-p that needs no compiler, and a shortcut for plain draws."""
 
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.v1.worker.cpu.sampler import CPUSampler, CPUSamplingStates, CPUWatermarkSampler
+from vllm.v1.worker.cpu.input_batch import InputBatch
+from vllm.v1.worker.cpu.sampler import CPUSampler, CPUSamplingStates, CPUWatermarkSampler, SamplerOutput
 
 from cpu_ops._runtime.library import ops
 
 
 class SamplingStates(CPUSamplingStates):
+    def __init__(self, max_num_reqs: int, *args: Any) -> None:
+        super().__init__(max_num_reqs, *args)
+        self.reshapes_distribution = np.zeros(max_num_reqs, dtype=bool)  # By temperature, min-p, top-k or top-p.
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        """Keeps its answer from the sampler, which can then tell whether anything else needs the request's logits."""
+        self.reshapes_distribution[req_idx] = super().add_request(req_idx, sampling_params)
+        return False
+
     def apply_min_p(self, logits: Tensor, expanded_idx_mapping: Tensor, idx_mapping_np: np.ndarray) -> None:
         """vLLM compiles its version, which slows every start and fails without a C++ compiler."""
         if self.min_p_np[idx_mapping_np].any():
@@ -19,11 +29,51 @@ class SamplingStates(CPUSamplingStates):
             logits.masked_fill_(logits < thresholds[:, None], -torch.inf)
 
 
+class Draw:
+    """Samples for a decode batch that needs no more than temperature, top-k and top-p. It gives the sampler's tokens.
+
+    All that depends only on the requests is worked out once, so that a step takes one to four calls.
+    """
+
+    def __init__(self, states: SamplingStates, batch: InputBatch) -> None:
+        rows = batch.idx_mapping_np
+        self._arguments = (batch.idx_mapping, states.temperature, states.seeds, batch.positions, False, False, False)
+        self._top_k, self._top_p, _ = states.get_top_k_top_p(batch.idx_mapping, rows, states.vocab_size)
+        self._divisors = None
+        if not np.isin(temperatures := states.temperature_np[rows], (0, 1)).all():
+            self._divisors = torch.from_numpy(np.where(temperatures == 0, np.float32(1), temperatures))[:, None]
+        self._ones, self._zeros = torch.ones_like(batch.seq_lens), torch.zeros_like(batch.seq_lens)
+
+    def __call__(self, logits: Tensor) -> SamplerOutput:
+        if self._divisors is not None:
+            logits = logits / self._divisors  # This also widens them to float32.
+        if self._top_k is not None or self._top_p is not None:
+            logits = logits.float()
+            ops._top_k_top_p.default(logits, self._top_k, self._top_p)
+        tokens = ops._gumbel_sample.default(logits, *self._arguments)
+        return SamplerOutput(tokens.view(-1, 1), None, None, self._ones, self._zeros)
+
+
 class Sampler(CPUSampler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         requests = self.req_states
         self.sampling_states = SamplingStates(requests.max_num_reqs, requests.vocab_size, requests.device)
+        self._has_processors = np.zeros(requests.max_num_reqs, dtype=bool)  # Penalties, biases, budgets and the like.
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> None:
+        super().add_request(req_idx, sampling_params)
+        self._has_processors[req_idx] = self.needs_logits_processing[req_idx]
+        self.needs_logits_processing[req_idx] |= self.sampling_states.reshapes_distribution[req_idx]
+
+    def draw_for(self, batch: InputBatch) -> Draw | None:
+        """The shortcut for a batch in which every request decodes, or None if it needs the whole sampler."""
+        rows = batch.idx_mapping_np
+        if self.compute_nans or self.return_sampling_mask or self.trace_replay_state or self.get_logprobs_dims(rows):
+            return None
+        if self._has_processors[rows].any() or self.sampling_states.min_p_np[rows].any():
+            return None
+        return Draw(self.sampling_states, batch)
 
     def _sample_random(
         self,
@@ -46,7 +96,8 @@ class Sampler(CPUSampler):
 
 
 class WatermarkSampler(Sampler, CPUWatermarkSampler):
-    pass
+    def draw_for(self, batch: InputBatch) -> None:
+        return None
 
 
 def replacing(stock: CPUSampler, runner: Any) -> Sampler:

@@ -92,13 +92,13 @@ class ScheduleRunner {
   // Whole blocks go first. Partitions are short, so they fill the gaps at the end.
   void run_round(std::span<const QueryBlock> whole, std::span<const PartitionTask> partitions) const {
     const Index tasks = std::ssize(whole) + std::ssize(partitions);
-    run_with_queue(context_, tasks, schedule_.workers, [&](QueueReader& queue, Index index) {
+    const auto block_of = [&](Index task) -> const QueryBlock& {
+      return task < std::ssize(whole) ? whole[task] : partitions[task - std::ssize(whole)].part;
+    };
+    const auto home_of = [&](Index task) { return node_of(block_of(task).kv_head, layer_.kv_heads, context_.nodes); };
+    run_with_queue(context_, tasks, schedule_.workers, home_of, [&](QueueReader& queue, Index index) {
       // The worker calls this near the end of a task, to prefetch the next one's keys and values.
-      const auto next_block = [&]() -> const QueryBlock* {
-        const Index task = queue.peek();
-        if (task >= tasks) return nullptr;
-        return task < std::ssize(whole) ? &whole[task] : &partitions[task - std::ssize(whole)].part;
-      };
+      const auto next_block = [&] { return queue.peek() < tasks ? &block_of(queue.peek()) : nullptr; };
       AttentionWorker worker = make_worker(index);
       for (Index task = queue.pop(); task < tasks; task = queue.pop()) {
         if (const Index slot = task - std::ssize(whole); slot < 0) {

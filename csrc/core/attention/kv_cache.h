@@ -30,8 +30,35 @@ struct KvCache {
   float value_scale = 1;
 };
 
-// Writes token i to slot slots[i], which is block * block size + offset. A slot of -1 skips the token. If several
-// tokens have the same slot, the last one wins. It refuses a bad slot before it writes anything, and allocates nothing.
+// A slot is block * block size + offset, or -1 to skip a token. This refuses any other.
+void check_slots(const KvCache& cache, std::span<const Index> slots);
+
+// Cuts the writing of a step's keys and values into tasks. The slots must have been checked.
+//
+// A task writes one head of every nth block, so no two tasks write to the same cache line.
+class KvWriter {
+ public:
+  // Returns the keys of one head for at most kPanel consecutive tokens.
+  using KeysOf = FunctionRef<Rows<const std::byte>(Interval tokens, Index head)>;
+
+  // `elements` is the work to share, in elements of keys. The arguments must outlive the writer.
+  KvWriter(const Context& context, const KvCache& cache, std::span<const Index> slots, Index elements);
+
+  [[nodiscard]] Index workers() const { return workers_; }
+  [[nodiscard]] Index tasks() const { return cache_.heads * tasks_per_head_; }
+
+  void run(Index task, KeysOf keys_of, Heads<const std::byte> values) const;
+
+ private:
+  const KvCache& cache_;
+  const AttentionKernels& kernels_;
+  std::span<const Index> slots_;
+  Index workers_;
+  Index tasks_per_head_;
+};
+
+// Writes token i to slot slots[i]. If several tokens have the same slot, the last one wins. It refuses a bad slot
+// before it writes anything, and allocates nothing.
 void write_kv_cache(const Context& context, const KvCache& cache, Heads<const std::byte> keys,
                     Heads<const std::byte> values, std::span<const Index> slots);
 

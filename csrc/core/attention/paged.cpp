@@ -24,6 +24,21 @@ void check_starts(const PagedBatch& batch) {
   }
 }
 
+Request request_of(const AttentionLayer& layer, const PagedBatch& batch, Index i) {
+  const Index bytes = element_bytes(layer.dtype);
+  const Heads<std::byte> out = {batch.out, layer.heads * layer.head_size, layer.head_size};
+  const Index start = batch.query_start_loc[i];
+  const Index queries = batch.query_start_loc[i + 1] - start;
+  return {
+      .queries = queries,
+      .length = batch.seq_lens[i],
+      .first_position = batch.seq_lens[i] - queries,
+      .query = {batch.query.at(start, 0, bytes), batch.query.token_stride, batch.query.head_stride},
+      .out = {out.at(start, 0, bytes), out.token_stride, out.head_stride},
+      .blocks = batch.block_table.data + i * batch.block_table.stride,
+  };
+}
+
 void check_request(const AttentionLayer& layer, const PagedBatch& batch, const Request& request, Index i) {
   const KvCache& cache = *layer.cache;
   // Causal and sliding-window attention take the queries to be the last tokens of the context. Cross-attention does
@@ -57,31 +72,22 @@ Index PagedAttentionPlan::workspace_bytes() const {
   return arena.used() + attention_.workspace_bytes();
 }
 
-void PagedAttentionPlan::run(const PagedBatch& batch, std::byte* workspace) const {
+void PagedAttentionPlan::check(const PagedBatch& batch) const {
   check_limits(kOp, {std::ssize(batch.seq_lens), batch.tokens}, limits_);
   check_starts(batch);
-  const Index bytes = element_bytes(layer_.dtype);
-  const Heads<std::byte> out = {batch.out, layer_.heads * layer_.head_size, layer_.head_size};
+  for (Index i = 0; i < std::ssize(batch.seq_lens); ++i) check_request(layer_, batch, request_of(layer_, batch, i), i);
+}
 
+void PagedAttentionPlan::run(const PagedBatch& batch, std::byte* workspace) const {
+  check(batch);
   Arena arena(workspace);
   const std::span requests(arena.take<Request>(limits_.requests), batch.seq_lens.size());
-  for (Index i = 0; i < std::ssize(requests); ++i) {
-    const Index start = batch.query_start_loc[i];
-    const Index queries = batch.query_start_loc[i + 1] - start;
-    requests[i] = {
-        .queries = queries,
-        .length = batch.seq_lens[i],
-        .first_position = batch.seq_lens[i] - queries,
-        .query = {batch.query.at(start, 0, bytes), batch.query.token_stride, batch.query.head_stride},
-        .out = {out.at(start, 0, bytes), out.token_stride, out.head_stride},
-        .blocks = batch.block_table.data + i * batch.block_table.stride,
-    };
-    check_request(layer_, batch, requests[i], i);
-  }
-
+  for (Index i = 0; i < std::ssize(requests); ++i) requests[i] = request_of(layer_, batch, i);
   order_by_prefix(layer_, requests);
   if (!checks_only_) attention_.run(requests, workspace + arena.used());
-  std::fill(out.at(batch.query_start_loc.back(), 0, bytes), out.at(batch.tokens, 0, bytes), std::byte{0});
+
+  const Index token_bytes = layer_.heads * layer_.head_size * element_bytes(layer_.dtype);
+  std::fill(batch.out + batch.query_start_loc.back() * token_bytes, batch.out + batch.tokens * token_bytes, std::byte{0});
 }
 
 void paged_attention(const Context& context, const AttentionLayer& layer, const PagedBatch& batch) {

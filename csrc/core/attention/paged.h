@@ -23,8 +23,11 @@ class PagedAttentionPlan {
 
   [[nodiscard]] Index workspace_bytes() const;
 
-  // Refuses a batch that does not fit the cache or the limits, before it writes any output. Otherwise it allocates
-  // nothing. Entries of the block table that no query attends to are neither checked nor read.
+  // Refuses a batch that does not fit the cache or the limits. Entries of the block table that no query attends to are
+  // neither checked nor read.
+  void check(const PagedBatch& batch) const;
+
+  // Calls check() before it writes any output. Unless that refuses, it allocates nothing.
   void run(const PagedBatch& batch, std::byte* workspace) const;
 
  private:

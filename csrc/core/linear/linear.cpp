@@ -43,7 +43,7 @@ void LinearPlan::run(const LinearBuffers& buffers, std::byte* workspace) const {
   const Workspace memory(arena, *this);
   memory.scales.compute(context_, layer_, buffers.x, tiling_.m);
 
-  TaskRanges ranges(tiling_.tasks(), tiling_.workers);
+  TaskRanges ranges(tiling_.tasks(), tiling_.workers, context_.nodes);
   run_workers(context_, tiling_.workers, [&](Index index) {
     LinearWorker worker(context_, layer_, tiling_, buffers, memory.scales,
                         memory.worker_memory + index * worker_bytes_);

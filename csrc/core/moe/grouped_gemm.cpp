@@ -40,8 +40,9 @@ GroupedSchedule schedule_experts(const Context& context, const StackedLayer& sta
   for (Index e = 0; e < stack.experts; ++e) {
     if (rows_of(e) == 0) continue;
     // To cut the expert into its share of wanted_tasks, tile it as if there were a thread for each of those tasks.
+    // Every node holds a part of its columns, and should get as many of the tasks.
     Context share = context;
-    share.threads = ceil_div(wanted_tasks * cost_of(rows_of(e), n), total_cost);
+    share.threads = round_up(ceil_div(wanted_tasks * cost_of(rows_of(e), n), total_cost), context.nodes);
     const LinearLayer layer = layer_of(stack, e);
     const Tiling tiling = choose_tiling(share, layer, rows_of(e));
     storage[count++] = {layer, tiling, row_starts[e], cost_of(tiling.blocking.mc, ceil_div(n, tiling.column_tasks))};
@@ -93,13 +94,20 @@ void GroupedGemmPlan::run(std::span<const Index> row_starts, const std::byte* x,
 
   memory.scales.compute(context_, layer, {x, k}, row_starts.back());
   const Index bytes = element_bytes(layer.shape.dtype);
-  run_queued(context_, schedule.gemms.back().end_task, schedule.workers, [&](Index task, Index worker) {
-    const ExpertGemm& gemm = *std::ranges::upper_bound(schedule.gemms, task, {}, &ExpertGemm::end_task);
+  const auto gemm_of = [&](Index task) -> const ExpertGemm& {
+    return *std::ranges::upper_bound(schedule.gemms, task, {}, &ExpertGemm::end_task);
+  };
+  const auto home_of = [&](Index task) {
+    const ExpertGemm& gemm = gemm_of(task);
+    return node_of(gemm.tiling.columns_of(task - gemm.first_task()).begin, n, context_.nodes);
+  };
+  run_queued(context_, schedule.gemms.back().end_task, schedule.workers, home_of, [&](Index task, Index worker) {
+    const ExpertGemm& gemm = gemm_of(task);
     const LinearBuffers buffers = {.x = {x + gemm.first_row * k * bytes, k},
                                    .out = {out + gemm.first_row * n * bytes, n}};
     const RowScales scales = memory.scales.skipping(gemm.first_row);
     LinearWorker(context_, gemm.layer, gemm.tiling, buffers, scales, memory.worker_memory + worker * worker_bytes)
-        .run(task - (gemm.end_task - gemm.tiling.tasks()));
+        .run(task - gemm.first_task());
   });
 }
 

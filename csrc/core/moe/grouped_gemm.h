@@ -21,6 +21,8 @@ struct ExpertGemm {
   Index first_row = 0;
   Index task_cost = 0;
   Index end_task = 0;  // The tasks of all experts are numbered through. This is the first number after this expert's.
+
+  [[nodiscard]] Index first_task() const { return end_task - tiling.tasks(); }
 };
 
 struct GroupedSchedule {

@@ -6,6 +6,7 @@
 
 #include "core/weights/plain.h"
 #include "torch/support/c_call.h"
+#include "torch/support/recording.h"
 #include "torch/support/registration.h"
 #include "torch/support/runtime.h"
 
@@ -54,6 +55,7 @@ std::unique_ptr<Weight> open_argument(const Context& context, Argument& weight, 
 
 float scalar(const char* name, MaybeTensor tensor, double otherwise) {
   if (!tensor) return static_cast<float>(otherwise);
+  skip_recording();  // A replay would not read the number again.
   Argument argument(kOp, name, std::move(*tensor));
   return static_cast<float>(argument.with_dims(0, "[]").with_dtype(ScalarType::Double).elements<const double>()[0]);
 }
@@ -74,8 +76,8 @@ Tensor run_linear(MaybeTensor out, LinearArguments arguments) {
     weight_argument.dense();  // Two plain weights can share a GEMM only if they have the same strides.
     up_argument->dense();
   }
-  const std::unique_ptr weight = open_argument(context, weight_argument, arguments.out_features, x);
-  const std::unique_ptr up = up_argument ? open_argument(context, *up_argument, arguments.out_features, x) : nullptr;
+  std::unique_ptr weight = open_argument(context, weight_argument, arguments.out_features, x);
+  std::unique_ptr up = up_argument ? open_argument(context, *up_argument, arguments.out_features, x) : nullptr;
 
   const auto [dtype, n, k] = weight->shape();
   const ScalarType type = scalar_type(dtype);
@@ -105,7 +107,11 @@ Tensor run_linear(MaybeTensor out, LinearArguments arguments) {
       output(kOp, std::move(out), sizes, type, {&x, &weight_argument, or_null(up_argument), or_null(residual)});
   buffers.out = {static_cast<std::byte*>(result.data_ptr()), layer.out_columns()};
 
-  linear(context, layer, layer.out_columns() == 0 ? 0 : result.numel() / layer.out_columns(), buffers);
+  const LinearPlan plan(context, layer, layer.out_columns() == 0 ? 0 : result.numel() / layer.out_columns());
+  if (context.checks_only) return result;
+  run_and_record("cpu_ops::_linear", [context, plan, buffers, weight = std::move(weight), up = std::move(up)] {
+    plan.run(buffers, context.workspace(plan.workspace_bytes()));
+  });
   return result;
 }
 

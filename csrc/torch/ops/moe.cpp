@@ -1,11 +1,11 @@
 // The op for a mixture of experts. core/moe/moe.h says what it computes.
 #include "core/moe/moe.h"
 
-#include <torch/csrc/stable/library.h>
-
 #include <array>
 
-#include "torch/support/argument.h"
+#include "torch/support/c_call.h"
+#include "torch/support/recording.h"
+#include "torch/support/registration.h"
 #include "torch/support/runtime.h"
 
 namespace cpu_ops {
@@ -22,7 +22,7 @@ const std::byte* bias_of(const char* name, MaybeTensor& bias, Dtype dtype, Index
   return argument.bytes();
 }
 
-Tensor moe_op(Tensor x_tensor, Tensor ids_tensor, Tensor weights_tensor, Tensor gate_up_tensor, Tensor down_tensor,
+Tensor moe_op(MaybeTensor out, Tensor x_tensor, Tensor ids_tensor, Tensor weights_tensor, Tensor gate_up_tensor, Tensor down_tensor,
               MaybeTensor gate_up_bias, MaybeTensor down_bias, Index experts, Index intermediate_size,
               Index activation) {
   const Context context = current_context();
@@ -46,8 +46,8 @@ Tensor moe_op(Tensor x_tensor, Tensor ids_tensor, Tensor weights_tensor, Tensor 
     refuse(kOp, "activation is ", activation, ", but must be from 0 to ", kActivations - 1);
   }
 
-  const std::unique_ptr gate_up = open_weight(context, kOp, gate_up_bytes.packed_bytes(), dtype);
-  const std::unique_ptr down = open_weight(context, kOp, down_bytes.packed_bytes(), dtype);
+  std::unique_ptr gate_up = open_weight(context, kOp, gate_up_bytes.packed_bytes(), dtype);
+  std::unique_ptr down = open_weight(context, kOp, down_bytes.packed_bytes(), dtype);
   MoeLayer layer = {
       .dtype = dtype,
       .experts = experts,
@@ -62,25 +62,27 @@ Tensor moe_op(Tensor x_tensor, Tensor ids_tensor, Tensor weights_tensor, Tensor 
   layer.gate_up.bias = bias_of("gate_up_bias", gate_up_bias, dtype, experts, 2 * intermediate_size);
   layer.down.bias = bias_of("down_bias", down_bias, dtype, experts, hidden_size);
 
-  Tensor result = allocate(x.shape(), x.dtype());
-  moe(context, layer, tokens,
-      {
-          .x = x.flat_rows(),
-          .ids = ids.elements<const std::int32_t>().data(),
-          .weights = weights.elements<const float>().data(),
-          .out = static_cast<std::byte*>(result.data_ptr()),
-      });
+  MoeBuffers buffers = {.x = x.flat_rows(),
+                        .ids = ids.elements<const std::int32_t>().data(),
+                        .weights = weights.elements<const float>().data()};
+  Tensor result = output(kOp, std::move(out), x.shape(), x.dtype(), {&x, &ids, &weights, &gate_up_bytes, &down_bytes});
+  buffers.out = static_cast<std::byte*>(result.data_ptr());
+
+  const MoePlan plan(context, layer, tokens);
+  run_and_record("cpu_ops::_moe", [context, plan, buffers, gate_up = std::move(gate_up), down = std::move(down)] {
+    plan.run(buffers, context.workspace(plan.workspace_bytes()));
+  });
   return result;
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
-  m.def(
-      "_moe(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
-      "Tensor? down_bias, SymInt experts, SymInt intermediate_size, SymInt activation) -> Tensor");
+  define_with_out<moe_op>(m, "_moe",
+                          "Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
+                          "Tensor? down_bias, SymInt experts, SymInt intermediate_size, SymInt activation");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) { m.impl("_moe", TORCH_BOX(&moe_op)); }
+CPU_OPS_EXPORT(moe, "_moe", moe_op)
 
 }  // namespace cpu_ops

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "torch/support/c_call.h"
+#include "torch/support/recording.h"
 #include "torch/support/registration.h"
 #include "torch/support/runtime.h"
 
@@ -13,7 +14,7 @@ Tensor unpack_rows_op(MaybeTensor out, Tensor weight_tensor, Tensor rows_tensor,
   constexpr const char* kOp = "unpack";
   const Context context = current_context();
   Argument packed(kOp, "weight", std::move(weight_tensor));
-  const std::unique_ptr weight = open_weight(context, kOp, packed.packed_bytes(), dtype_of(type).value_or(Dtype{}));
+  std::unique_ptr weight = open_weight(context, kOp, packed.packed_bytes(), dtype_of(type).value_or(Dtype{}));
   const WeightShape& shape = weight->shape();
   if (in_features != shape.k || type != scalar_type(shape.dtype)) {
     refuse(kOp, "rows of ", in_features, " x ", name_of(type), " were asked for, but weight has ", shape.k, " x ",
@@ -22,7 +23,9 @@ Tensor unpack_rows_op(MaybeTensor out, Tensor weight_tensor, Tensor rows_tensor,
   Argument rows(kOp, "rows", std::move(rows_tensor));
   rows.with_dims(1, "[count]").as_integers(ScalarType::Long);
   Tensor result = output(kOp, std::move(out), std::array{rows.size(0), in_features}, type, {&packed, &rows});
-  weight->unpack_rows(context, rows.elements<const Index>(), static_cast<std::byte*>(result.data_ptr()));
+  run_and_record("cpu_ops::_unpack_rows",
+                 [context, weight = std::move(weight), indices = rows.elements<const Index>(),
+                  to = static_cast<std::byte*>(result.data_ptr())] { weight->unpack_rows(context, indices, to); });
   return result;
 }
 

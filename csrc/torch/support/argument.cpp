@@ -4,6 +4,7 @@
 #include <limits>
 #include <vector>
 
+#include "torch/support/recording.h"
 #include "torch/support/threads.h"
 
 namespace cpu_ops {
@@ -46,6 +47,7 @@ const char* name_of(ScalarType type) {
 
 // This calls torch's C shim directly. Going through the dispatcher would take as long as a small op does.
 Tensor allocate(std::span<const Index> sizes, ScalarType type) {
+  skip_recording();  // The memory would be gone by the time of a replay.
   std::vector<Index> strides(sizes.size(), 1);
   for (Index i = std::ssize(sizes) - 1; i > 0; --i) {
     if (__builtin_mul_overflow(strides[i], max(1, sizes[i]), &strides[i - 1])) {

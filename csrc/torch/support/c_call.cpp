@@ -6,21 +6,10 @@
 #include <string>
 
 #include "release.h"
+#include "torch/support/profiler.h"
 
 namespace cpu_ops {
 namespace {
-
-// Records a call in torch's profiler, as the dispatcher would.
-class ProfilerScope {
- public:
-  explicit ProfilerScope(const char* name) { aoti_record_function_start(name, nullptr, nullptr, 0, &record_); }
-  ProfilerScope(const ProfilerScope&) = delete;
-  ProfilerScope& operator=(const ProfilerScope&) = delete;
-  ~ProfilerScope() { aoti_record_function_end(record_); }
-
- private:
-  AtenRecordFunctionHandle record_ = nullptr;
-};
 
 std::string this_release() { return kRelease; }
 

@@ -11,8 +11,6 @@
 namespace cpu_ops {
 namespace {
 
-constexpr Index kHugePage = Index{2} << 20;
-
 // More than any address space. Rounding a size beyond this up could overflow.
 constexpr Index kTooManyBytes = Index{1} << 57;
 
@@ -52,6 +50,12 @@ Pages map_shared_huge_pages(Index bytes) {
   std::byte* const data = rest.release();
   rest = {data + bytes, {left}};
   return {data, {bytes}};
+}
+
+void keep_pages_small([[maybe_unused]] std::byte* data, [[maybe_unused]] Index bytes) {
+#if defined(MADV_NOHUGEPAGE)
+  madvise(data, bytes, MADV_NOHUGEPAGE);
+#endif
 }
 
 }  // namespace cpu_ops

@@ -8,6 +8,8 @@
 
 namespace cpu_ops {
 
+inline constexpr Index kHugePage = Index{2} << 20;
+
 struct Unmap {
   Index bytes = 0;
   void operator()(void* data) const;
@@ -21,5 +23,8 @@ Pages map_huge_pages(Index bytes);
 // The size is rounded up only to small pages, and the next request continues in the same huge page. So many weights can
 // be mapped without wasting up to 2 MiB on each.
 Pages map_shared_huge_pages(Index bytes);
+
+// Turns huge pages off again, for memory that starts on a page and has not been touched.
+void keep_pages_small(std::byte* data, Index bytes);
 
 }  // namespace cpu_ops

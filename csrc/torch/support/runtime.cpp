@@ -10,7 +10,6 @@
 
 #include "core/platform/dispatch.h"
 #include "torch/support/argument.h"
-#include "torch/support/pages.h"
 #include "torch/support/threads.h"
 
 namespace cpu_ops {
@@ -60,6 +59,15 @@ thread_local bool checks_only = false;
 
 void set_checks_only(bool value) { checks_only = value; }
 
+std::atomic<Index> numa_nodes = 1;
+
+void set_numa_nodes(Index nodes) {
+  if (nodes < 1 || nodes > kMaxNodes) refuse("set_numa_nodes", "nodes is ", nodes, ", but must be from 1 to ", kMaxNodes);
+  numa_nodes = nodes;
+}
+
+Index nodes_in_use() { return current_context().nodes; }
+
 std::string active_isa() { return current_context().isa->name; }
 
 // Softmax weights are the A operand of attention's second GEMM, so they are rounded if that multiplies bfloat16.
@@ -79,7 +87,9 @@ Context current_context() {
   static const Tuning& tuning = tuning_for(host_model());
   const Isa* const isa = choice().isa;
   if (!isa) throw std::invalid_argument(choice().refusal);
-  return {isa, &tuning, caches, torch::stable::get_num_threads(), parallel_for, workspace, checks_only};
+  const Index threads = torch::stable::get_num_threads();
+  const Index nodes = numa_nodes;
+  return {isa, &tuning, caches, threads, parallel_for, workspace, checks_only, threads % nodes == 0 ? nodes : 1};
 }
 
 Tensor allocate_streamed(Index bytes) {
@@ -90,6 +100,11 @@ Tensor allocate_streamed(Index bytes) {
     return zeros;
   }
   Pages memory = map_shared_huge_pages(bytes);
+  if (numa_nodes > 1) keep_pages_small(memory.get(), memory.get_deleter().bytes);
+  return tensor_of(std::move(memory), bytes);
+}
+
+Tensor tensor_of(Pages memory, Index bytes) {
   const Unmap unmap = memory.get_deleter();
   return torch::stable::from_blob(memory.release(), {bytes}, {1},
                                   torch::stable::Device(torch::headeronly::DeviceType::CPU), ScalarType::Byte, unmap);
@@ -98,6 +113,8 @@ Tensor allocate_streamed(Index bytes) {
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def("_select_isa(str name) -> ()");
   m.def("_set_checks_only(bool value) -> ()");
+  m.def("_set_numa_nodes(int nodes) -> ()");
+  m.def("_numa_nodes() -> int");
   m.def("_active_isa() -> str");
   m.def("_available_isas() -> str");
   m.def("_rounds_softmax_weights() -> bool");
@@ -108,6 +125,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
 STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {
   m.impl("_select_isa", TORCH_BOX(&select_isa));
   m.impl("_set_checks_only", TORCH_BOX(&set_checks_only));
+  m.impl("_set_numa_nodes", TORCH_BOX(&set_numa_nodes));
+  m.impl("_numa_nodes", TORCH_BOX(&nodes_in_use));
   m.impl("_active_isa", TORCH_BOX(&active_isa));
   m.impl("_available_isas", TORCH_BOX(&available_isas));
   m.impl("_rounds_softmax_weights", TORCH_BOX(&rounds_softmax_weights));

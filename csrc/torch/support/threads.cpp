@@ -8,6 +8,8 @@
 #include <mutex>
 #include <thread>
 
+#include "contract/index.h"
+
 namespace cpu_ops {
 namespace {
 
@@ -61,9 +63,11 @@ void run_fork_safe(FunctionRef<void()> function) {
 // for a smaller team is worse: libgomp then ends the spare threads, and the next full region has to start and pin new
 // ones.
 void parallel_for(Index count, FunctionRef<void(Index)> work) {
+  const Index threads = torch::stable::get_num_threads();
   run_fork_safe([&] {
-    torch::stable::parallel_for(0, count, 1, [&](Index begin, Index end) {
-      for (Index i = begin; i < end; ++i) work(i);
+    torch::stable::parallel_for(0, threads, 1, [&](Index begin, Index end) {
+      // These are the workers for which thread_of() is in [begin, end).
+      for (Index i = ceil_div(begin * count, threads); i < ceil_div(end * count, threads); ++i) work(i);
     });
   });
 }

@@ -137,6 +137,24 @@ Tensor combine_sampled_and_draft_tokens(const Tensor& input_ids, const Tensor& i
   return result;
 }
 
+// Does the work of prepare_pos_seq_lens and combine_sampled_and_draft_tokens, for a batch in which every request
+// decodes one token. This op is our own, and vLLM has none like it.
+void advance_decode(const Tensor& idx_mapping, const Tensor& num_computed_tokens, const Tensor& last_sampled_tokens,
+                    const Tensor& input_ids, const Tensor& positions, const Tensor& seq_lens) {
+  const Int64s states(__func__, "idx_mapping", idx_mapping);
+  const Int32s done(__func__, "num_computed_tokens", num_computed_tokens);
+  const Int64s sampled(__func__, "last_sampled_tokens", last_sampled_tokens);
+  const Int32s inputs(__func__, "input_ids", input_ids);
+  const Int64s position(__func__, "positions", positions);
+  const Int32s lengths(__func__, "seq_lens", seq_lens);
+  for (Index place = 0; place < states.rows(); ++place) {
+    const Index state = states(place);
+    inputs(place) = narrow(sampled(state));
+    position(place) = done(state);
+    lengths(place) = done(state) + 1;
+  }
+}
+
 // Appends the sampled tokens to each request's history, and advances its count of computed tokens.
 void post_update(const Tensor& idx_mapping, const Tensor& num_computed_tokens, const Tensor& last_sampled_tokens,
                  const std::optional<Tensor>& output_bin_counts, const Tensor& sampled_tokens,
@@ -207,6 +225,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
       "Tensor query_start_loc, Tensor seq_lens, Tensor prefill_len, Tensor draft_tokens, Tensor cu_num_logits, "
       "SymInt num_logits, SymInt num_new_sampled_tokens) -> Tensor");
   m.def(
+      "_advance_decode(Tensor idx_mapping, Tensor num_computed_tokens, Tensor last_sampled_tokens, "
+      "Tensor(a!) input_ids, Tensor(b!) positions, Tensor(c!) seq_lens) -> ()");
+  m.def(
       "_post_update(Tensor idx_mapping, Tensor(a!) num_computed_tokens, Tensor(b!) last_sampled_tokens, "
       "Tensor(c!)? output_bin_counts, Tensor sampled_tokens, Tensor num_sampled, Tensor num_rejected, "
       "Tensor? query_start_loc, Tensor(d!) all_token_ids, Tensor(e!) total_len) -> ()");
@@ -222,6 +243,7 @@ STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CPU, m) {
   m.impl("_prepare_pos_seq_lens", TORCH_BOX(&prepare_pos_seq_lens));
   m.impl("_prepare_mrope_positions", TORCH_BOX(&prepare_mrope_positions));
   m.impl("_combine_sampled_and_draft_tokens", TORCH_BOX(&combine_sampled_and_draft_tokens));
+  m.impl("_advance_decode", TORCH_BOX(&advance_decode));
   m.impl("_post_update", TORCH_BOX(&post_update));
   m.impl("_get_prompt_logprobs_token_ids", TORCH_BOX(&get_prompt_logprobs_token_ids));
 }

@@ -1,0 +1,86 @@
+"""Times the fixed cost of a decode step in vLLM's engine, with replay and without. The two take turns.
+
+python -m benchmarks.step                                  # 32 layers with next to no weights.
+python -m benchmarks.step --model HuggingFaceTB/SmolLM2-360M-Instruct
+
+"Outside the kernels" is all of a step but its linear, MoE and attention ops, as torch's profiler sees it. So it includes
+the profiler's own cost.
+"""
+
+import argparse
+import os
+import shlex
+import statistics
+import sys
+import tempfile
+import time
+
+from benchmarks.server import LOOPBACK_ONLY
+from benchmarks.turns import answer_turns, compare
+
+_KERNELS = ("linear", "moe", "paged_attention")
+_CONTEXT = 128
+
+
+def _save_weightless_model(folder: str) -> None:
+    import transformers
+
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 32}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=1, num_key_value_heads=1)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+
+
+def _run_contestant(model: str, requests: int, steps: int) -> None:
+    os.environ.update(LOOPBACK_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    import torch
+    import vllm
+
+    options = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 29, "max_model_len": 1024}
+    llm = vllm.LLM(model, skip_tokenizer_init=True, **options)
+    engine = llm.llm_engine
+
+    def step_seconds() -> float:
+        start = time.perf_counter()
+        engine.step()
+        return time.perf_counter() - start
+
+    def measure() -> dict[str, float]:
+        sampling = vllm.SamplingParams(temperature=0, max_tokens=2 * steps + 8, ignore_eos=True, detokenize=False)
+        llm.enqueue([{"prompt_token_ids": list(range(_CONTEXT))}] * requests, sampling, use_tqdm=False)
+        for _ in range(4):  # These take the prompts, and record the step.
+            engine.step()
+        whole = statistics.median(step_seconds() for _ in range(steps))
+        with torch.profiler.profile() as profile:
+            profiled = sum(step_seconds() for _ in range(steps))
+        names = {f"cpu_ops::{form}" for name in _KERNELS for form in (name, f"_{name}", f"_{name}_out")}
+        in_kernels = sum(event.cpu_time_total for event in profile.events() if event.name in names) / 1e6
+        while engine.has_unfinished_requests():
+            engine.step()
+        return {"Step, ms": 1e3 * whole, "Outside the kernels, ms": 1e3 * (profiled - in_kernels) / steps}
+
+    measure()
+    answer_turns(measure)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model")
+    parser.add_argument("--requests", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--contest", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.contest:
+        _run_contestant(arguments.model, arguments.requests, arguments.steps)
+        return
+
+    with tempfile.TemporaryDirectory() as folder:
+        if not arguments.model:
+            _save_weightless_model(folder)
+        flags = ["--model", arguments.model or folder, "--requests", arguments.requests, "--steps", arguments.steps]
+        command = shlex.join([sys.executable, "-m", "benchmarks.step", "--contest", *map(str, flags)])
+        compare({f"Replay {value}": f"CPU_OPS_REPLAY={value} {command}" for value in ("on", "off")}, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
