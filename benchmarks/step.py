@@ -3,8 +3,8 @@
 python -m benchmarks.step                                  # 32 layers with next to no weights.
 python -m benchmarks.step --model HuggingFaceTB/SmolLM2-360M-Instruct
 
-"Outside the kernels" is all of a step but its linear, MoE and attention ops, as torch's profiler sees it. So it includes
-the profiler's own cost.
+"Outside the kernels" is all of a step but its linear, MoE and attention ops, as torch's profiler sees it. So it
+includes the profiler's own cost.
 """
 
 import argparse

@@ -39,7 +39,7 @@ def record(
     """Runs `step`, whose results are then the recording's `outputs`.
 
     Args:
-        step: Calls code that Inductor has already compiled. Which calls it makes must not depend on any tensor's values.
+        step: Calls code that Inductor has already compiled. Its calls must not depend on any tensor's values.
         inputs: The tensors that will be refilled between replays.
         pool: The memory for the activations.
         verify: Whether to replay the step at once and compare the results, which finds any work that bypassed the

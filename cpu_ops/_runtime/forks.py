@@ -10,6 +10,8 @@ from collections.abc import Iterator
 
 import torch
 
+from cpu_ops._runtime.library import ops
+
 _has_forked = False
 
 
@@ -19,6 +21,13 @@ def _note_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_note_fork)
+
+
+def trust_openmp() -> None:
+    """Drops both precautions, for a child whose parent ended OpenMP's threads before it forked."""
+    global _has_forked
+    _has_forked = False
+    ops._trust_openmp()
 
 
 def serial_after_fork() -> contextlib.AbstractContextManager[None]:

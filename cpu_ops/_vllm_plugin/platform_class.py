@@ -8,7 +8,16 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from cpu_ops._cache_key import cache_key
-from cpu_ops._vllm_plugin import activation, log, logger, refusals, stock_build, stock_ops, structured_output
+from cpu_ops._vllm_plugin import (
+    activation,
+    engine_process,
+    log,
+    logger,
+    refusals,
+    stock_build,
+    stock_ops,
+    structured_output,
+)
 from cpu_ops._vllm_plugin.attention import images
 from cpu_ops._vllm_plugin.layers import batch_invariance, plain_weights
 from cpu_ops._vllm_plugin.quantization import methods
@@ -141,6 +150,7 @@ def _apply_stock_defaults(config: "VllmConfig") -> None:
         parallel.distributed_executor_backend = executor
         os.environ.pop("LD_PRELOAD", None)
         os.environ.update({} if preload is None else {"LD_PRELOAD": preload})
+        engine_process.prefer_fork()
 
 
 def _fit_context_to_default_cache(config: "VllmConfig") -> None:

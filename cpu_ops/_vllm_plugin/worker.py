@@ -7,7 +7,7 @@ from vllm.utils.cpu_resource_utils import get_visible_memory_node
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from cpu_ops._runtime import threads
-from cpu_ops._vllm_plugin import allocator, log, logger, memory, patches, placement, refusals
+from cpu_ops._vllm_plugin import allocator, engine_process, log, logger, memory, patches, placement, refusals
 from cpu_ops._vllm_plugin.layers import plain_weights
 from cpu_ops._vllm_plugin.patches import available_memory
 from cpu_ops._vllm_plugin.platform_class import CpuOpsPlatform, ranks_on_this_host
@@ -20,12 +20,14 @@ class Worker(plain_weights.WorkerOverrides, CPUWorker):
     @refusals.shortened_in_child_process()
     def init_device(self) -> None:
         CpuOpsPlatform.choose_runner(self.vllm_config)  # The configuration may have been checked in another process.
+        engine_process.adopt_threads()
         self._placement = placement.choose(self.parallel_config)
         if self._placement.threads:
             torch.set_num_threads(self._placement.threads)  # vLLM's `init_device` disables this function.
         # Inductor's `cpp_wrapper` stays off: for SmolLM2-360M it saves 0.6 ms a step, and adds 67 s of compiling.
         options = self.compilation_config.inductor_compile_config
         options.update(with_our_pass(options))
+        options.setdefault("compile_threads", 4)  # vLLM would build Inductor's few C++ kernels one after another.
         _toolchain.prepare()
         patches.apply(patches.IN_EVERY_WORKER)
         super().init_device()

@@ -106,7 +106,9 @@ def _before_reshapes(node: Any) -> Any:
 
 def _is_in_memory(node: Node) -> bool:
     """Whether it is an input of the graph or the result of one of our ops, or a part of either."""
-    while is_call(node, *RESHAPES, aten.slice.Tensor, aten.split_with_sizes.default, aten.split.Tensor, operator.getitem):
+    while is_call(
+        node, *RESHAPES, aten.slice.Tensor, aten.split_with_sizes.default, aten.split.Tensor, operator.getitem
+    ):
         node = node.args[0]  # type: ignore[assignment]
     return node.op == "placeholder" or getattr(node.target, "namespace", None) == "cpu_ops"
 

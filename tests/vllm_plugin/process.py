@@ -74,10 +74,6 @@ def _run_in_fork(folder, environment):
 
 
 def _run(folder):
-    from vllm.model_executor.models import registry
-
-    # vLLM would import itself again in a subprocess, to look at a model's class without initialising CUDA.
-    registry._run_in_subprocess = lambda function: function()
     job, arguments = pickle.loads((folder / "job").read_bytes())
     (folder / "result").write_bytes(pickle.dumps(job(*arguments)))
 

@@ -94,7 +94,7 @@ class PagedAttentionImpl(AttentionImpl):
                 sliding_window=window,
                 softcap=self.softcap,
                 alibi_slopes=self.alibi_slopes,
-                sinks=None if self.sinks is None else self.sinks.float(),  # The op would copy it, and so not be recorded.
+                sinks=None if self.sinks is None else self.sinks.float(),  # An op that copies is not recorded.
                 **scales,
             )
 

@@ -11,6 +11,7 @@ from cpu_ops._vllm_plugin.patches.mechanism import Patch
 # vLLM's call of `register` applies these, and they stay for the life of the process.
 IN_EVERY_PROCESS = (
     "gguf_error",  # A GGUF model is refused by name.
+    "model_inspection",  # A first start does not import vLLM once more, in a subprocess.
 )
 
 # The worker applies these as it starts, and they too stay.
@@ -30,6 +31,7 @@ SCOPED = (
     "moe_kernel_search",  # A MoE method can be built although vLLM has no kernel for it.
     "moe_method",  # We choose the method of each MoE layer.
     "saved_graph",  # A graph that an earlier start compiled can be loaded.
+    "saved_transformers_graph",  # The graph of a model on the Transformers back end is saved too.
     "skip_stock_packing",  # vLLM does not pack the layers that we are about to pack.
     "zen_platform",  # vLLM's zentorch kernels accept a layer under our platform.
 )

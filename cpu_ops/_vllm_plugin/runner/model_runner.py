@@ -14,7 +14,13 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from cpu_ops._vllm_plugin import log, logger
 from cpu_ops._vllm_plugin.attention import impl
 from cpu_ops._vllm_plugin.layers import linear, moe, numa
-from cpu_ops._vllm_plugin.patches import kv_cache_allocation, moe_method, saved_graph, skip_stock_packing
+from cpu_ops._vllm_plugin.patches import (
+    kv_cache_allocation,
+    moe_method,
+    saved_graph,
+    saved_transformers_graph,
+    skip_stock_packing,
+)
 from cpu_ops._vllm_plugin.quantization import linear_kernels
 from cpu_ops._vllm_plugin.runner import fingerprint, sampler
 from cpu_ops._vllm_plugin.runner.decode import DecodeOverrides
@@ -37,7 +43,11 @@ class _RunnerOverrides(_VllmRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Lets vLLM build the model and read its weights, and then moves its layers to our kernels."""
         # Quantised and MoE layers are packed during this call, each as soon as its weights have been read.
-        with skip_stock_packing.PATCH.applied(linear.is_ours), moe_method.PATCH.applied(moe.choose_method):
+        with (
+            skip_stock_packing.PATCH.applied(linear.is_ours),
+            moe_method.PATCH.applied(moe.choose_method),
+            saved_transformers_graph.PATCH.applied(),
+        ):
             super().load_model(*args, **kwargs)
         model, draft = self.get_model(), self.get_draft_model()
         if draft is not None:  # Pack the two together, since a draft model may share weights with its target.

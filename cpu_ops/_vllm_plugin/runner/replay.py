@@ -79,7 +79,9 @@ class ReplayingModel:
     def _record(self, arguments: dict[str, Any], inputs: list[Tensor]) -> Recording:
         def step() -> tuple[Tensor, ...]:
             hidden_states = self._model(**arguments)
-            return (hidden_states, self._model.compute_logits(hidden_states)) if self._includes_head else (hidden_states,)
+            if not self._includes_head:
+                return (hidden_states,)
+            return hidden_states, self._model.compute_logits(hidden_states)
 
         # Running a step twice is harmless, since it writes the same keys and values to the same slots.
         recording = record(step, inputs, self._pool, verify=not self._is_verified)

@@ -7,6 +7,7 @@
 
 #include "torch/support/argument.h"
 #include "torch/support/runtime.h"
+#include "torch/support/threads.h"
 
 namespace cpu_ops {
 namespace {
@@ -53,6 +54,7 @@ void peak_read(Tensor tensor) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def("_bind_threads(int[] cpus) -> int");
+  m.def("_trust_openmp() -> ()");
   m.def("_allocate_streamed(int bytes) -> Tensor");
   m.def("_peak_multiply_add(Tensor like, int rounds) -> int");
   m.def("_peak_read(Tensor data) -> ()");
@@ -60,6 +62,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {
   m.impl("_bind_threads", TORCH_BOX(&bind_threads));
+  m.impl("_trust_openmp", TORCH_BOX(&trust_openmp));
   m.impl("_allocate_streamed", TORCH_BOX(&allocate_streamed));
   m.impl("_peak_multiply_add", TORCH_BOX(&peak_multiply_add));
   m.impl("_peak_read", TORCH_BOX(&peak_read));

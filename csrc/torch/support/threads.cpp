@@ -59,6 +59,8 @@ void run_fork_safe(FunctionRef<void()> function) {
   helper->run(std::packaged_task<void()>(function));
 }
 
+void trust_openmp() { has_forked = false; }
+
 // This wakes torch's whole team even if `count` is smaller, and the spare threads go straight to the barrier. Asking
 // for a smaller team is worse: libgomp then ends the spare threads, and the next full region has to start and pin new
 // ones.

@@ -12,4 +12,7 @@ void parallel_for(Index count, FunctionRef<void(Index)> work);
 // Runs `function`, which may open parallel regions. Every call of a torch op that might do so must go through this.
 void run_fork_safe(FunctionRef<void()> function);
 
+// Says that the parent had ended OpenMP's threads before it forked, so that the calling thread needs no helper.
+void trust_openmp();
+
 }  // namespace cpu_ops
