@@ -116,6 +116,15 @@ def quantized_linear(x: Tensor, weight: dict[str, Any], **epilogue: Any) -> Expe
     return linear(x, dequantize(*(weight[name] for name in ("values", "scales", "zero_points", "block"))), **epilogue)
 
 
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None = None, eps: float = 0.0) -> Expected:
+    """Rotates x, which is [tokens, heads, head_size], after any RMSNorm. The tables are as wide as a head, or half."""
+    x = x.double() if norm is None else F.rms_norm(x.double(), norm.shape, norm.double(), eps)
+    cos, sin = (table.double().repeat(1, x.shape[-1] // table.shape[-1])[:, None] for table in (cos, sin))
+    first, second = x.chunk(2, -1)
+    terms = x * cos, torch.cat([-second, first], -1) * sin
+    return Expected(terms[0] + terms[1], (terms[0].abs() + terms[1].abs()) * _sum_roundoff(x.shape[-1]))
+
+
 def _attend(
     query: Tensor,
     key: Tensor,

@@ -63,6 +63,12 @@ def calls() -> dict[str, tuple[Any, ...]]:
             2,
             1,
         ),
+        "advance_decode": (
+            STATES,
+            DONE,
+            torch.tensor([[50], [51], [52]]),
+            *(unwritten(3), unwritten(3, dtype=torch.int64), unwritten(3)),
+        ),
         "post_update": (
             STATES,
             DONE.clone(),
@@ -121,6 +127,7 @@ EXPECTED: dict[str, dict[str, list[Any]]] = {
     "prepare_prefill_inputs": {"input_ids": [17, 18, 19, 99], "next_prefill_tokens": [[99, 99, 20], [99, 99, 0]]},
     "prepare_pos_seq_lens": {"pos": [1, 2, 3, 5], "seq_lens": [4, 6, 0]},
     "combine_sampled_and_draft_tokens": {"input_ids": [99, 99, 99, 50], "result": [2, 3]},
+    "advance_decode": {"input_ids": [52, 50, 99], "positions": [1, 5, 99], "seq_lens": [2, 6, 99]},
     "post_update": {
         "num_computed_tokens": [6, 0, 4],
         "last_sampled_tokens": [[3], [99], [99]],

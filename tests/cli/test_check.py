@@ -10,10 +10,12 @@ from cpu_ops._cli import check, main
 from cpu_ops._cli.checks import NATIVE_CHECKS, PROVIDER_CHECKS
 from cpu_ops._runtime.library import PATH, ops
 
-# These ops describe or configure the machine, and compute nothing for a model.
+# These ops describe or configure the machine, or arrange other ops' work. They compute nothing for a model.
 NOT_KERNELS = {
     *("_active_isa", "_available_isas", "_select_isa", "_cache_sizes", "_tuning_name", "_compression_pays", "_release"),
     *("_bind_threads", "_peak_multiply_add", "_peak_read", "_set_checks_only", "_rounds_softmax_weights"),
+    *("_spread_over_nodes", "_set_numa_nodes", "_numa_nodes", "_trust_openmp"),
+    *("_step_new", "_step_delete", "_step_begin_op", "_step_end_op", "_step_add_kernel", "_replay"),
 }
 
 
@@ -93,6 +95,8 @@ FAULTS = [
     ("moe", "_moe", lambda out, call: call["activation"] == 5 and out.mul_(1.02)),
     ("moe", "_pack_weight", change_a_byte_if_compressed),
     ("write_kv_cache", "write_kv_cache", write_a_wrong_value),
+    ("rotary embedding", "_rotary_write", write_a_wrong_value),
+    ("rotary embedding", "_rotary_write", off_by_2_percent(lambda call: call["query_norm"] is not None)),
     ("paged_attention", "paged_attention", lambda out, call: call["kv_cache"].itemsize == 1 and out.mul_(1.02)),
     ("sampling", "_gumbel_sample", lambda tokens, call: call["temperature"] == 0 and tokens.clamp_(max=4999)),
     ("sampling", "_gumbel_sample", lambda tokens, call: call["temperature"] > 0 and tokens[::20].fill_(1)),

@@ -50,6 +50,13 @@ def test_threads_follow_the_quota_unless_the_user_has_spoken(monkeypatch):
     assert threads.count(list(range(64))) == 5
 
 
+def test_threads_are_grouped_by_node_if_the_nodes_have_equal_shares(monkeypatch):
+    monkeypatch.setattr(machine, "numa_node", lambda cpu: cpu % 2)
+    assert threads.by_numa_node([0, 1, 2, 3]) == ([0, 2, 1, 3], 2)
+    assert threads.by_numa_node([0, 1, 2]) == ([0, 1, 2], 1)
+    assert threads.by_numa_node([3, 1]) == ([3, 1], 1)
+
+
 @needs_two_cpus
 @pytest.mark.native
 class TestBinding:

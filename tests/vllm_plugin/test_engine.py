@@ -26,6 +26,7 @@ def test_eager_logprobs_match_in_float32_and_no_plain_weight_is_kept(tmp_path):
     assert_logprobs_match(model, result, 1e-4)
     assert "9 linear layers, 2 attention layers" in result.log
     assert result.plain_weights == 0
+    assert result.log.count("Decode steps are not replayed, because the model is not compiled") == 1
 
 
 def compiled_graph(model, folder):

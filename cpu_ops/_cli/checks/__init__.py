@@ -28,6 +28,7 @@ NATIVE_CHECKS = {
     "embedding": Check(linear.embedding),
     "moe": Check(moe.moe_layers),
     "write_kv_cache": Check(attention.kv_cache_writes),
+    "rotary embedding": Check(attention.rotary_writes),
     "paged_attention": Check(attention.paged),
     "attention": Check(attention.dense),
     "sampling": Check(sampling.draws),

@@ -7,6 +7,7 @@ import torch
 
 import cpu_ops
 from cpu_ops._ops.attention import FLOAT8_DTYPES
+from cpu_ops._runtime.library import ops
 from cpu_ops._testing import reference
 from cpu_ops._testing.samples import PagedBatch
 
@@ -33,6 +34,18 @@ def kv_cache_writes(dtype: torch.dtype) -> Iterator[float]:
         )  # All are padding.
         yield batch.expected().error(batch.run())
         yield batch.expected(sliding_window=1).error(batch.run(sliding_window=1))  # Each token gets its own value.
+
+
+def rotary_writes(dtype: torch.dtype) -> Iterator[float]:
+    """The keys are some of the queries, so the rotated queries also say what the cache must hold."""
+    for width, norm in ((36, None), (72, torch.randn(72, dtype=dtype))):
+        query, value = torch.randn(45, 5, 72, dtype=dtype), torch.randn(45, 2, 72, dtype=dtype)
+        cos, sin, slots = torch.randn(45, width), torch.randn(45, width), torch.randperm(64)[:45]
+        cache, expected = (cpu_ops.allocate_kv_cache(2, 32, 2, 72, dtype).zero_() for _ in range(2))
+        rotated = ops._rotary_write(query, query[:, :2], value, cache, slots, cos, sin, norm, norm, 1e-5, 16)
+        yield reference.rotary(query, cos, sin, norm, 1e-5).error(rotated)
+        cpu_ops.write_kv_cache(rotated[:, :2], value, expected, slots)
+        yield reference.exact_error(cache, expected)
 
 
 def paged(dtype: torch.dtype) -> Iterator[float]:

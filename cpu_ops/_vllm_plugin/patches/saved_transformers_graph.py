@@ -17,5 +17,11 @@ PATCH = Patch(
     reason="The Transformers back end turns ahead-of-time compilation off, so every start traces the model again. "
     "vLLM's own classes for the same models are saved, but they round differently.",
     way_out="The back end stops passing `use_aot_compile=False`.",
-    targets=[Target("vllm.model_executor.models.transformers.base:support_torch_compile", None, _allow_saving)],
+    targets=[
+        Target(
+            "vllm.model_executor.models.transformers.base:support_torch_compile",
+            "cls, dynamic_arg_dims, mark_unbacked_dims, enable_if, is_encoder, use_aot_compile",
+            _allow_saving,
+        )
+    ],
 )

@@ -87,7 +87,8 @@ void PagedAttentionPlan::run(const PagedBatch& batch, std::byte* workspace) cons
   if (!checks_only_) attention_.run(requests, workspace + arena.used());
 
   const Index token_bytes = layer_.heads * layer_.head_size * element_bytes(layer_.dtype);
-  std::fill(batch.out + batch.query_start_loc.back() * token_bytes, batch.out + batch.tokens * token_bytes, std::byte{0});
+  std::fill(batch.out + batch.query_start_loc.back() * token_bytes, batch.out + batch.tokens * token_bytes,
+            std::byte{0});
 }
 
 void paged_attention(const Context& context, const AttentionLayer& layer, const PagedBatch& batch) {

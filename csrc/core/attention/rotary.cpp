@@ -63,7 +63,8 @@ class Rotator {
     kernels_.square(head, head_size_, squares);
     float sums[kMaxNormLanes] = {};
     for (Index first = 0; first < head_size_; first += step_.norm_lanes) {
-      for (Index lane = 0; lane < min(step_.norm_lanes, head_size_ - first); ++lane) sums[lane] += squares[first + lane];
+      for (Index lane = 0; lane < min(step_.norm_lanes, head_size_ - first); ++lane)
+        sums[lane] += squares[first + lane];
     }
     for (Index half = step_.norm_lanes / 2; half > 0; half /= 2) {
       for (Index lane = 0; lane < half; ++lane) sums[lane] += sums[half + lane];

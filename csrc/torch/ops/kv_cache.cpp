@@ -40,7 +40,8 @@ struct WriteArguments {
     slots.with_dims(1, "[tokens]").as_integers(ScalarType::Long).apart_from(memory);
     for (Argument* argument : {&keys, &values}) {
       argument->with_dtype(scalar_type(cache.dtype), cache.format == CacheFormat::kLikeQuery ? "kv_cache" : "key")
-          .with_shape(std::array{slots.size(0), cache.heads, cache.shape.head_size}, "[tokens, num_kv_heads, head_size]")
+          .with_shape(std::array{slots.size(0), cache.heads, cache.shape.head_size},
+                      "[tokens, num_kv_heads, head_size]")
           .dense_rows()
           .apart_from(memory);
     }
@@ -62,11 +63,10 @@ void write_kv_cache_op(Tensor key, Tensor value, const Tensor& kv_cache, Tensor 
   const WriteArguments write("write_kv_cache", std::move(key), std::move(value), kv_cache, std::move(slot_mapping),
                              k_scale, v_scale);
   write.record_check_of_slots();
-  run_and_record("cpu_ops::write_kv_cache",
-                 [context = current_context(), cache = write.cache, keys = write.keys.heads(),
-                  values = write.values.heads(), slots = write.slots.elements<const Index>()] {
-                   write_kv_cache(context, cache, keys, values, slots);
-                 });
+  run_and_record(
+      "cpu_ops::write_kv_cache",
+      [context = current_context(), cache = write.cache, keys = write.keys.heads(), values = write.values.heads(),
+       slots = write.slots.elements<const Index>()] { write_kv_cache(context, cache, keys, values, slots); });
 }
 
 // Rotates the queries and keys, writes the keys and values to the cache, and returns the queries.
@@ -74,7 +74,8 @@ Tensor rotary_write_op(MaybeTensor given, Tensor query_tensor, Tensor key, Tenso
                        Tensor slot_mapping, Tensor cos_tensor, Tensor sin_tensor, MaybeTensor query_norm,
                        MaybeTensor key_norm, double norm_eps, Index norm_lanes, double k_scale, double v_scale) {
   constexpr const char* kOp = "rotary_write";
-  const WriteArguments write(kOp, std::move(key), std::move(value), kv_cache, std::move(slot_mapping), k_scale, v_scale);
+  const WriteArguments write(kOp, std::move(key), std::move(value), kv_cache, std::move(slot_mapping), k_scale,
+                             v_scale);
   const Index tokens = write.slots.size(0);
   const Index head_size = write.cache.shape.head_size;
   if (head_size % 2 != 0) write.keys.refuse(" has a head size of ", head_size, ", but it must be even");
@@ -94,7 +95,8 @@ Tensor rotary_write_op(MaybeTensor given, Tensor query_tensor, Tensor key, Tenso
   const auto weight_of = [&](const char* name, MaybeTensor& tensor) -> const std::byte* {
     if (!tensor) return nullptr;
     Argument weight(kOp, name, *tensor);
-    tensor = weight.with_dtype(query.dtype(), "query").with_shape(std::array{head_size}, "[head_size]").dense().tensor();
+    tensor =
+        weight.with_dtype(query.dtype(), "query").with_shape(std::array{head_size}, "[head_size]").dense().tensor();
     return weight.bytes();
   };
   if (norm_lanes < 1 || norm_lanes > kMaxNormLanes || !std::has_single_bit(static_cast<unsigned>(norm_lanes))) {

@@ -22,9 +22,9 @@ const std::byte* bias_of(const char* name, MaybeTensor& bias, Dtype dtype, Index
   return argument.bytes();
 }
 
-Tensor moe_op(MaybeTensor out, Tensor x_tensor, Tensor ids_tensor, Tensor weights_tensor, Tensor gate_up_tensor, Tensor down_tensor,
-              MaybeTensor gate_up_bias, MaybeTensor down_bias, Index experts, Index intermediate_size,
-              Index activation) {
+Tensor moe_op(MaybeTensor out, Tensor x_tensor, Tensor ids_tensor, Tensor weights_tensor, Tensor gate_up_tensor,
+              Tensor down_tensor, MaybeTensor gate_up_bias, MaybeTensor down_bias, Index experts,
+              Index intermediate_size, Index activation) {
   const Context context = current_context();
   Argument x(kOp, "x", std::move(x_tensor));
   Argument ids(kOp, "ids", std::move(ids_tensor));

@@ -75,7 +75,9 @@ constexpr auto kKernelCallers = []<std::size_t... kCounts>(std::index_sequence<k
 Index step_add_kernel(Index number, Index address, std::vector<Index> arguments, bool opens_own_region) {
   Step& step = recordings[number].step;
   if (arguments.size() <= kMaxKernelArguments) {
-    auto run = [address, arguments = std::move(arguments)] { kKernelCallers[arguments.size()](address, arguments.data()); };
+    auto run = [address, arguments = std::move(arguments)] {
+      kKernelCallers[arguments.size()](address, arguments.data());
+    };
     step.add_call({"cpu_ops::inductor_kernel", std::move(run), opens_own_region});
   }
   return step.calls();

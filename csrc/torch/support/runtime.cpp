@@ -62,7 +62,8 @@ void set_checks_only(bool value) { checks_only = value; }
 std::atomic<Index> numa_nodes = 1;
 
 void set_numa_nodes(Index nodes) {
-  if (nodes < 1 || nodes > kMaxNodes) refuse("set_numa_nodes", "nodes is ", nodes, ", but must be from 1 to ", kMaxNodes);
+  if (nodes < 1 || nodes > kMaxNodes)
+    refuse("set_numa_nodes", "nodes is ", nodes, ", but must be from 1 to ", kMaxNodes);
   numa_nodes = nodes;
 }
 

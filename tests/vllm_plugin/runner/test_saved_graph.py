@@ -23,10 +23,14 @@ def test_the_fingerprint_follows_constants_and_not_weights():
 
 
 @pytest.mark.slow
-def test_a_second_start_loads_the_graph_and_serves_new_weights(tmp_path):
+@pytest.mark.parametrize(
+    "family", ["granite", "llama"]
+)  # vLLM has a class for one, and takes Transformers' for the other.
+def test_a_second_start_loads_the_graph_and_serves_new_weights(family, tmp_path):
     folder, prompt = tmp_path / "model", torch.randint(3, 256, (40,)).tolist()
     for is_second in (False, True):
-        model = transformers.GraniteForCausalLM(transformers.GraniteConfig(**SHAPE, **HEADS)).eval()
+        config = transformers.AutoConfig.for_model(family, **SHAPE, **HEADS)
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
         model.save_pretrained(folder)
         flags = ["--dtype", "float32", "--skip-tokenizer-init", "--kv-cache-memory-bytes", str(1 << 26)]
         with serve(str(folder), flags, tmp_path / "log", env={"VLLM_CACHE_ROOT": str(tmp_path / "cache")}) as server:
