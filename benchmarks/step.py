@@ -8,6 +8,7 @@ includes the profiler's own cost.
 """
 
 import argparse
+import functools
 import os
 import shlex
 import statistics
@@ -19,7 +20,7 @@ from benchmarks.server import LOOPBACK_ONLY
 from benchmarks.turns import answer_turns, compare
 
 _KERNELS = ("linear", "moe", "paged_attention")
-_CONTEXT = 128
+WHOLE, OUTSIDE = "Step, ms", "Outside the kernels, ms"
 
 
 def _save_weightless_model(folder: str) -> None:
@@ -30,34 +31,45 @@ def _save_weightless_model(folder: str) -> None:
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
 
 
-def _run_contestant(model: str, requests: int, steps: int) -> None:
-    os.environ.update(LOOPBACK_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    import torch
-    import vllm
+class StepTimer:
+    """An engine in this process."""
 
-    options = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 29, "max_model_len": 1024}
-    llm = vllm.LLM(model, skip_tokenizer_init=True, **options)
-    engine = llm.llm_engine
+    def __init__(self, model: str) -> None:
+        os.environ.update(LOOPBACK_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+        import vllm
 
-    def step_seconds() -> float:
-        start = time.perf_counter()
-        engine.step()
-        return time.perf_counter() - start
+        options = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 29, "max_model_len": 1024}
+        self._llm = vllm.LLM(model, skip_tokenizer_init=True, **options)
 
-    def measure() -> dict[str, float]:
+    def forget_recordings(self) -> None:
+        self._llm.apply_model(id)
+
+    def measure(self, requests: int, steps: int, prompt: int = 128) -> dict[str, float]:
+        import torch
+        import vllm
+
+        engine = self._llm.llm_engine
         sampling = vllm.SamplingParams(temperature=0, max_tokens=2 * steps + 8, ignore_eos=True, detokenize=False)
-        llm.enqueue([{"prompt_token_ids": list(range(_CONTEXT))}] * requests, sampling, use_tqdm=False)
+        self._llm.enqueue([{"prompt_token_ids": list(range(prompt))}] * requests, sampling, use_tqdm=False)
         for _ in range(4):  # These take the prompts, and record the step.
             engine.step()
-        whole = statistics.median(step_seconds() for _ in range(steps))
+        whole = statistics.median(self._step_seconds() for _ in range(steps))
         with torch.profiler.profile() as profile:
-            profiled = sum(step_seconds() for _ in range(steps))
+            profiled = sum(self._step_seconds() for _ in range(steps))
         names = {f"cpu_ops::{form}" for name in _KERNELS for form in (name, f"_{name}", f"_{name}_out")}
         in_kernels = sum(event.cpu_time_total for event in profile.events() if event.name in names) / 1e6
         while engine.has_unfinished_requests():
             engine.step()
-        return {"Step, ms": 1e3 * whole, "Outside the kernels, ms": 1e3 * (profiled - in_kernels) / steps}
+        return {WHOLE: 1e3 * whole, OUTSIDE: 1e3 * (profiled - in_kernels) / steps}
 
+    def _step_seconds(self) -> float:
+        start = time.perf_counter()
+        self._llm.llm_engine.step()
+        return time.perf_counter() - start
+
+
+def _run_contestant(model: str, requests: int, steps: int) -> None:
+    measure = functools.partial(StepTimer(model).measure, requests, steps)
     measure()
     answer_turns(measure)
 

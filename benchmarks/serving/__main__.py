@@ -1,23 +1,25 @@
-"""Times cpu-ops and whichever peers are named, back to back, and prints a table for each model.
+"""Times cpu-ops and whichever peers are named, in turns, and prints a table for each model.
 
 python -m benchmarks.serving --stock 'source STOCK/env.sh; vllm' --llama-cpp CHECKOUT --plot speed.png
 """
 
 import argparse
+import contextlib
+import functools
 import json
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from benchmarks.server import OUR_VLLM, serve
 from benchmarks.serving import llama_cpp, report, vllm_server, workloads
-from cpu_ops import active_isa
+from cpu_ops import active_isa, pack_weight
 from cpu_ops._cli.timing.roofline import Roofline, claim_cores
-from cpu_ops._cli.timing.rounds import Figures, Samples, settle, take_turns
+from cpu_ops._cli.timing.rounds import Contestant, Figures, settle, take_turns
 from cpu_ops._runtime import machine
 
 MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.3-2b-instruct")
@@ -25,47 +27,60 @@ MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.3-2b-ins
 Engine = vllm_server.Engine | llama_cpp.Engine
 
 
-def engines(model: str, arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, Engine]]:
-    """Starts one engine at a time, since they would not all fit in memory.
-
-    Ours runs between the two kinds of peer, which keeps it close in time to both.
-    """
-    if arguments.llama_cpp:
-        files = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
-        for kind in ("bf16", "f16"):
-            peer = llama_cpp.Engine(arguments.llama_cpp, Path(files), kind, torch.get_num_threads(), scratch)
-            yield f"llama.cpp, {kind.upper()}", peer
+def start_engines(
+    model: str, files: Path, arguments: argparse.Namespace, stack: contextlib.ExitStack
+) -> dict[str, Engine]:
+    """Starts all the contestants, ours first. The servers stay in memory together until `stack` closes."""
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     servers = {report.OURS: (OUR_VLLM, ["--dtype", "bfloat16"])}
     for dtype in arguments.stock_dtype if arguments.stock else ():
-        flags = vllm_server.STOCK_BFLOAT16 if dtype == "bfloat16" else ["--dtype", dtype]
-        servers[f"Stock vLLM, {dtype}"] = (arguments.stock, flags)
+        servers[f"Stock vLLM, {dtype}"] = (arguments.stock, vllm_server.stock_flags(dtype))
+    engines: dict[str, Engine] = {}
     for name, (command, flags) in servers.items():
-        with serve(model, [*vllm_server.FLAGS, *flags], scratch / "server.log", command) as server:
-            yield name, vllm_server.Engine(server, model)
+        server = stack.enter_context(serve(model, [*vllm_server.FLAGS, *flags], scratch / f"{name}.log", command))
+        engines[name] = vllm_server.Engine(server)
+    for kind in arguments.llama_cpp_type if arguments.llama_cpp else ():
+        peer = llama_cpp.Engine(arguments.llama_cpp, files, kind, torch.get_num_threads(), scratch)
+        engines[f"llama.cpp, {kind.upper()}"] = peer
+    return engines
+
+
+def bytes_per_weight(files: Path) -> float:
+    """What a checkpoint's matrices take once they are packed, and so perhaps compressed."""
+    held = weights = 0
+    for path in files.glob("*.safetensors"):
+        for matrix in (tensor for tensor in load_file(path).values() if tensor.dim() == 2):
+            held, weights = held + pack_weight(matrix.bfloat16()).nbytes, weights + matrix.numel()
+    return held / weights
 
 
 def measure(model: str, arguments: argparse.Namespace) -> report.Results:
-    sizes, roofline = workloads.Sizes.of(AutoConfig.from_pretrained(model)), Roofline()
+    files = Path(
+        model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+    )
+    sizes, roofline = workloads.Sizes.of(AutoConfig.from_pretrained(files), bytes_per_weight(files)), Roofline()
 
     def limits() -> Figures:
         """Takes the best of a few probes, since a disturbed one would make our share look larger than it is."""
-        settle()
         probes = [(roofline.flops_per_second(torch.bfloat16), roofline.bytes_per_second()) for _ in range(5)]
-        settle()
         return sizes.limits(*map(max, zip(*probes, strict=True)))
 
-    results: report.Results = {report.OURS: {}}
-    limit: Samples = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, engine in engines(model, arguments, Path(scratch)):
-            for workload in (engine.prefill, engine.decode, engine.batch):
-                contestants = {name: workload, report.LIMIT: limits} if name == report.OURS else {name: workload}
-                samples = take_turns(contestants, arguments.rounds, seconds=arguments.seconds)
-                results.setdefault(name, {}).update(samples[name])
-                if name == report.OURS:
-                    limit |= {figure: samples[report.LIMIT][figure] for figure in samples[name]}
+    def settled(contestant: Contestant) -> Figures:
+        settle()
+        return contestant()
+
+    with contextlib.ExitStack() as stack:
+        engines = start_engines(model, files, arguments, stack)
+        results: report.Results = {name: {} for name in (*engines, report.LIMIT)}
+        for workload in ("prefill", "decode", "batch"):
+            contestants = {report.LIMIT: limits} | {name: getattr(engine, workload) for name, engine in engines.items()}
+            turns = {name: functools.partial(settled, contestant) for name, contestant in contestants.items()}
+            samples = take_turns(turns, arguments.rounds, seconds=arguments.seconds)
+            for name, figures in samples.items():
+                results[name] |= {figure: figures[figure] for figure in samples[report.OURS]}
+        for name, engine in engines.items():
             results[name] |= {figure: [value] for figure, value in engine.costs().items()}
-    return results | {report.LIMIT: limit}
+    return results
 
 
 def main() -> None:
@@ -74,8 +89,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="of each workload, for each engine")
     parser.add_argument("--seconds", type=float, default=90, help="after which a workload gets no more rounds")
     parser.add_argument("--stock", metavar="COMMAND", help="a shell command that runs vLLM's own CPU build")
-    parser.add_argument("--stock-dtype", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--stock-dtype", nargs="+", default=["float32", "bfloat16"], help="each is a server")
     parser.add_argument("--llama-cpp", type=Path, metavar="CHECKOUT", help=f"its source, with {llama_cpp.PROGRAM}")
+    parser.add_argument("--llama-cpp-type", nargs="+", default=["bf16", "f16"])
     parser.add_argument("--keep", type=Path, metavar="FILE", help="JSON of every round; models in it are not run again")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the results to this file")
     arguments = parser.parse_args()

@@ -14,7 +14,7 @@ PROGRAM = "build/bin/llama-batched-bench"
 
 class Engine:
     def __init__(self, checkout: Path, model: Path, kind: str, threads: int, scratch: Path) -> None:
-        gguf = scratch / "model.gguf"
+        gguf = scratch / f"{kind}.gguf"
         _output(sys.executable, checkout / "convert_hf_to_gguf.py", model, "--outtype", kind, "--outfile", gguf)
         self._command = (checkout / PROGRAM, "--model", gguf, "--threads", threads, "--output-format", "jsonl")
 

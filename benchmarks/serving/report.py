@@ -32,7 +32,7 @@ def table(model: str, results: Results) -> str:
 def draw(models: Mapping[str, Results], machine: str, path: Path) -> None:
     from cpu_ops._cli.timing import picture  # matplotlib is optional.
 
-    title = f"Tokens a second on {machine}. The dashed line is the machine's limit for 16-bit weights."
+    title = f"Tokens a second on {machine}. The dashed line is the machine's limit for our weights."
     with picture.grid(path, title, (len(models), len(WORKLOADS)), inches=(3, 2.2)) as charts:
         for row, (model, results) in zip(charts, models.items(), strict=True):
             row[0].set_ylabel(model, fontweight="bold")

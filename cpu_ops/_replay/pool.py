@@ -29,7 +29,7 @@ class BufferPool:
         buffer = free.pop() if free else torch.empty(capacity, dtype=torch.uint8)
         self._by_address[buffer.data_ptr()] = buffer
         # The loan gets a storage of its own, which keeps this view of the buffer alive for as long as it lives.
-        loan = memoryview(buffer.numpy())
+        loan = buffer.numpy().data
         weakref.finalize(loan, free.append, buffer)
         return torch.frombuffer(loan, dtype=dtype).as_strided(size, stride)
 

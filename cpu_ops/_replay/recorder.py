@@ -45,7 +45,7 @@ def record(
         verify: Whether to replay the step at once and compare the results, which finds any work that bypassed the
             recorder. The step must then be one that can run twice.
     """
-    recorder = _Recorder(Recording(inputs), pool)
+    recorder = _Recorder(Recording(inputs, pool))
     with inductor.intercepted(recorder.allocate, recorder.add_kernel), recorder:
         outputs = step()
     if not recorder.saw_compiled_code:
@@ -83,9 +83,9 @@ def _why_not_replayable(op: Any, operands: list[Tensor], result: Any) -> str | N
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, recording: Recording, pool: BufferPool) -> None:
+    def __init__(self, recording: Recording) -> None:
         super().__init__()
-        self.recording, self._pool = recording, pool
+        self.recording, self._pool = recording, recording.pool
         self.saw_compiled_code = False
         self.obstacle: str | None = None
 

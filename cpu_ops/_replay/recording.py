@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from cpu_ops._replay.pool import BufferPool
 from cpu_ops._runtime.library import ops
 
 
@@ -33,12 +34,14 @@ class Recording:
     """The calls that one step made. Running them again reads the present contents of the same tensors.
 
     Attributes:
+        pool: Where its activations are. The prepared calls hold only addresses, so this keeps that memory alive.
         step: The number by which the library knows the prepared calls.
         calls: How many of those there are.
         outputs: What the step returned. They are overwritten by the next step that uses the same pool.
     """
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], pool: BufferPool) -> None:
+        self.pool = pool
         self.step: int = ops._step_new.default([tensor.data_ptr() for tensor in inputs])
         weakref.finalize(self, ops._step_delete.default, self.step).atexit = False
         self.calls = 0

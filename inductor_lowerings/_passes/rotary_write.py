@@ -131,16 +131,18 @@ def _as_in_transformers(node: Any) -> _Rotation | None:
     (x, cos), (swapped, sin) = (_operands(term, aten.mul.Tensor) for term in _operands(node.args[0], aten.add.Tensor))
     if not is_call(x, aten.permute.default) or x.args[1] != _SWAP_HEADS_AND_TOKENS:
         return None
-    cos, sin = _before_head_axis(cos, -3), _before_head_axis(sin, -3)
+    heads, cos, sin = x.args[0], _before_head_axis(cos, -3), _before_head_axis(sin, -3)
     if not (cos and sin and is_call(swapped, aten.cat.default) and rotary.rotated(swapped) is x):
         return None
     is_as_wide = all(equal(value(table).shape[-1], value(x).shape[-1]) for table in (cos, sin))
-    return _Rotation(x.args[0], cos, sin) if is_as_wide else None
+    return _Rotation(heads, cos, sin) if is_as_wide else None
 
 
 def _as_in_vllm(node: Any) -> _Rotation | None:
     """Matches cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], -1), where x1 and x2 are the halves of x."""
-    parts, axis = arguments(node).values() if is_call(node, aten.cat.default) else ((), 0)
+    if not is_call(node, aten.cat.default):
+        return None
+    parts, axis = arguments(node).values()
     if len(parts) != 2 or axis not in (-1, value(node).dim() - 1):
         return None
     terms = (*_operands(parts[0], aten.sub.Tensor), *_operands(parts[1], aten.add.Tensor))

@@ -4,6 +4,7 @@ import types
 import pytest
 
 from benchmarks.serving import report, workloads
+from tests.vllm_plugin.engine import HEADS, SHAPE
 
 pytestmark = pytest.mark.native
 
@@ -18,13 +19,13 @@ def engine(speed, costs):
 
 
 def test_every_round_reaches_the_table_and_the_picture(monkeypatch, tmp_path):
-    from transformers import LlamaConfig
+    from transformers import LlamaForCausalLM
 
     from benchmarks.serving import __main__ as serving
 
-    LlamaConfig().save_pretrained(tmp_path)
-    engines = [("peer", engine(4, {})), (report.OURS, engine(6, {"Start": 9}))]
-    monkeypatch.setattr(serving, "engines", lambda *_: engines)
+    LlamaForCausalLM(LlamaForCausalLM.config_class(**SHAPE, **HEADS)).save_pretrained(tmp_path)
+    engines = {report.OURS: engine(6, {"Peak": 9}), "peer": engine(4, {})}
+    monkeypatch.setattr(serving, "start_engines", lambda *_: engines)
     results = serving.measure(str(tmp_path), argparse.Namespace(rounds=2, seconds=60))
     assert list(results) == [report.OURS, "peer", report.LIMIT]
     assert {name: len(values) for name, values in results[report.LIMIT].items()} == dict.fromkeys(
@@ -37,3 +38,9 @@ def test_every_round_reaches_the_table_and_the_picture(monkeypatch, tmp_path):
     assert lines[5] == "| Over the best peer | 1.50 |  | 1.50 | 1.50 |  |"
     report.draw({"model": results}, "a CPU", tmp_path / "speed.png")
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_limit_of_a_step_is_the_slower_of_arithmetic_and_reading():
+    sizes = workloads.Sizes(layers=900, head=100, attention=1, cache_bytes=5, bytes_per_weight=1.5)
+    assert sizes.step_seconds(4, 1, 10, peak=1, bandwidth=1) == 2 * 4 * (1000 + 10)
+    assert sizes.step_seconds(4, 1, 10, peak=100, bandwidth=1) == 1500 + 4 * 10 * 5

@@ -22,7 +22,7 @@ def as_in_vllm(x, cos, sin):
 
 
 def as_in_transformers(x, cos, sin):
-    x, half = x[None].transpose(1, 2), x.shape[-1] // 2
+    x, half = x.view(1, *x.shape).transpose(1, 2), x.shape[-1] // 2
     rotated = x * cos.unsqueeze(1) + torch.cat([-x[..., half:], x[..., :half]], -1) * sin.unsqueeze(1)
     return rotated.transpose(1, 2).reshape(-1, x.shape[1], x.shape[3])
 

@@ -1,11 +1,16 @@
 """Records small compiled functions, and compares their replays with ordinary calls."""
 
+import functools
+import gc
+import weakref
+
 import pytest
 import torch
 
 import cpu_ops
 from cpu_ops._replay import BufferPool, NotReplayable, record
 from cpu_ops._testing.samples import PagedBatch
+from inductor_lowerings._backend import compile_graph
 
 pytestmark = pytest.mark.native
 
@@ -17,10 +22,15 @@ def _inference():
 
 
 def compiled(function):
-    """A step that has run once, and so has been compiled."""
-    step = torch.compile(function, backend="cpu_ops", fullgraph=True)
-    step()
-    return step
+    """A step that calls the compiled graph with no Dynamo in between, as vLLM's does."""
+    steps = []
+
+    def backend(graph, inputs):
+        steps.append(functools.partial(compile_graph(graph, inputs), *inputs))
+        return steps[0].func
+
+    torch.compile(function, backend=backend, fullgraph=True)()
+    return steps[0]
 
 
 class Layer:
@@ -97,9 +107,9 @@ def test_what_cannot_be_replayed_says_why_and_has_still_run():
     doubled = compiled(lambda: x * 2)
     steps = {
         "does not run through Inductor": lambda: (x * 2 + 1,),
-        "calls cpu_ops_tests.opaque": lambda: (opaque(doubled()),),
-        "depends on the values in a tensor": lambda: (doubled() + x.isfinite().all().item(),),
-        "a replay gave other results": lambda: (add_one_in_numpy(doubled()),),
+        "calls cpu_ops_tests.opaque": lambda: (opaque(doubled()[0]),),
+        "depends on the values in a tensor": lambda: (doubled()[0] + x.isfinite().all().item(),),
+        "a replay gave other results": lambda: (add_one_in_numpy(doubled()[0]),),
     }
     for reason, step in steps.items():
         with pytest.raises(NotReplayable, match=reason) as error:
@@ -115,3 +125,12 @@ def test_the_pool_lends_a_buffer_again_only_once_its_tensors_are_gone():
     assert other.data_ptr() != address
     del view
     assert pool.empty_strided((200,), (1,), torch.bfloat16).data_ptr() == address
+
+
+def test_a_recording_keeps_its_pool_alive():
+    layer, pool = Layer(), BufferPool()
+    recording, reference = record(layer.step, layer.inputs, pool), weakref.ref(pool)
+    del pool
+    gc.collect()
+    assert reference() is not None
+    assert torch.equal(recording.replay()[0], layer.step()[0])

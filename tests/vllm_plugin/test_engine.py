@@ -43,13 +43,13 @@ def test_llama_is_fused_through_the_transformers_back_end(tmp_path):
         """\
 stock: embedding
 linear + norm (packed 192)
-stock: add auto_functionalized clone cos iota mul rev sin split_with_sizes
+stock: clone cos mul rotary_write sin split_with_sizes
 paged_attention
 linear + residual (packed 96)
 linear + norm + silu + gate (packed 272)
 linear + residual (packed 96)
 linear + norm (packed 192)
-stock: add auto_functionalized iota mul rev split_with_sizes
+stock: rotary_write split_with_sizes
 paged_attention
 linear + residual (packed 96)
 linear + norm + silu + gate (packed 272)
@@ -68,13 +68,13 @@ def test_qwen3_is_fused(tmp_path):
         """\
 stock: embedding
 linear + norm (packed 192)
-stock: add auto_functionalized cat index mean mul pow rsqrt split_with_sizes sub
+stock: index rotary_write split_with_sizes
 paged_attention
 linear + residual (packed 96)
 linear + norm + silu + gate (packed 272)
 linear + residual (packed 96)
 linear + norm (packed 192)
-stock: add auto_functionalized cat index mean mul pow rsqrt split_with_sizes sub
+stock: rotary_write split_with_sizes
 paged_attention
 linear + residual (packed 96)
 linear + norm + silu + gate (packed 272)
@@ -90,13 +90,13 @@ def test_granite_is_fused(tmp_path):
 stock: convert_element_type
 _unpack_rows
 linear + norm (packed 192)
-stock: add auto_functionalized cat index mul split_with_sizes sub
+stock: index rotary_write split_with_sizes
 paged_attention
 linear + scale + residual (packed 96)
 linear + norm + silu + gate (packed 272)
 linear + scale + residual (packed 96)
 linear + norm (packed 192)
-stock: add auto_functionalized cat index mul split_with_sizes sub
+stock: rotary_write split_with_sizes
 paged_attention
 linear + scale + residual (packed 96)
 linear + norm + silu + gate (packed 272)

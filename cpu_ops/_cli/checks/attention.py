@@ -42,7 +42,7 @@ def rotary_writes(dtype: torch.dtype) -> Iterator[float]:
         query, value = torch.randn(45, 5, 72, dtype=dtype), torch.randn(45, 2, 72, dtype=dtype)
         cos, sin, slots = torch.randn(45, width), torch.randn(45, width), torch.randperm(64)[:45]
         cache, expected = (cpu_ops.allocate_kv_cache(2, 32, 2, 72, dtype).zero_() for _ in range(2))
-        rotated = ops._rotary_write(query, query[:, :2], value, cache, slots, cos, sin, norm, norm, 1e-5, 16)
+        rotated = ops._rotary_write.default(query, query[:, :2], value, cache, slots, cos, sin, norm, norm, 1e-5, 16)
         yield reference.rotary(query, cos, sin, norm, 1e-5).error(rotated)
         cpu_ops.write_kv_cache(rotated[:, :2], value, expected, slots)
         yield reference.exact_error(cache, expected)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import CompilationMode, VllmConfig
 from vllm.forward_context import get_forward_context
 
@@ -34,7 +34,7 @@ class ReplayingModel:
             hidden states, and then the logits if the LM head is part of it.
     """
 
-    def __init__(self, model: nn.Module, config: VllmConfig) -> None:
+    def __init__(self, model: Any, config: VllmConfig) -> None:
         self._model = model
         # With several ranks, the head gathers its logits through `torch.distributed`.
         self._includes_head = config.parallel_config.tensor_parallel_size == 1
