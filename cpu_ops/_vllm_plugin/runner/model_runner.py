@@ -11,6 +11,7 @@ from vllm.v1.worker.cpu.model_runner import CPUModelRunner
 from vllm.v1.worker.cpu.sampler import CPUSampler
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import log, logger
 from cpu_ops._vllm_plugin.attention import impl
 from cpu_ops._vllm_plugin.layers import linear, moe, numa
@@ -22,7 +23,7 @@ from cpu_ops._vllm_plugin.patches import (
     skip_stock_packing,
 )
 from cpu_ops._vllm_plugin.quantization import linear_kernels
-from cpu_ops._vllm_plugin.runner import fingerprint, sampler
+from cpu_ops._vllm_plugin.runner import fingerprint, replay, sampler
 from cpu_ops._vllm_plugin.runner.decode import DecodeOverrides
 
 # vLLM warms up on its largest batch, which takes minutes on a CPU. A small batch compiles the same graph, but it must
@@ -139,3 +140,8 @@ class ModelRunner(DecodeOverrides, _RunnerOverrides, StandaloneCPUModelRunner):
 
 class TritonModelRunner(_RunnerOverrides, CPUModelRunner):
     """Extends vLLM's Triton runner, for features that ModelRunner lacks, such as speculative decoding."""
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        if settings.replay():
+            replay.log_refusal("this configuration needs vLLM's Triton runner")
+        super().load_model(*args, **kwargs)
