@@ -106,8 +106,9 @@ struct AttentionKernels {
   void (*attend)(const AttentionTile&);
 
   // Gives the bits of `attend`, but reads the tile's keys and values from dense arrays, and ignores its segments. There
-  // must be at most kMaxTransposingRows rows, which all attend to the whole tile, and the head size must be a multiple
-  // of kPanel. It is null for a float8 cache, and where the GEMM has a k_multiple above 1.
+  // must be at most max_rows_in_place rows, which all attend to the whole tile, and the head size must be a multiple of
+  // kPanel. That limit is 0 for a float8 cache, and where the ISA needs B to be packed.
+  Index max_rows_in_place;
   void (*attend_in_place)(const AttentionTile&, Rows<const std::byte> keys, Rows<const std::byte> values);
 
   // Merges the state of later tokens into the state of the tokens before them.

@@ -53,9 +53,6 @@ struct Gemm {
 // advance by this many values of K.
 inline constexpr Index kInPlaceKStep = 8;
 
-// If B is stored as [N, K], they transpose it in registers. That beats packing it only up to this many rows of A.
-inline constexpr Index kMaxTransposingRows = 2;
-
 // Factors that multiply A while it is packed. This is how RMSNorm is fused into a linear layer.
 struct Scaling {
   const float* by_row = nullptr;    // [M]

@@ -69,7 +69,10 @@ consteval AttentionKernels attention_kernels(void (*write)(const CacheWrite&)) {
       .merge = merge<V>,
       .normalize = normalize<V, T>,
   };
-  if constexpr (std::is_same_v<T, Cached> && V::kKMultiple == 1) kernels.attend_in_place = attend_in_place<V, T>;
+  if constexpr (std::is_same_v<T, Cached> && ReadsBInPlace<V>) {
+    kernels.max_rows_in_place = V::kMaxTransposingRows;
+    kernels.attend_in_place = attend_in_place<V, T>;
+  }
   return kernels;
 }
 

@@ -8,11 +8,17 @@
 
 namespace cpu_ops::plain {
 
-struct Kernels {
+struct InPlaceKernel {
   // Gives the bits of GemmKernels::multiply, but takes B from `weight` and ignores Gemm::b. One stride of the weight
-  // must be 1, N whole panels, and K a multiple of kInPlaceKStep. For a row-major weight, M must be at most
-  // kMaxTransposingRows. It is null for a dtype whose GEMM has a k_multiple above 1.
-  void (*multiply_in_place[kDtypes])(const Gemm&, const Matrix& weight);
+  // must be 1, N whole panels, and K a multiple of kInPlaceKStep. It is null where the ISA needs B to be packed.
+  void (*multiply)(const Gemm&, const Matrix& weight) = nullptr;
+
+  // The largest M for a row-major weight. That one is transposed in registers, which beats packing only for few rows.
+  Index max_transposing_rows = 0;
+};
+
+struct Kernels {
+  InPlaceKernel in_place[kDtypes];
 };
 
 }  // namespace cpu_ops::plain

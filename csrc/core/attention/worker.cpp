@@ -132,7 +132,7 @@ void AttentionWorker::attend_partition(const QueryBlock& block, Index partition,
 }
 
 bool AttentionWorker::reads_in_place(const QueryBlock& block, const AttentionTile& tile) const {
-  if (layer_.cache || !kernels_.attend_in_place || tile.rows > kMaxTransposingRows) return false;
+  if (layer_.cache || tile.rows > kernels_.max_rows_in_place) return false;
   const bool sees_whole_tile =
       row_info_[tile.rows - 1].begin <= tile.start && row_info_[0].end >= tile.start + kTileTokens;
   // The GEMM tells how B is stored from its strides, which are ambiguous if the values of neighbouring tokens overlap.

@@ -8,8 +8,9 @@ namespace {
 constexpr Tuning kGeneric;
 constexpr Tuning kGenericX86 = {.name = "generic_x86", .compress_bfloat16 = true};
 constexpr Tuning kZen3 = {.name = "zen3", .compress_bfloat16 = true};
-constexpr Tuning kZen4 = {.name = "zen4", .compress_bfloat16 = true};
-constexpr Tuning kZen5 = {.name = "zen5", .compress_bfloat16 = true};
+// Zen 4 has not been timed with plain weights, and follows Zen 5, whose kernels it runs.
+constexpr Tuning kZen4 = {.name = "zen4", .transposed_in_place_rows = 8, .compress_bfloat16 = true};
+constexpr Tuning kZen5 = {.name = "zen5", .transposed_in_place_rows = 8, .compress_bfloat16 = true};
 constexpr Tuning kSkylake = {.name = "skylake", .compress_bfloat16 = true};
 constexpr Tuning kIceLake = {.name = "ice_lake", .compress_bfloat16 = true};
 constexpr Tuning kSapphireRapids = {.name = "sapphire_rapids", .compress_bfloat16 = true};

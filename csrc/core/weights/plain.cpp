@@ -12,7 +12,7 @@ class PlainWeight final : public Weight {
   PlainWeight(const Context& context, const WeightShape& shape, const Matrix& matrix)
       : Weight(context, shape),
         matrix_(matrix),
-        multiply_in_place_(context.isa->formats.plain->multiply_in_place[static_cast<int>(shape.dtype)]) {}
+        in_place_(context.isa->formats.plain->in_place[static_cast<int>(shape.dtype)]) {}
 
   [[nodiscard]] const char* format_name() const override { return "plain"; }
 
@@ -36,7 +36,7 @@ class PlainWeight final : public Weight {
       // Eight panels make each run of memory at least four cache lines long.
       blocking.slice_panels = min(blocking.nc_panels, round_up(8, blocking.slice_panels));
       blocking.slice_k = tuning.transposed_slice_k;
-    } else if (blocking.mc <= kMaxTransposingRows && multiply_in_place_) {
+    } else if (blocking.mc <= in_place_.max_transposing_rows) {
       blocking.in_place = true;
       blocking.slice_panels = 1;
       blocking.slice_k = k_that_fills(share_of(context.caches.l2, tuning.in_place_slice_l2), 1);
@@ -63,7 +63,7 @@ class PlainWeight final : public Weight {
 
   void multiply(const TaskState& task, const Slice& slice, Gemm gemm) const override {
     if (task.blocking->in_place && n_of(slice) % kPanel == 0 && gemm.k % kInPlaceKStep == 0) {
-      return multiply_in_place_(gemm, matrix_of(slice));
+      return in_place_.multiply(gemm, matrix_of(slice));
     }
     // Packing takes about as long as multiplying three rows, so it does that share of the prefetching.
     Prefetch while_packing = gemm.next;
@@ -82,7 +82,7 @@ class PlainWeight final : public Weight {
 
   [[nodiscard]] bool reads_transposed_in_place(const Context& context, Index m) const {
     const bool is_transposed = !is_row_major() && matrix_.row_stride == 1;
-    return is_transposed && multiply_in_place_ && m <= context.tuning->transposed_in_place_rows;
+    return is_transposed && in_place_.multiply && m <= context.tuning->transposed_in_place_rows;
   }
 
   // The last panel of the weight may be only partly filled.
@@ -97,7 +97,7 @@ class PlainWeight final : public Weight {
   }
 
   Matrix matrix_;
-  void (*multiply_in_place_)(const Gemm&, const Matrix&);
+  InPlaceKernel in_place_;
 };
 
 }  // namespace

@@ -91,9 +91,7 @@ struct Avx512 : X86Vector<Avx512, 16> {
 
   template <class T>
   CPU_OPS_INLINE static Bits load_subvectors(const T* first, Index stride) {
-    return __builtin_shufflevector(Avx2::load_subvectors(first, stride),
-                                   Avx2::load_subvectors(first + 2 * stride, stride), 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10,
-                                   11, 12, 13, 14, 15);
+    return load_quarters(first, first + stride, first + 2 * stride, first + 3 * stride);
   }
 
   // This widens bfloat16 with a broadcast, which is only a load, and one shuffle. The usual zero-extension and shift
@@ -120,6 +118,15 @@ struct Avx512 : X86Vector<Avx512, 16> {
 
  protected:
   static constexpr __mmask16 kAll = 0xffff;
+
+  // A masked broadcast is a load and a blend, and so needs no shuffle unit.
+  CPU_OPS_INLINE static Bits load_quarters(const void* first, const void* second, const void* third,
+                                           const void* fourth) {
+    __m512i x = _mm512_maskz_broadcast_i32x4(kAll, read<__m128i>(first));
+    x = _mm512_mask_broadcast_i32x4(x, 0x00f0, read<__m128i>(second));
+    x = _mm512_mask_broadcast_i32x4(x, 0x0f00, read<__m128i>(third));
+    return bit_cast<Bits>(_mm512_mask_broadcast_i32x4(x, 0xf000, read<__m128i>(fourth)));
+  }
 
  private:
   // Returns the 8 lanes from lane kAt on.

@@ -23,6 +23,7 @@ struct Avx512Bf16 : Avx512Vnni {
   using PackedA = BFloat16;
   static constexpr int kKMultiple = 2;
   static constexpr int kPrefetchStreams = 1;  // On Zen 4, one stream is up to 8% faster than two.
+  static constexpr int kMaxTransposingRows = 8;  // Pairs are transposed whole, and need no conversion.
 
   // This instruction flushes denormals to zero. That is fine for softmax weights, but outputs keep the inherited
   // store().
@@ -33,6 +34,27 @@ struct Avx512Bf16 : Avx512Vnni {
   template <int kAccumulators>
   CPU_OPS_INLINE static Bits load_b(const BFloat16* from, int /*v*/) {
     return read<Bits>(from);
+  }
+
+  CPU_OPS_INLINE static Bits load_pairs(const BFloat16* row, Index stride) {
+    const Bits picks = bit_cast<Bits>(lane_numbers<Avx512>()) * 0x10001 + 0x200000;
+    return bit_cast<Bits>(_mm512_permutex2var_epi16(_mm512_castsi256_si512(read<__m256i>(row)), bit_cast<__m512i>(picks),
+                                                    _mm512_castsi256_si512(read<__m256i>(row + stride))));
+  }
+
+  // A K step of a panel is one whole vector, and Zen shuffles 512 bits as fast as 256.
+  template <int kItemBytes, class Row>
+  CPU_OPS_INLINE static void transpose(Row row, std::byte* panel) {
+    if constexpr (kItemBytes == 4) {
+      Bits words[4];
+      CPU_OPS_UNROLL
+      for (int i = 0; i < 4; ++i) words[i] = load_quarters(row(i), row(i + 4), row(i + 8), row(i + 12));
+      interleave<4>(words);
+      CPU_OPS_UNROLL
+      for (int i = 0; i < 4; ++i) write(panel + i * sizeof(Bits), words[i]);
+    } else {
+      Avx512Vnni::transpose<kItemBytes>(row, panel);
+    }
   }
 
   // Unlike Avx512's, this load_b() keeps the columns in order.

@@ -1,4 +1,4 @@
-// Attention of one or two rows to a whole tile of dense keys and values, as in decode with ungrouped heads.
+// Attention of a few rows to a whole tile of dense keys and values, as in decode.
 //
 // For so few rows, copying the tile into the layout of a cache block takes longer than attending to it. This has the
 // three steps of attend.h, but its GEMMs read the user's arrays.
@@ -14,7 +14,7 @@ template <class V, class T>
 void attend_in_place(const AttentionTile& tile, Rows<const std::byte> keys, Rows<const std::byte> values) {
   const Index head_size = tile.shape.head_size;
   const Index key_stride_bytes = keys.stride * kBytes<T>;
-  alignas(kCacheLine) float scores[kMaxTransposingRows][kTileTokens];
+  alignas(kCacheLine) float scores[V::kMaxTransposingRows][kTileTokens];
 
   // The first GEMM prefetches the next tile's keys. The second prefetches its values by itself.
   multiply_in_place<V, T>(
@@ -32,7 +32,7 @@ void attend_in_place(const AttentionTile& tile, Rows<const std::byte> keys, Rows
     softmax.exponentiate();
   }
 
-  multiply_in_place<V, T>({.a = {as_bytes(scores), kTileTokens},
+  multiply_in_place<V, T>({.a = {as_bytes(scores), sizeof scores[0] / sizeof(typename V::PackedA)},
                            .c = {tile.states.data + kStateValues, tile.states.stride},
                            .m = tile.rows,
                            .panels = head_size / kPanel,

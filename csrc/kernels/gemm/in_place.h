@@ -1,5 +1,5 @@
-// GEMMs that read B in place, without packing it. They exist only for ISAs whose k_multiple is 1. B is called the
-// weight here, though dense attention uses them for its keys and values too.
+// GEMMs that read B in place, without packing it. They exist for vector types that satisfy ReadsBInPlace. B is
+// called the weight here, though dense attention uses them for its keys and values too.
 //
 // Packing a weight costs as much as multiplying it by three rows of A. With few rows, packing alone would keep a GEMM
 // from running at the speed of memory. These kernels add the same products in the same order as the microkernel on
@@ -13,6 +13,8 @@ namespace {
 
 template <class V, class T, int kMr>
 struct InPlaceMicrokernels {
+  using PackedA = typename V::PackedA;
+
   // For a weight that is stored as [K, N]. A strip is kInPlaceKStep of its rows, and this adds one strip's products to
   // kMr rows of C. It moves along N, so that each row of the strip is read as a sequential stream, while C stays in L1.
   // Neighbouring panels do not depend on each other, so the CPU overlaps them.
@@ -26,8 +28,8 @@ struct InPlaceMicrokernels {
     const Rows<float> c = {gemm.c.data + row * gemm.c.stride, gemm.c.stride};
     const Index columns = gemm.panels * kPanel;
     const bool accumulate = gemm.accumulate;
-    float a[kMr][kInPlaceKStep];
-    for (int r = 0; r < kMr; ++r) copy(a[r], as<float>(gemm.a.data) + (row + r) * gemm.a.stride, kInPlaceKStep);
+    PackedA a[kMr][kInPlaceKStep];
+    for (int r = 0; r < kMr; ++r) copy(a[r], as<PackedA>(gemm.a.data) + (row + r) * gemm.a.stride, kInPlaceKStep);
 
     const Index step = ceil_div(kPanel * kBytes<T>, blocks);
     auto ahead = reinterpret_cast<std::uintptr_t>(strip.data) + kInPlaceKStep * strip.stride * kBytes<T> +
@@ -36,9 +38,18 @@ struct InPlaceMicrokernels {
       BroadcastAccumulators<V, T, kMr, 1> acc;
       acc.load(c.data + n, c.stride, accumulate);
       CPU_OPS_UNROLL
-      for (int k = 0; k < kInPlaceKStep; ++k) {
-        prefetch(ahead + k * strip.stride * kBytes<T>);
-        acc.template add<1>(RowMajorBlock<float>{&a[0][k], kInPlaceKStep}, strip.data + k * strip.stride + n, 0);
+      for (int k = 0; k < kInPlaceKStep; k += V::kKMultiple) {
+        CPU_OPS_UNROLL
+        for (int i = k; i < k + V::kKMultiple; ++i) prefetch(ahead + i * strip.stride * kBytes<T>);
+        const RowMajorBlock<PackedA> a_step = {&a[0][k], kInPlaceKStep};
+        const T* const b = strip.data + k * strip.stride + n;
+        if constexpr (LoadsPairs<V>) {
+          const auto pairs = V::load_pairs(b, strip.stride);
+          CPU_OPS_UNROLL
+          for (int r = 0; r < kMr; ++r) acc[r] = V::accumulate(acc[r], V::load_a(a_step.at(r, 0)), pairs);
+        } else {
+          acc.template add<1>(a_step, b, 0);
+        }
       }
       acc.store(c.data + n, c.stride);
     }
@@ -53,7 +64,7 @@ struct InPlaceMicrokernels {
     using Accumulators = VectorAccumulators<V, kMr, 1>;
     constexpr int kSide = kSubvectorBytes / sizeof(T);
     constexpr Index kLag = 2 * kCacheLine / sizeof(T);
-    const Rows<const float> a = {as<float>(gemm.a.data), gemm.a.stride};
+    const Rows<const PackedA> a = {as<PackedA>(gemm.a.data), gemm.a.stride};
     const Index k_size = gemm.k;
     const Index ramp_up = min(k_size, (Accumulators::kVectors - 1) * kLag);
     Prefetcher ahead(gemm.next, k_size / kKPerPrefetch<T> * gemm.panels, a.data);
@@ -62,13 +73,21 @@ struct InPlaceMicrokernels {
       acc.load(gemm.c.data + n, gemm.c.stride, gemm.accumulate);
       // Adds the products of [k, k + kSide) to vector v of every row.
       const auto add_products = [&](int v, Index k) CPU_OPS_INLINE_LAMBDA {
-        const auto add_one_k = [&](int i, typename V::Floats b) CPU_OPS_INLINE_LAMBDA {
+        const auto add_k_step = [&](int i, auto b) CPU_OPS_INLINE_LAMBDA {
           CPU_OPS_UNROLL
           for (int r = 0; r < kMr; ++r) {
             acc.sums[r][v] = V::accumulate(acc.sums[r][v], V::load_a(a.data + r * a.stride + k + i), b);
           }
         };
-        V::for_each_column(weight.data + (n + v * V::kLanes) * weight.stride + k, weight.stride, add_one_k);
+        const T* const rows = weight.data + (n + v * V::kLanes) * weight.stride + k;
+        if constexpr (LoadsPairs<V>) {
+          typename V::Bits pairs[4];
+          V::load_transposed(rows, weight.stride, pairs);
+          CPU_OPS_UNROLL
+          for (int i = 0; i < 4; ++i) add_k_step(2 * i, pairs[i]);
+        } else {
+          V::for_each_column(rows, weight.stride, add_k_step);
+        }
       };
       // Moves the first vector from `begin` to `end`, with the others behind it. At an edge, some are outside K.
       const auto sweep = [&](Index begin, Index end, bool at_edge) CPU_OPS_INLINE_LAMBDA {
@@ -103,7 +122,7 @@ template <class V, class T>
 void multiply_in_place(const Gemm& gemm, const Matrix& weight) {
   const T* const data = as<T>(weight.data);
   if (weight.column_stride == 1) {
-    return with_microkernels<V, T, kMaxTransposingRows>(
+    return with_microkernels<V, T, V::kMaxTransposingRows>(
         gemm.m, [&](auto microkernels) { microkernels.row_major(gemm, {data, weight.row_stride}); });
   }
   constexpr int kMaxRows = min(4, kMaxMr<V>);
@@ -116,7 +135,7 @@ void multiply_in_place(const Gemm& gemm, const Matrix& weight) {
                                   {data + k * weight.column_stride, weight.column_stride}, block, blocks.count());
       });
     }
-    strip.a.data += kInPlaceKStep * kBytes<float>;
+    strip.a.data += kInPlaceKStep * kBytes<typename V::PackedA>;
     strip.accumulate = true;
   }
 }

@@ -86,6 +86,8 @@ template <class V, class T>
 CPU_OPS_INLINE void pack_k_step(Rows<const T> rows, T* to) {
   if constexpr (V::kKMultiple == 1) {
     copy_vectors<V, kPanel>(to, rows.data);
+  } else if constexpr (LoadsPairs<V>) {
+    write(to, V::load_pairs(rows.data, rows.stride));
   } else {
     constexpr int kSide = kSubvectorBytes / sizeof(T);
     CPU_OPS_UNROLL

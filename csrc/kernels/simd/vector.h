@@ -170,14 +170,20 @@ struct Vector {
     return read<Bits>(first);
   }
 
-  // Transposes 16 bytes of each of kLanes rows in registers, and converts them to float32. It calls use(k, column) for
-  // each k in rising order, where column[n] = rows[n * stride + k].
-  template <class T, class Use>
-  CPU_OPS_INLINE static void for_each_column(const T* rows, Index stride, Use use) {
-    Bits words[4];
+  // Transposes 16 bytes of each of kLanes rows in registers. Lane n of words[i] becomes 32-bit word i of row n.
+  template <class T>
+  CPU_OPS_INLINE static void load_transposed(const T* rows, Index stride, Bits (&words)[4]) {
     CPU_OPS_UNROLL
     for (int i = 0; i < 4; ++i) words[i] = Self::load_subvectors(rows + i * stride, 4 * stride);
     interleave<4>(words);
+  }
+
+  // Does the same, and converts to float32. It calls use(k, column) for each k in rising order, where
+  // column[n] = rows[n * stride + k].
+  template <class T, class Use>
+  CPU_OPS_INLINE static void for_each_column(const T* rows, Index stride, Use use) {
+    Bits words[4];
+    load_transposed(rows, stride, words);
     CPU_OPS_UNROLL
     for (int i = 0; i < 4; ++i) {
       if constexpr (std::is_same_v<T, float>) {
@@ -216,6 +222,9 @@ struct Vector {
 
   // Whether a GEMM prefetches as one sequential stream or as two. Zen 3 reads memory faster with two.
   static constexpr int kPrefetchStreams = 2;
+
+  // Up to this many rows of A, a B that is stored as [N, K] is transposed in registers, and not packed.
+  static constexpr int kMaxTransposingRows = 2;
 
   // Stores softmax weights as packed A, for attention's second GEMM. Unlike store(), it may flush denormals to zero.
   CPU_OPS_INLINE static void store_a(float* to, Floats x) { write(to, x); }
@@ -276,6 +285,14 @@ struct Vector {
   // The difference between the exponent biases of float32 and float16, placed in a float32's exponent field.
   static constexpr std::uint32_t kRebias = (127 - 15) << 23;
 };
+
+// An ISA whose K step is a pair of bfloat16 may define load_pairs(row, stride). It returns what load_b() would, from two
+// rows of a B that is stored as [K, N]. Its GEMMs can then read B in place, as those of FMA can.
+template <class V>
+concept LoadsPairs = requires(const BFloat16* row) { V::load_pairs(row, Index{}); };
+
+template <class V>
+concept ReadsBInPlace = V::kKMultiple == 1 || LoadsPairs<V>;
 
 // Loads min(count, kLanes) elements, and fills the other lanes with zeros. It reads nothing past those elements.
 template <class V, class T>
