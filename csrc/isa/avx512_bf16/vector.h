@@ -22,7 +22,7 @@ struct Avx512Bf16 : Avx512Vnni {
 
   using PackedA = BFloat16;
   static constexpr int kKMultiple = 2;
-  static constexpr int kPrefetchStreams = 1;  // On Zen 4, one stream is up to 8% faster than two.
+  static constexpr int kPrefetchStreams = 1;     // On Zen 4, one stream is up to 8% faster than two.
   static constexpr int kMaxTransposingRows = 8;  // Pairs are transposed whole, and need no conversion.
 
   // This instruction flushes denormals to zero. That is fine for softmax weights, but outputs keep the inherited
@@ -38,7 +38,8 @@ struct Avx512Bf16 : Avx512Vnni {
 
   CPU_OPS_INLINE static Bits load_pairs(const BFloat16* row, Index stride) {
     const Bits picks = bit_cast<Bits>(lane_numbers<Avx512>()) * 0x10001 + 0x200000;
-    return bit_cast<Bits>(_mm512_permutex2var_epi16(_mm512_castsi256_si512(read<__m256i>(row)), bit_cast<__m512i>(picks),
+    return bit_cast<Bits>(_mm512_permutex2var_epi16(_mm512_castsi256_si512(read<__m256i>(row)),
+                                                    bit_cast<__m512i>(picks),
                                                     _mm512_castsi256_si512(read<__m256i>(row + stride))));
   }
 

@@ -286,8 +286,8 @@ struct Vector {
   static constexpr std::uint32_t kRebias = (127 - 15) << 23;
 };
 
-// An ISA whose K step is a pair of bfloat16 may define load_pairs(row, stride). It returns what load_b() would, from two
-// rows of a B that is stored as [K, N]. Its GEMMs can then read B in place, as those of FMA can.
+// An ISA whose K step is a pair of bfloat16 may define load_pairs(row, stride). It returns what load_b() would, from
+// two rows of a B that is stored as [K, N]. Its GEMMs can then read B in place, as those of FMA can.
 template <class V>
 concept LoadsPairs = requires(const BFloat16* row) { V::load_pairs(row, Index{}); };
 

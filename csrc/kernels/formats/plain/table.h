@@ -19,7 +19,8 @@ consteval InPlaceKernel in_place_kernel() {
 
 template <class Types>
 constexpr Kernels kKernels = {
-    .in_place = {in_place_kernel<Types, float>(), in_place_kernel<Types, BFloat16>(), in_place_kernel<Types, Float16>()},
+    .in_place = {in_place_kernel<Types, float>(), in_place_kernel<Types, BFloat16>(),
+                 in_place_kernel<Types, Float16>()},
 };
 
 }  // namespace
