@@ -6,7 +6,7 @@ from transformers import LlamaConfig
 from benchmarks.serving.workloads import Sizes
 from benchmarks.simulator.prediction import Hardware, predict
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.slow]  # It builds the core once more.
 
 CONFIG = LlamaConfig(hidden_size=1024, intermediate_size=4096, num_attention_heads=8, num_hidden_layers=3)
 WEIGHT_BYTES = 2 * (Sizes.of(CONFIG).layers + Sizes.of(CONFIG).head)

@@ -15,14 +15,25 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="links staticall
 HOST = TARGETS.get(platform.machine())
 SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
+# CI runs the whole sweeps once, in `make test-isas`.
+SWEEPS = [pytest.param(["--quick"], id="quick"), pytest.param([], id="whole", marks=pytest.mark.slow)]
 
-@pytest.mark.parametrize("sanitized", [False, True])
-def test_the_kernel_tests_pass_on_every_isa_of_this_cpu(sanitized):
+
+def assert_passes_on_every_isa(folder, *flags):
+    report = output(folder / "tests/csrc/kernel_tests", *flags)
+    assert re.findall(r"^(\w+): [1-9]\d* passed, 0 failed$", report, re.MULTILINE) == cpu_ops.available_isas()
+
+
+@pytest.mark.parametrize("flags", SWEEPS)
+def test_the_kernel_tests_pass_on_every_isa_of_this_cpu(flags):
+    assert_passes_on_every_isa(HOST.build_tests(), *flags)
+
+
+@pytest.mark.parametrize("flags", SWEEPS)
+def test_they_pass_under_the_sanitizers(flags):
     # Instrumenting ISAs that this CPU cannot run would only take time.
     only = f"-DCPU_OPS_ISAS={';'.join(cpu_ops.available_isas())}"
-    folder = build_tests("sanitized", SANITIZE, only) if sanitized else HOST.build_tests()
-    report = output(folder / "tests/csrc/kernel_tests")
-    assert re.findall(r"^(\w+): [1-9]\d* passed, 0 failed$", report, re.MULTILINE) == cpu_ops.available_isas()
+    assert_passes_on_every_isa(build_tests("sanitized", SANITIZE, only), *flags)
 
 
 def test_threads_share_their_work_with_no_data_race():

@@ -30,8 +30,8 @@ def test_folders_depend_on_each_other_in_one_direction():
 @pytest.mark.parametrize("name", FORMATS)
 def test_no_shared_code_knows_a_format(name):
     """Its headers are for formats' own files, the ops that make such a weight, and ISAs that specialise its kernels."""
-    own_header = re.compile(rf"(contract/formats|kernels/formats|core/weights)/{name}\b")
-    any_format = re.compile(rf"(contract/formats|kernels/formats|core/weights)/({'|'.join(FORMATS)})\b")
+    own_header = re.compile(rf"(contract/formats|kernels/formats|core/weights)/{name}[./_]")
+    any_format = re.compile(rf"(contract/formats|kernels/formats|core/weights)/({'|'.join(FORMATS)})[./_]")
     users = {path for path, headers in INCLUDES.items() if any(own_header.match(header) for header in headers)}
     assert f"core/weights/{name}.cpp" in users
     others = {path for path in users if not any_format.match(path) and not path.startswith(("torch/ops/pack_", "isa/"))}

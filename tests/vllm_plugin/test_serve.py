@@ -83,7 +83,8 @@ def test_logprobs_are_as_close_to_float32_as_those_of_transformers_in_bfloat16(s
     assert ours.max() <= 2 * theirs.max()
 
 
-def test_a_step_is_a_compiled_graph_of_our_kernels(server, folder):
+def test_prefill_is_a_compiled_graph_of_our_kernels_and_decode_replays_them(server, folder):
+    complete(server, "Hello there", max_tokens=2, ignore_eos=True)  # The first decode step of a size is recorded.
     server.open("/start_profile", unused=0).close()
     complete(server, "Hello there", max_tokens=2, temperature=0.7, top_p=0.9, ignore_eos=True)
     server.open("/stop_profile", unused=0).close()
@@ -94,10 +95,9 @@ def test_a_step_is_a_compiled_graph_of_our_kernels(server, folder):
     def named(pattern):
         return [event for event in events if re.match(pattern, event.get("name", ""))]
 
-    graphs = named("## Call CompiledFxGraph")
-    for op, calls in {"_linear": 4 * LAYERS, "_?paged_attention": LAYERS, "write_kv_cache": LAYERS}.items():
-        inside = [e for e in named(f"cpu_ops::{op}") if any(0 <= e["ts"] - g["ts"] <= g["dur"] for g in graphs)]
-        assert len(inside) == 2 * calls
+    for [step] in (named("## Call CompiledFxGraph"), named("cpu_ops::_replay")):
+        for op, calls in {"_linear": 4 * LAYERS, "_?paged_attention": LAYERS, "_rotary_write": LAYERS}.items():
+            assert sum(0 <= event["ts"] - step["ts"] <= step["dur"] for event in named(f"cpu_ops::{op}")) == calls
     assert len(named("cpu_ops::_linear")) == 2 * (4 * LAYERS + 1)
     assert len(named("cpu_ops::_gumbel_sample")) == len(named("cpu_ops::_top_k_top_p")) == 2
     assert not named(r"aten::(mm|addmm|bmm|linear|sort|.*scaled_dot_product.*)$|vllm::unified")

@@ -47,7 +47,8 @@ void LinearPlan::run(const LinearBuffers& buffers, std::byte* workspace) const {
   run_workers(context_, tiling_.workers, [&](Index index) {
     LinearWorker worker(context_, layer_, tiling_, buffers, memory.scales,
                         memory.worker_memory + index * worker_bytes_);
-    ranges.drain(index, [&](Index task) { worker.run(task); });
+    const Index last = ranges.first_task(index + 1) - 1;
+    ranges.drain(index, [&](Index task) { worker.run(task, task == last); });
   });
 }
 

@@ -35,7 +35,7 @@ LinearWorker::LinearWorker(const Context& context, const LinearLayer& layer, con
   state_ = WorkerMemory(arena, layer, tiling).state;
 }
 
-void LinearWorker::run(Index task) {
+void LinearWorker::run(Index task, bool is_last) {
   start_task(tiling_.rows_of(task));
   const Blocking& blocking = tiling_.blocking;
   const Index k = layer_.shape.k;
@@ -57,8 +57,10 @@ void LinearWorker::run(Index task) {
   }
 
   // This runs the last slice. Meanwhile it prefetches the first slice of the task to the right, which this worker will
-  // most likely take next. That step itself is never executed.
-  const Interval next_panels = {panels.end, min(panels.end + blocking.slice_panels, layer_.shape.panels())};
+  // most likely take next. That step itself is never executed. Past the end of a range, the slice would be another
+  // worker's. With many cores a range has only a few slices, so that would waste much of the bandwidth.
+  const Index ahead = is_last ? 0 : blocking.slice_panels;
+  const Interval next_panels = {panels.end, min(panels.end + ahead, layer_.shape.panels())};
   enqueue({gate.weight, {shifted(next_panels, gate.first_panel), {0, min(k, blocking.slice_k)}}});
 
   const auto bias_at = [&](const Projection& of, Index column) {

@@ -22,8 +22,9 @@ class LinearWorker {
   LinearWorker(const Context& context, const LinearLayer& layer, const Tiling& tiling, const LinearBuffers& buffers,
                const RowScales& scales, std::byte* memory);
 
-  // If the task before had the same rows, and they are still in A, they are not packed again.
-  void run(Index task);
+  // If the task before had the same rows, and they are still in A, they are not packed again. Unless the task
+  // `is_last` of this worker's range, it prefetches the start of the task to its right.
+  void run(Index task, bool is_last = false);
 
  private:
   // One call of Weight::multiply, and the column of C at which its result goes.
