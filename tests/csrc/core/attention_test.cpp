@@ -185,7 +185,7 @@ TEST(lengths_round_every_block_tile_and_partition_edge) {
   }
 }
 
-// Dense attention reads whole tiles in place for one or two rows, and packs the tiles at the edges.
+// Dense attention reads whole tiles in place for a few rows, and packs the tiles at the edges.
 TEST(few_rows_of_dense_attention_have_the_bits_of_paged_attention) {
   for (const Dtype dtype : kAllDtypes) {
     for (const Options& options : {Options{}, Options{.window = 257, .softcap = 2, .alibi = true, .sinks = true}}) {
@@ -194,6 +194,9 @@ TEST(few_rows_of_dense_attention_have_the_bits_of_paged_attention) {
         History{dtype, length, 2, 1, 32, 16, options}.check(context, 1);
         History{dtype, length, 1, 1, 16, 16, options}.check(context, 2);
       }
+    }
+    for (Index ratio = 3; ratio <= context.kernels(dtype).attention[0].max_rows_in_place + 1; ++ratio) {
+      History{dtype, 257, ratio, 1, 32, 16}.check(context, 1);
     }
   }
 }

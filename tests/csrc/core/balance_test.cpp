@@ -43,6 +43,7 @@ Isa counting_isa(const Context& context) {
   AttentionKernels& attention = kernels.attention[0];
   attention.pack_queries = kernels.gemm.pack_a;
   attention.write = [](const CacheWrite& write) { counted.reads += write.count; };
+  attention.max_rows_in_place = 0;  // So that every tile comes to attend().
   attention.attend = [](const AttentionTile& tile) {
     for (const QueryRow& row : std::span(tile.row_info, tile.rows)) {
       counted.multiply_adds += max(0, min(row.end, tile.start + kTileTokens) - max(row.begin, tile.start));
