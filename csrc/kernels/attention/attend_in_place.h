@@ -32,7 +32,7 @@ void attend_in_place(const AttentionTile& tile, Rows<const std::byte> keys, Rows
     softmax.exponentiate();
   }
 
-  multiply_in_place<V, T>({.a = {as_bytes(scores), sizeof scores[0] / sizeof(typename V::PackedA)},
+  multiply_in_place<V, T>({.a = {as_bytes(scores), kTileTokens * kBytes<float> / kBytes<typename V::PackedA>},
                            .c = {tile.states.data + kStateValues, tile.states.stride},
                            .m = tile.rows,
                            .panels = head_size / kPanel,
