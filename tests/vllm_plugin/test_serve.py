@@ -95,8 +95,9 @@ def test_prefill_is_a_compiled_graph_of_our_kernels_and_decode_replays_them(serv
     def named(pattern):
         return [event for event in events if re.match(pattern, event.get("name", ""))]
 
-    for [step] in (named("## Call CompiledFxGraph"), named("cpu_ops::_replay")):
-        for op, calls in {"_linear": 4 * LAYERS, "_?paged_attention": LAYERS, "_rotary_write": LAYERS}.items():
+    [prefill], [decode] = named("## Call CompiledFxGraph"), named("cpu_ops::_replay")
+    for step, linears in ((prefill, 4 * LAYERS), (decode, 4 * LAYERS + 1)):  # A replay includes the LM head.
+        for op, calls in {"_linear": linears, "_?paged_attention": LAYERS, "_rotary_write": LAYERS}.items():
             assert sum(0 <= event["ts"] - step["ts"] <= step["dur"] for event in named(f"cpu_ops::{op}")) == calls
     assert len(named("cpu_ops::_linear")) == 2 * (4 * LAYERS + 1)
     assert len(named("cpu_ops::_gumbel_sample")) == len(named("cpu_ops::_top_k_top_p")) == 2
