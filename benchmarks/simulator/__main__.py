@@ -10,6 +10,7 @@ import statistics
 from typing import Any
 
 import torch
+from torch import set_num_threads  # An engine replaces torch's attribute with a function that does nothing.
 from transformers import AutoConfig, LlamaConfig
 
 from benchmarks import step
@@ -30,7 +31,7 @@ SHAPES = {
 
 def probe(roofline: Roofline, threads: int) -> Figures:
     """The peak and the bandwidth of that many threads of this machine. torch is left with that many."""
-    torch.set_num_threads(threads)
+    set_num_threads(threads)
     return {
         "flops": max(roofline.flops_per_second(torch.bfloat16) for _ in range(3)),
         "bandwidth": statistics.median(roofline.bytes_per_second() for _ in range(5)),
