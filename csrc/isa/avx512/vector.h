@@ -25,6 +25,9 @@ struct Avx512 : X86Vector<Avx512, 16> {
   // 4x64 is 16 accumulators + 4 of B + 1 of A + 1 product + 1 mask = 23 registers.
   static constexpr int kInt8NrPanels[] = {4, 4, 4, 4};
 
+  // A row of a panel is one register, so eight rows leave room for the transpose.
+  static constexpr int kMaxTransposingRows = 8;
+
   using Vector::load;
   using Vector::store;
 

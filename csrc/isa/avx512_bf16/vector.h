@@ -22,8 +22,7 @@ struct Avx512Bf16 : Avx512Vnni {
 
   using PackedA = BFloat16;
   static constexpr int kKMultiple = 2;
-  static constexpr int kPrefetchStreams = 1;     // On Zen 4, one stream is up to 8% faster than two.
-  static constexpr int kMaxTransposingRows = 8;  // Pairs are transposed whole, and need no conversion.
+  static constexpr int kPrefetchStreams = 1;  // On Zen 4, one stream is up to 8% faster than two.
 
   // This instruction flushes denormals to zero. That is fine for softmax weights, but outputs keep the inherited
   // store().
