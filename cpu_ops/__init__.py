@@ -2,7 +2,7 @@
 
 from cpu_ops._ops.attention import allocate_kv_cache, attention, paged_attention, write_kv_cache
 from cpu_ops._ops.linear import linear
-from cpu_ops._ops.pack import pack_quantized, pack_weight
+from cpu_ops._ops.pack import pack_gguf, pack_quantized, pack_weight
 from cpu_ops._prepack import prepack
 from cpu_ops._runtime.library import active_isa, available_isas
 from cpu_ops._weights.packed_weight import PackedWeight
@@ -16,6 +16,7 @@ __all__ = [
     "attention",
     "available_isas",
     "linear",
+    "pack_gguf",
     "pack_quantized",
     "pack_weight",
     "paged_attention",

@@ -1,9 +1,9 @@
 """The MoE (mixture of experts) op, in which each expert is a gated MLP."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cpu_ops._ops.pack import pack_quantized
@@ -30,15 +30,22 @@ class Experts(NamedTuple):
 
 def _stack(tensor: Tensor) -> Tensor:
     """Turns [experts, N, ...] into one matrix, padding each expert to whole panels."""
-    padding = -tensor.shape[1] % _PANEL
-    return (F.pad(tensor, (0, 0, 0, padding)) if padding else tensor).flatten(0, 1)
+    if padding := -tensor.shape[1] % _PANEL:
+        tensor = torch.cat([tensor, tensor.new_zeros(len(tensor), padding, tensor.shape[2])], 1)
+    return tensor.flatten(0, 1)
 
 
-def pack_experts(values: Tensor, *codes: Tensor | None, bias: Tensor | None = None, **scheme: Any) -> Experts:
-    """Takes the arguments of `pack_weight` or of `pack_quantized`, each tensor with the experts as a first axis."""
-    if codes:
-        stacked: Any = (None if tensor is None else _stack(tensor) for tensor in (values, *codes))
-        weight = pack_quantized(*stacked, **scheme)
+def pack_experts(
+    values: Tensor,
+    *others: Tensor | None,
+    bias: Tensor | None = None,
+    packer: Callable[..., PackedWeight] | None = None,
+    **scheme: Any,
+) -> Experts:
+    """Takes the arguments of `pack_weight`, `pack_quantized` or `packer`, with the experts as a first axis."""
+    if others or packer:
+        stacked: Any = (None if tensor is None else _stack(tensor) for tensor in (values, *others))
+        weight = (packer or pack_quantized)(*stacked, **scheme)
     else:
         weight = pack(_stack(values), provider=NATIVE, compress=None if values.shape[1] % _BAND == 0 else False)
     return Experts(weight, len(values), bias)

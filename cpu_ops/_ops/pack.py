@@ -7,24 +7,37 @@ from torch import Tensor
 
 from cpu_ops._runtime.forks import serial_after_fork
 from cpu_ops._runtime.library import fake
+from cpu_ops._weights import recipes
+from cpu_ops._weights.formats import grouped
+from cpu_ops._weights.formats.grouped import GroupedFormat
 from cpu_ops._weights.formats.quantized import ACTIVATION_TYPES, Codes, QuantizedFormat, Scheme
 from cpu_ops._weights.packed_weight import PackedWeight, pack
 
 
-def pack_weight(weight: Tensor, *, compress: bool | None = None) -> PackedWeight:
+def pack_weight(weight: Tensor, *, compress: bool | None = None, quantize: str | None = None) -> PackedWeight:
     """Copies a weight [N, K] into the layout of the active ISA, or of the active provider.
 
     `compress` holds bfloat16 in 12 bits, and changes no result. By default `CPU_OPS_COMPRESS` decides.
+    `quantize` is "int8" or "int4". It rounds the weight to GGUF's Q8_0 or Q4_K, which run with int8 activations.
     """
     if not isinstance(weight, Tensor):
         raise TypeError(f"cpu_ops.pack_weight: weight is a {type(weight).__name__}, but must be a Tensor")
     if not isinstance(compress, bool | None):
         raise TypeError(f"cpu_ops.pack_weight: compress is {compress!r}, but must be True, False or None")
-    return pack(weight, compress=compress)
+    recipes.check("pack_weight", quantize)
+    if quantize is None:
+        return pack(weight, compress=compress)
+    if compress:
+        raise ValueError(
+            "cpu_ops.pack_weight: compress is True, but only a weight that is not quantised can be compressed"
+        )
+    return PackedWeight(*GroupedFormat.quantize(weight, recipes.TYPES[quantize]))
 
 
 @fake("_pack_weight", returns_floats=False)
 @fake("_pack_quantized", returns_floats=False)
+@fake("_pack_gguf", returns_floats=False)
+@fake("_quantize_weight", returns_floats=False)
 def _(weight: Tensor, *args: Any) -> Tensor:
     # The size of the buffer depends on the ISA and, with compression, on the values.
     return weight.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
@@ -54,7 +67,8 @@ def pack_quantized(
         zero_points: Integers in the range of `values`, in the shape of `scales`.
         bits: 4 or 8.
         block: (bn, bk), the elements that share a scale: (1, K) by default. bk spans K, or is a multiple of 32.
-        activations: "float", or "int8" or "int8_asymmetric" to quantise each row of x before the GEMM.
+        activations: "float", or else how x is quantised before the GEMM: "int8" or "int8_asymmetric" with a scale for
+            each row, or "int8_grouped" with one for each 32 of a row.
         input_scale: A static scale for x. By default each row gets a scale of its own.
         input_zero_point: Goes with `input_scale`, for "int8_asymmetric".
     """
@@ -85,6 +99,45 @@ def pack_quantized(
     zero = 0 if input_zero_point is None else int(input_zero_point)
     scheme = Scheme(bits, block[1], ACTIVATION_TYPES.index(activations), scale, zero)
     return PackedWeight(*QuantizedFormat.pack(codes, scheme))
+
+
+def pack_gguf(blocks: Tensor, type_name: str, *, activations: str = "float") -> PackedWeight:
+    """Packs a quantised tensor of a GGUF file without loss, for `linear` on inputs of any float dtype.
+
+    Args:
+        blocks: uint8 [N, bytes of a row], as in the file.
+        type_name: GGUF's name of the type, such as "Q4_K".
+        activations: "float", or "int8_grouped" to quantise each 32 of a row of x before the GEMM.
+    """
+    if not isinstance(blocks, Tensor):
+        raise TypeError(f"cpu_ops.pack_gguf: blocks is a {type(blocks).__name__}, but must be a Tensor")
+    if not isinstance(type_name, str):
+        raise TypeError(f"cpu_ops.pack_gguf: type_name is a {type(type_name).__name__}, but must be a str")
+    if activations not in grouped.ACTIVATION_TYPES:
+        raise ValueError(
+            f"cpu_ops.pack_gguf: activations is {activations!r}, but must be one of {grouped.ACTIVATION_TYPES}"
+        )
+    return pack_blocks(blocks, type_name, int8_activations=activations != "float")
+
+
+def pack_blocks(
+    blocks: Tensor,
+    type_name: str,
+    *,
+    int8_activations: bool,
+    in_features: int | None = None,
+    row_scales: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> PackedWeight:
+    """As `pack_gguf`, with the options of `GroupedFormat` for our own callers."""
+    weights, size = grouped.block_of(type_name)
+    if blocks.dim() != 2 or blocks.shape[1] % size != 0:
+        raise ValueError(
+            f"cpu_ops.pack_gguf: blocks has shape {list(blocks.shape)}, "
+            f"but must be [N, a multiple of {size}] for {type_name}"
+        )
+    k = blocks.shape[1] // size * weights if in_features is None else in_features
+    return PackedWeight(*GroupedFormat.pack(blocks, row_scales, type_name, k, int8_activations, dtype))
 
 
 def _refusal(reason: str) -> ValueError:

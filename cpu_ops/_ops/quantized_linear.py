@@ -1,7 +1,7 @@
-"""`cpu_ops::quantized_linear`, the op that an exported program calls for a quantised weight.
+"""`cpu_ops::quantized_linear` and `cpu_ops::gguf_linear`, the ops that an exported program calls for quantised weights.
 
-The program holds plain quantised values (codes) and scales, so the op packs them on its first call and caches the
-result.
+The program holds plain quantised values (codes) and scales, or GGUF blocks. So an op packs them on its first call and
+caches the result.
 """
 
 import weakref
@@ -34,8 +34,9 @@ def _is_alive(entry: _Entry) -> bool:
     return all(storage() is not None for storage in entry.storages)
 
 
-def _packed(values: Tensor, scales: Tensor, zero_points: Tensor | None, scheme: tuple[Any, ...]) -> Tensor:
-    tensors = [tensor for tensor in (values, scales, zero_points) if tensor is not None]
+def _packed(pack: Any, values: Tensor, others: tuple[Tensor | None, ...], scheme: tuple[Any, ...]) -> Tensor:
+    """Returns `pack(values, *others, *scheme)`, from the cache if it can."""
+    tensors = [tensor for tensor in (values, *others) if tensor is not None]
     key = (scheme, *((t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors))
     # An inference tensor has no version counter, so a change to one goes unnoticed.
     versions = (ops._active_isa(), *(None if t.is_inference() else t._version for t in tensors))
@@ -45,7 +46,7 @@ def _packed(values: Tensor, scales: Tensor, zero_points: Tensor | None, scheme: 
     if entry is not None and entry.versions == versions and _is_alive(entry):
         return entry.data
 
-    data = ops._pack_quantized.default(values, scales, zero_points, *scheme)
+    data = pack(values, *others, *scheme)
     # A new dictionary is built, since other threads may be reading the old one.
     entries = {other: entry for other, entry in entries.items() if other != key and _is_alive(entry)}
     room = _MAX_COPIES * storage.nbytes() - values.numel()
@@ -69,4 +70,17 @@ def _result(x: Tensor, values: Tensor, scales: Tensor, zero_points: Tensor | Non
 )
 def _quantized_linear(x: Tensor, values: Tensor, scales: Tensor, zero_points: Tensor | None, *args: Any) -> Tensor:
     scheme, epilogue = args[: len(Scheme._fields)], args[len(Scheme._fields) :]
-    return ops._linear.default(x, _packed(values, scales, zero_points, scheme), values.shape[0], *epilogue)
+    weight = _packed(ops._pack_quantized.default, values, (scales, zero_points), scheme)
+    return ops._linear.default(x, weight, values.shape[0], *epilogue)
+
+
+@define(
+    "gguf_linear",
+    "(Tensor x, Tensor blocks, Tensor? row_scales, str type_name, int in_features, bool int8_activations, "
+    "Tensor? bias=None, int activation=0, bool gated=False, float out_scale=1.0, Tensor? residual=None) -> Tensor",
+    lambda x, blocks, *args: FAKES["linear"](x, blocks, *args[4:]),
+)
+def _gguf_linear(x: Tensor, blocks: Tensor, row_scales: Tensor | None, *args: Any) -> Tensor:
+    scheme, epilogue = args[:3], args[3:]
+    weight = _packed(ops._pack_gguf.default, blocks, (row_scales,), scheme)
+    return ops._linear.default(x, weight, blocks.shape[0], *epilogue)

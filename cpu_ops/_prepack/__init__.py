@@ -6,18 +6,23 @@ import torch
 from torch import Tensor, nn
 
 from cpu_ops._prepack.packed_tensor import PackedTensor, is_packable
+from cpu_ops._weights import recipes
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
-def prepack(module: _Module) -> _Module:
+def prepack(module: _Module, *, quantize: str | None = None) -> _Module:
     """Packs the weights of a module's `nn.Linear` layers in place, and frees the plain ones.
 
     `.weight` stays a parameter with the same shape, dtype and values, but no longer requires a gradient.
     To undo this, call `module.load_state_dict(module.state_dict(), assign=True)`.
+
+    `quantize` is "int8" or "int4". It rounds the values too, which cannot be undone. With "int4", the layers that a
+    model needs most keep 5 or 6 bits. They are known by their names in Transformers.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"cpu_ops.prepack: module is a {type(module).__name__}, but must be a torch.nn.Module")
+    recipes.check("prepack", quantize)
     # Tied layers share a parameter, and must share its replacement.
     owners: dict[int, list[tuple[nn.Module, str]]] = {}
     for layer in module.modules():
@@ -26,14 +31,17 @@ def prepack(module: _Module) -> _Module:
     # MultiheadAttention does not call this layer, but reads its weight, and so would unpack it on every call.
     read_directly = {layer.out_proj for layer in module.modules() if isinstance(layer, nn.MultiheadAttention)}
 
-    for layer in module.modules():
+    for path, layer in module.named_modules():
         weight = layer._parameters.get("weight")
-        if layer in read_directly or type(layer).forward is not nn.Linear.forward:
+        if weight is None or layer in read_directly or type(layer).forward is not nn.Linear.forward:
             continue
+        gguf_type = None
+        if quantize and (isinstance(weight, PackedTensor) or is_packable(weight)):
+            gguf_type = recipes.type_of_layer(quantize, path.rpartition(".")[2], weight.shape[1])
         if isinstance(weight, PackedTensor):
-            weight.repack()
+            weight.repack(gguf_type)
         elif type(weight) is nn.Parameter and is_packable(weight):
-            packed = nn.Parameter(PackedTensor.of(weight), requires_grad=False)
+            packed = nn.Parameter(PackedTensor.of(weight, gguf_type), requires_grad=False)
             vars(packed).update(vars(weight))
             for owner, name in owners[id(weight)]:
                 setattr(owner, name, packed)

@@ -7,7 +7,7 @@ plain copy. The weight keeps track of that copy, and is in one of three states:
     packed     There is no plain copy. This is the steady state.
     watched    There is a plain copy, and nothing has written to it, so the packed buffer is still right.
     plain      Something may have written to the copy. The packed buffer is dropped, and layers run on the kernel for
-               plain weights, which gives the same bits.
+               plain weights, which gives the same bits unless the weight was quantised.
 
 When the last alias is gone, the next use packs the copy if need be, and frees it. A plain weight is also packed and
 watched again if its only aliases are tensors that we made, such as `state_dict` values, since those keep no pointer.
@@ -28,6 +28,7 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from cpu_ops._weights.formats.grouped import GroupedFormat
 from cpu_ops._weights.packed_weight import PackedWeight, pack
 
 HOW_TO_UNDO = "to undo cpu_ops.prepack, call module.load_state_dict(module.state_dict(), assign=True)"
@@ -55,11 +56,17 @@ def _alias(tensor: Tensor) -> Tensor:
     return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def pack_as(plain: Tensor, gguf_type: str | None) -> PackedWeight:
+    """Packs a copy of `plain`, and quantises it if there is a type."""
+    return PackedWeight(*GroupedFormat.quantize(plain, gguf_type)) if gguf_type else pack(plain)
+
+
 class Contents:
     """Shared by a prepacked weight and its `.data` and `.detach()`, as a storage is by plain tensors."""
 
-    def __init__(self, weight: PackedWeight | Tensor) -> None:
-        """A plain `weight` is not copied, so later writes to it are seen."""
+    def __init__(self, weight: PackedWeight | Tensor, gguf_type: str | None) -> None:
+        """A plain `weight` is not copied, so later writes to it are seen. New values are quantised to `gguf_type`."""
+        self.gguf_type = gguf_type
         self._packed: PackedWeight | None = None
         self._plain: Tensor | None = None
         self._aliases: list[weakref.ref[Tensor]] = []
@@ -125,7 +132,7 @@ class Contents:
 
     def _pack_and_watch(self, plain: Tensor) -> None:
         self._packed = None  # Frees the old buffer before the new one is made.
-        self._set_packed(pack(plain))
+        self._set_packed(pack_as(plain, self.gguf_type))
         self._watch(plain)
 
     def _repack_or_free(self, plain: Tensor) -> None:
@@ -137,7 +144,7 @@ class Contents:
             return
         aliases = torch._C._storage_Use_Count(storage._cdata) - _OWN_REFERENCES
         if aliases == 0:
-            self._set_packed(self._packed or pack(plain))
+            self._set_packed(self._packed or pack_as(plain, self.gguf_type))
             self._plain = None
         elif self._packed is None and self._owns_memory and aliases == self._count_idle_aliases():
             self._pack_and_watch(plain)
@@ -151,8 +158,8 @@ class Contents:
 class TracedContents(Contents):
     """The contents of the stand-in for a prepacked weight that the compiler traces with. Its state is fixed."""
 
-    def __init__(self, weight: PackedWeight | Tensor) -> None:
-        self._weight = weight
+    def __init__(self, weight: PackedWeight | Tensor, gguf_type: str | None) -> None:
+        self._weight, self.gguf_type = weight, gguf_type
 
     def settle(self) -> PackedWeight | Tensor:
         return self._weight
@@ -173,4 +180,6 @@ class TracedContents(Contents):
             return
         plain = self._weight.unpack()
         yield plain
-        self._weight._data.set_(pack(plain, provider=self._weight._format.provider)._data)  # type: ignore[call-overload]
+        provider = self._weight._format.provider
+        packed = pack_as(plain, self.gguf_type) if self.gguf_type else pack(plain, provider=provider)
+        self._weight._data.set_(packed._data)  # type: ignore[call-overload]

@@ -14,11 +14,12 @@ from torch._C._dynamo import eval_frame
 from torch._ops import HigherOrderOperator
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cpu_ops._prepack.contents import HOW_TO_UNDO, Contents, TracedContents
+from cpu_ops._prepack.contents import HOW_TO_UNDO, Contents, TracedContents, pack_as
 from cpu_ops._prepack.linear import try_linear
 from cpu_ops._runtime.library import FLOAT_DTYPES
 from cpu_ops._weights.formats.floating import FloatFormat
-from cpu_ops._weights.packed_weight import PackedWeight, pack
+from cpu_ops._weights.formats.grouped import GroupedFormat
+from cpu_ops._weights.packed_weight import PackedWeight
 
 aten = torch.ops.aten
 
@@ -101,15 +102,21 @@ class PackedTensor(Tensor):
         return self
 
     @staticmethod
-    def of(plain: Tensor) -> "PackedTensor":
-        """Packs a copy of `plain`."""
-        return PackedTensor.wrap(Contents(pack(plain)), plain.shape, plain.dtype)
+    def of(plain: Tensor, gguf_type: str | None = None) -> "PackedTensor":
+        """Packs a copy of `plain`, and quantises it if there is a type."""
+        return PackedTensor.wrap(Contents(pack_as(plain, gguf_type), gguf_type), plain.shape, plain.dtype)
 
     @_never_traced
-    def repack(self) -> None:
-        """Packs a weight that has had to stay plain. Aliases of the plain copy no longer share its values."""
-        if isinstance(weight := self._contents.settle(), Tensor):
-            self._contents = Contents(pack(weight))
+    def repack(self, gguf_type: str | None = None) -> None:
+        """Packs a weight that has had to stay plain, or is to get another type. Its aliases keep the old values."""
+        gguf_type = gguf_type or self._gguf_type
+        if isinstance(self._contents.settle(), Tensor) or gguf_type != self._gguf_type:
+            self._contents = Contents(pack_as(self._plain, gguf_type), gguf_type)
+
+    @property
+    @_never_traced
+    def _gguf_type(self) -> str | None:
+        return self._contents.gguf_type
 
     @property
     @_never_traced
@@ -158,7 +165,7 @@ class PackedTensor(Tensor):
         plain = self._plain
         func(plain, *args, **kwargs)
         _check_shape(self, plain)
-        self._contents = Contents(plain.contiguous())
+        self._contents = Contents(plain.contiguous(), self._gguf_type)
         return self
 
     @property
@@ -176,9 +183,9 @@ class PackedTensor(Tensor):
             contents = value._contents
         elif is_packable(value) and sys._getframe(1).f_code is nn.Module._apply.__code__:
             # `Module.to`, `.half` and the like drop `value` at once, so no alias remains and packing need not wait.
-            contents = Contents(pack(value))
+            contents = Contents(pack_as(value, self._gguf_type), self._gguf_type)
         elif is_packable(value):
-            contents = Contents(value.detach().contiguous())
+            contents = Contents(value.detach().contiguous(), self._gguf_type)
         else:
             self._become_plain(value.detach())
             return
@@ -226,7 +233,12 @@ class PackedTensor(Tensor):
 
     @_never_traced
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = self._like_self(PackedTensor.of(self.detach().clone()))
+        if self._gguf_type and isinstance(weight := self._contents.settle(), PackedWeight):
+            # Quantising the values again might change them.
+            contents = Contents(weight._with_data(weight._data.clone()), self._gguf_type)
+            twin = self._like_self(PackedTensor.wrap(contents, self.shape, self.dtype))
+        else:
+            twin = self._like_self(PackedTensor.of(self.detach().clone(), self._gguf_type))
         if not isinstance(self, nn.Parameter):  # Torch copies the attributes of a tensor, but not those of a parameter.
             vars(twin).update(copy.deepcopy(self._user_attributes(), memo))
         return twin
@@ -257,22 +269,24 @@ class PackedTensor(Tensor):
         # `ExportedProgram.run_decompositions` keeps the tensors that are named here, and users save them, so it must
         # get plain values. A compilation needs the packed buffer. Only the caller's module name distinguishes the two.
         is_saved = sys._getframe(1).f_globals.get("__name__", "").endswith(".subclass_parametrization")
-        return ["_plain" if is_saved else "_data"], (self._provider, self.dtype)
+        return ["_plain" if is_saved else "_data"], (self._provider, self.dtype, self._gguf_type)
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], metadata: Any, shape: Any, strides: Any) -> Tensor:
         if "_plain" in tensors:
             return tensors["_plain"]
-        data, (provider, dtype) = tensors["_data"], metadata
+        data, (provider, dtype, gguf_type) = tensors["_data"], metadata
         # A graph returns a weight's `.data` or `.detach()` as its buffer. The result must share the weight's contents.
         if owner := Contents.owning(data):
             return PackedTensor.wrap(owner, shape, dtype)
         kind = Contents if type(data) is Tensor and data.is_cpu else TracedContents
-        weight = data if provider is None else PackedWeight(FloatFormat(shape[0], shape[1], dtype, provider), data)
-        return PackedTensor.wrap(kind(weight), shape, dtype)
+        fields = shape[0], shape[1], dtype, provider
+        format = GroupedFormat(*fields, gguf_type, int8_activations=True) if gguf_type else FloatFormat(*fields)
+        weight = data if provider is None else PackedWeight(format, data)
+        return PackedTensor.wrap(kind(weight, gguf_type), shape, dtype)
 
     def _stable_hash_for_caching(self) -> str:
-        return repr((self._provider, self.dtype, self.shape, self._data.shape, self.requires_grad))
+        return repr((self._provider, self._gguf_type, self.dtype, self.shape, self._data.shape, self.requires_grad))
 
 
 def _check_shape(weight: PackedTensor, plain: Tensor) -> None:

@@ -100,6 +100,11 @@ def round_inputs(x: Tensor, activations: str, scale: float | None = None, zero_p
     if activations == "float":
         return x
     x = x.float()
+    if activations == "int8_grouped":
+        groups = F.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+        largest = groups.abs().amax(-1, keepdim=True)
+        codes = (groups * (torch.tensor(127.0) / largest).where(largest > 0, 0)).round()
+        return (codes.double() * (largest / 127)).flatten(-2)[..., : x.shape[-1]]
     low, high = F.pad(x, (0, 1)).aminmax(dim=-1, keepdim=True)
     if scale is not None:
         step, zero = torch.tensor(scale), torch.tensor(float(zero_point or 0))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cpu_ops._ops.attention import allocate_kv_cache, paged_attention, write_kv_cache
 from cpu_ops._testing import reference
+from cpu_ops._weights.formats.grouped import block_of
 
 
 class PagedBatch:
@@ -117,3 +118,36 @@ def quantized_weight(
         "block": block,
         **options,
     }
+
+
+# GGUF's types, each with the offsets of the float16 scales in one of its blocks.
+GGUF_TYPES = {
+    "Q4_0": (0,),
+    "Q4_1": (0, 2),
+    "Q5_0": (0,),
+    "Q5_1": (0, 2),
+    "Q8_0": (0,),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
+    "Q6_K": (208,),
+    "IQ4_NL": (0,),
+    "IQ4_XS": (0,),
+    "MXFP4": (),
+    "NVFP4": (),
+}
+
+
+def gguf_blocks(n: int, k: int, type_name: str) -> Tensor:
+    """Random bytes for `pack_gguf`, with scales of a sensible size. K is rounded up to whole blocks."""
+    weights, size = block_of(type_name)
+    blocks = torch.randint(256, (n, -(-k // weights), size), dtype=torch.uint8)
+    for at in GGUF_TYPES[type_name]:
+        scales = (torch.rand(*blocks.shape[:2], 1) - 0.5) / (128 if weights == 32 else 4096)
+        blocks[..., at : at + 2] = scales.half().view(torch.uint8)
+    if type_name == "MXFP4":
+        blocks[..., 0] = blocks[..., 0] % 4 + 120
+    if type_name == "NVFP4":
+        blocks[..., :4] %= 40
+    return blocks.flatten(1)

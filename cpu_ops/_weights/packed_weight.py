@@ -12,7 +12,7 @@ from cpu_ops._weights.formats.floating import FloatFormat
 
 
 class PackedWeight:
-    """A weight [N, K] for `linear`, from `pack_weight` or `pack_quantized`.
+    """A weight [N, K] for `linear`, from `pack_weight`, `pack_quantized` or `pack_gguf`.
 
     A pickle holds plain values, which are packed again when it is loaded.
     """
@@ -36,7 +36,7 @@ class PackedWeight:
         return self._data.numel() * self._data.element_size()
 
     def unpack(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The weight as a plain tensor. A quantised one is dequantised, by default to the dtype of its scales."""
+        """The weight as a plain tensor. A quantised one is dequantised, by default to `self.dtype`."""
         with serial_after_fork():
             return self._format.unpack(self._data, dtype or self._format.dtype)
 

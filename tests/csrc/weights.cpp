@@ -45,6 +45,12 @@ StoredWeight StoredWeight::quantized(const Context& context, Dtype dtype, const 
           [&](std::byte* out) { quantized::pack(context, scheme, arrays, out); }};
 }
 
+StoredWeight StoredWeight::grouped(const Context& context, Dtype dtype, const grouped::Scheme& scheme,
+                                   const std::byte* blocks) {
+  return {context, dtype, grouped::size_bytes("test", scheme),
+          [&](std::byte* out) { grouped::pack(context, scheme, blocks, nullptr, out); }};
+}
+
 std::optional<StoredWeight> StoredWeight::compressed(const Context& context, const WeightShape& shape,
                                                      const Matrix& values) {
   const Guarded scratch(packed::size_bytes(context, shape));

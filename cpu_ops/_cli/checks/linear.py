@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 import cpu_ops
-from cpu_ops._runtime.library import ops
+from cpu_ops._ops.pack import pack_blocks
+from cpu_ops._runtime.library import ops, use_isa
 from cpu_ops._runtime.linear_args import PLAIN
 from cpu_ops._testing import reference
 from cpu_ops._testing.reference import exact_error
-from cpu_ops._testing.samples import FORMATS, compressible_weight, quantized_weight
+from cpu_ops._testing.samples import FORMATS, GGUF_TYPES, compressible_weight, gguf_blocks, quantized_weight
 from cpu_ops._weights.packed_weight import pack
 
 # The up half of a gated weight starts inside a panel. N is nearly whole bands, or padding would rule compression out.
@@ -24,6 +25,7 @@ _QUANTIZED_FORMATS: list[dict[str, Any]] = [
     *FORMATS.values(),
     *({"bits": bits, "zero_points": True, "block": (1, 32)} for bits in (4, 8)),
     *({"bits": bits, "zero_points": True, "activations": "int8_asymmetric"} for bits in (4, 8)),
+    *({"bits": bits, "zero_points": bits == 4, "block": (1, 64), "activations": "int8_grouped"} for bits in (4, 8)),
     {"bits": 8, "activations": "int8_asymmetric", "input_scale": 0.03, "input_zero_point": -9},
 ]
 
@@ -80,6 +82,27 @@ def quantized_weights(dtype: torch.dtype) -> Iterator[float]:
         yield exact_error(packed.unpack(torch.float64), values)
 
 
+def gguf_weights(dtype: torch.dtype) -> Iterator[float]:
+    """The reference is the weight as `portable` dequantises it, which the tests compare with the package `gguf`."""
+    for type_name, (m, options) in zip(GGUF_TYPES, itertools.cycle(_epilogues(dtype, 70))):
+        blocks, x = gguf_blocks(70, 512, type_name), torch.randn(max(m, 8), 512, dtype=dtype)
+        with use_isa("portable"):
+            values = cpu_ops.pack_gguf(blocks, type_name).unpack()
+        for activations in ("float", "int8_grouped"):
+            packed, rounded = (
+                cpu_ops.pack_gguf(blocks, type_name, activations=activations),
+                reference.round_inputs(x, activations),
+            )
+            yield reference.linear(rounded[:m], values, **options).error(cpu_ops.linear(x[:m], packed, **options))
+            yield from _batch_invariance(x[:8], packed)
+            yield exact_error(packed.unpack(), values)
+    # These are the errors of the two types on normally distributed weights, with a little to spare.
+    for quantize, error in (("int4", 0.075), ("int8", 0.006)):
+        weight = _random(dtype, 40, K)
+        errors = cpu_ops.pack_weight(weight, quantize=quantize).unpack(torch.float32) - weight
+        yield (errors.norm() / weight.float().norm() / error).nan_to_num(nan=torch.inf).item()
+
+
 class _GateAndUp(NamedTuple):
     """Two weights in one format, as `cpu_ops::_linear` takes them, with the reference for the two stacked."""
 
@@ -104,6 +127,18 @@ def _every_format(dtype: torch.dtype) -> Iterator[_GateAndUp]:
             for values, scales in zip(weight["values"].chunk(2), weight["scales"].chunk(2), strict=True)
         )
         yield _GateAndUp(gate, up, n, functools.partial(reference.quantized_linear, weight=weight))
+    for activations in ("float", "int8_grouped"):
+        blocks = gguf_blocks(2 * n, K, "Q4_1")
+        whole, *halves = (
+            pack_blocks(part, "Q4_1", int8_activations=activations != "float", in_features=K)
+            for part in (blocks, *blocks.chunk(2))
+        )
+        expected = functools.partial(_with_rounded_inputs, weight=whole.unpack(), activations=activations)
+        yield _GateAndUp(halves[0]._data, halves[1]._data, n, expected)
+
+
+def _with_rounded_inputs(x: Tensor, weight: Tensor, activations: str, **epilogue: Any) -> reference.Expected:
+    return reference.linear(reference.round_inputs(x, activations), weight, **epilogue)
 
 
 def separate_up(dtype: torch.dtype) -> Iterator[float]:

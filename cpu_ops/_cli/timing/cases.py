@@ -18,8 +18,9 @@ from cpu_ops._cli.timing import stock_vllm
 from cpu_ops._cli.timing.measure import Case
 from cpu_ops._cli.timing.roofline import cycling, pool_bytes
 from cpu_ops._ops.moe import moe, pack_experts
+from cpu_ops._ops.pack import pack_blocks
 from cpu_ops._runtime.library import ops
-from cpu_ops._testing.samples import FORMATS, PagedBatch, quantized_weight
+from cpu_ops._testing.samples import FORMATS, PagedBatch, gguf_blocks, quantized_weight
 from cpu_ops._vllm_plugin.activation import this_host
 from cpu_ops._weights.packed_weight import pack
 
@@ -95,13 +96,19 @@ def linear_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int])
             )
 
 
+def _quantized(name: str, n: int, k: int) -> cpu_ops.PackedWeight:
+    if name in FORMATS:
+        return cpu_ops.pack_quantized(**quantized_weight(n, k, **FORMATS[name]))
+    type_name, activations = name.split()
+    return pack_blocks(gguf_blocks(n, k, type_name), type_name, int8_activations=activations == "A8", in_features=k)
+
+
 def quantized_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int]) -> Iterator[Case]:
     """Each format gets a table of its own, in which the peer is our kernel for packed float weights."""
-    for name, options in FORMATS.items():
+    for name in (*FORMATS, "Q4_K A8", "Q6_K A8", "Q8_0 A8", "Q4_0 A16"):
         for label in layers:
             n, k = LAYERS[label]
-            codes, plain = quantized_weight(n, k, **options), torch.randn(n, k, dtype=dtype)
-            first = cpu_ops.pack_quantized(**codes)
+            first, plain = _quantized(name, n, k), torch.randn(n, k, dtype=dtype)
             pool = [_copy(first) for _ in _copies(first.nbytes)]
             floats = [pack(plain, provider="native", compress=False) for _ in _copies(plain.nbytes)]
             for m in rows:

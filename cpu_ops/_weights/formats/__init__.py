@@ -2,7 +2,8 @@
 
 from cpu_ops._weights.formats.base import Format
 from cpu_ops._weights.formats.floating import FloatFormat
+from cpu_ops._weights.formats.grouped import GroupedFormat
 from cpu_ops._weights.formats.quantized import QuantizedFormat
 
 # By the number that a pickle holds.
-FORMATS: dict[int, type[Format]] = {format.number: format for format in (FloatFormat, QuantizedFormat)}
+FORMATS: dict[int, type[Format]] = {format.number: format for format in (FloatFormat, QuantizedFormat, GroupedFormat)}

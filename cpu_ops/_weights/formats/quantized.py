@@ -14,7 +14,7 @@ from cpu_ops._runtime.library import ops
 from cpu_ops._weights.formats.base import Format
 
 # An op takes `activations` as an index into this tuple.
-ACTIVATION_TYPES = ("float", "int8", "int8_asymmetric")
+ACTIVATION_TYPES = ("float", "int8", "int8_asymmetric", "int8_grouped")
 
 # Dequantising needs several float32 temporaries, so it works on this many elements at a time.
 _CHUNK_ELEMENTS = 1 << 18

@@ -5,6 +5,7 @@
 // and adds it to C. Groups are added in rising order of K.
 #pragma once
 
+#include "contract/formats/grouped.h"
 #include "contract/gemm.h"
 
 namespace cpu_ops::quantized {
@@ -13,8 +14,9 @@ enum class Code : std::uint8_t { kInt8, kInt4, kFloat8 };
 inline constexpr int kCodes = 3;
 inline constexpr int kIntegerCodes = 2;
 
-// The type in which activations are multiplied. The values are those of the ops' `activations` argument.
-enum class Inputs : std::uint8_t { kFloat, kInt8, kInt8Asymmetric };
+// The type in which activations are multiplied. The values are those of the ops' `activations` argument. With
+// kInt8Grouped, which has a scale for each chunk of a row, the weight runs on the grouped format's GEMM.
+enum class Inputs : std::uint8_t { kFloat, kInt8, kInt8Asymmetric, kInt8Grouped };
 
 // Kernels advance along K in chunks of this size. K is padded to a multiple of it, and is cut only at multiples of it.
 inline constexpr Index kChunk = 32;
@@ -113,6 +115,7 @@ struct CodeKernels {
 struct Kernels {
   CodeKernels float_inputs[kDtypes][kCodes];
   CodeKernels int8_inputs[kDtypes][kIntegerCodes];
+  grouped::ReadBlock read_block;
 };
 
 }  // namespace cpu_ops::quantized

@@ -55,6 +55,13 @@ std::optional<Header> read_header(std::span<const std::byte> bytes, std::string_
 // Whether a size from a header or from the user is in [0, limit). Bounding sizes keeps their products from overflowing.
 inline bool is_below(Index size, Index limit) { return size >= 0 && size < limit; }
 
+// Refuses an embedding look-up that is out of range for a weight of `n` rows.
+inline void check_rows(std::span<const Index> rows, Index n) {
+  for (Index i = 0; i < std::ssize(rows); ++i) {
+    if (!is_below(rows[i], n)) refuse("unpack", "rows[", i, "] is ", rows[i], ", but weight has ", n, " rows");
+  }
+}
+
 // Packing and unpacking wake one more thread for this many elements.
 inline constexpr Index kPackedElementsPerWorker = 1 << 15;
 

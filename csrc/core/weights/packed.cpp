@@ -106,10 +106,7 @@ Index slice_k(const Context& context, Dtype dtype, Index slice_panels) {
 void unpack_rows(const Context& context, const WeightShape& shape, std::span<const Index> rows, std::byte* out,
                  Index scratch_bytes, FunctionRef<const std::byte*(Index, std::byte*)> get_panel) {
   const Index count = std::ssize(rows);
-  for (Index i = 0; i < count; ++i) {
-    if (!is_below(rows[i], shape.n))
-      refuse("unpack", "rows[", i, "] is ", rows[i], ", but weight has ", shape.n, " rows");
-  }
+  check_rows(rows, shape.n);
   const auto unpack_column = context.isa->formats.packed->unpack_column[static_cast<int>(shape.dtype)];
   const Index workers = workers_for(context, count * shape.k, kPackedElementsPerWorker);
   std::byte* const scratch = scratch_bytes > 0 ? context.workspace(workers * scratch_bytes) : nullptr;

@@ -8,6 +8,7 @@
 
 #include "core/parallel/arena.h"
 #include "core/parallel/tasks.h"
+#include "core/weights/grouped_gemm.h"
 #include "core/weights/header.h"
 #include "core/weights/quantized_codes.h"
 
@@ -30,7 +31,7 @@ static_assert(kMaxGroupSize * 128 * 255 <= INT32_MAX && kMaxAsymmetricGroupSize 
 void check_scheme(const char* op, const Scheme& scheme) {
   constexpr Index kLimit = Index{1} << 28;
   if (!is_below(scheme.n, kLimit) || !is_below(scheme.k, kLimit) || scheme.group_size < 1 ||
-      scheme.group_size > kLimit || scheme.code > Code::kFloat8 || scheme.inputs > Inputs::kInt8Asymmetric ||
+      scheme.group_size > kLimit || scheme.code > Code::kFloat8 || scheme.inputs > Inputs::kInt8Grouped ||
       scheme.scale_dtype > Dtype::kFloat16) {
     refuse(op, "weight has a size or a scheme that is out of range");
   }
@@ -42,7 +43,8 @@ void check_scheme(const char* op, const Scheme& scheme) {
     refuse(op, "values are float8, which take no zero_points and only float activations");
   }
   const Index longest = scheme.inputs == Inputs::kInt8 ? kMaxGroupSize : kMaxAsymmetricGroupSize;
-  if (scheme.inputs != Inputs::kFloat && min(scheme.group_size, scheme.k) > longest) {
+  const bool sums_whole_groups = scheme.inputs == Inputs::kInt8 || scheme.inputs == Inputs::kInt8Asymmetric;
+  if (sums_whole_groups && min(scheme.group_size, scheme.k) > longest) {
     refuse(op, "block is ", min(scheme.group_size, scheme.k), " deep, but int32 sums take at most ", longest);
   }
 }
@@ -67,6 +69,8 @@ const CodeKernels& kernels_for(const Context& context, const Scheme& scheme, Dty
   return scheme.inputs == Inputs::kFloat ? kernels.float_inputs[type][code] : kernels.int8_inputs[type][code];
 }
 
+grouped::Codes grouped_codes(Code code) { return code == Code::kInt4 ? grouped::Codes::k4Bit : grouped::Codes::k8Bit; }
+
 Layout layout_of(const Context& context, const Scheme& scheme) {
   const CodeKernels& kernels = kernels_for(context, scheme, Dtype::kFloat32);
   Layout layout = {
@@ -79,6 +83,10 @@ Layout layout_of(const Context& context, const Scheme& scheme) {
       .group_size = round_up(scheme.group_size, kChunk),
       .record_bytes = kPanel * element_bytes(scheme.scale_dtype),
   };
+  if (scheme.inputs == Inputs::kInt8Grouped) {
+    layout.code_order = kQuadOrder;
+    layout.code_offset = grouped::traits_of(grouped_codes(scheme.code)).bias;
+  }
   const auto append_to_record = [&](Index bytes) {
     return std::exchange(layout.record_bytes, layout.record_bytes + bytes);
   };
@@ -89,6 +97,36 @@ Layout layout_of(const Context& context, const Scheme& scheme) {
   return layout;
 }
 
+// The first slice of a panel includes the records of all its groups.
+Prefetch memory_in(const Layout& layout, const std::byte* first_panel, const Slice& slice) {
+  const Index begin = slice.k.begin == 0 ? 0 : layout.codes_at + slice.k.begin * bytes_per_k(layout.code);
+  const Index end = layout.codes_at + slice.k.end * bytes_per_k(layout.code);
+  return {first_panel + begin, end - begin, slice.panels.size(), layout.panel_bytes};
+}
+
+// For Inputs::kInt8Grouped.
+class WeightForGroupedInputs final : public grouped::GemmWeight {
+ public:
+  WeightForGroupedInputs(const Context& context, const Scheme& scheme, Dtype dtype, const std::byte* panels)
+      : GemmWeight(context, {dtype, scheme.n, scheme.k}, grouped_codes(scheme.code), /*int8_inputs=*/true,
+                   {.read_block = context.isa->formats.quantized->read_block,
+                    .layout = &layout_,
+                    .data = panels,
+                    .panel_bytes = layout_of(context, scheme).panel_bytes,
+                    .has_offsets = scheme.has_zero_points}),
+        layout_(layout_of(context, scheme)) {}
+
+  [[nodiscard]] const char* format_name() const override { return "quantised"; }
+
+  [[nodiscard]] Prefetch memory_of(const Slice& slice) const override {
+    return memory_in(layout_, panel(slice.panels.begin), slice);
+  }
+
+ private:
+  Layout layout_;
+};
+
+// For all other Inputs.
 class QuantizedWeight final : public Weight {
  public:
   QuantizedWeight(const Context& context, const Scheme& scheme, Dtype dtype, const std::byte* panels)
@@ -149,11 +187,8 @@ class QuantizedWeight final : public Weight {
                          .k = k});
   }
 
-  // The first slice of a panel includes the records of all its groups.
   [[nodiscard]] Prefetch memory_of(const Slice& slice) const override {
-    const Index begin = slice.k.begin == 0 ? 0 : layout_.codes_at + slice.k.begin * bytes_per_k(scheme_.code);
-    const Index end = layout_.codes_at + slice.k.end * bytes_per_k(scheme_.code);
-    return {first_panel_of(slice) + begin, end - begin, slice.panels.size(), layout_.panel_bytes};
+    return memory_in(layout_, first_panel_of(slice), slice);
   }
 
   void multiply(const TaskState& task, const Slice& slice, Gemm gemm) const override {
@@ -287,7 +322,11 @@ std::optional<Scheme> read_scheme(const Context& context, const char* op, std::s
 std::unique_ptr<Weight> open(const Context& context, const char* op, std::span<const std::byte> bytes, Dtype dtype) {
   const std::optional scheme = read_scheme(context, op, bytes);
   if (!scheme) return nullptr;
-  return std::make_unique<QuantizedWeight>(context, *scheme, dtype, bytes.data() + kHeaderBytes<Header>);
+  const std::byte* const panels = bytes.data() + kHeaderBytes<Header>;
+  if (scheme->inputs == Inputs::kInt8Grouped) {
+    return std::make_unique<WeightForGroupedInputs>(context, *scheme, dtype, panels);
+  }
+  return std::make_unique<QuantizedWeight>(context, *scheme, dtype, panels);
 }
 
 void unpack(const Context& context, const Scheme& scheme, const std::byte* packed, Arrays<std::byte> arrays) {

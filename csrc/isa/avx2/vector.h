@@ -28,6 +28,9 @@ struct Avx2 : X86Vector<Avx2, 8> {
   // + 1 mask for int4 nibbles = 15 registers.
   static constexpr int kInt8NrPanels[] = {4, 2, 1, 1, 1};
 
+  // 6x16 is 12 accumulators + 2 of B + 1 of A + 1 product = all 16 registers.
+  static constexpr int kGroupedMr = 6;
+
   using Vector::load;
   using Vector::store;
 

@@ -18,7 +18,7 @@ struct X86Vector : Vector<Self, kWidth> {
     return sum;
   }
 
-  // The next four functions take the place of dot_bytes(). formats/quantized/int8_accumulators.h says how they are
+  // The next five functions take the place of dot_bytes(). formats/quantized/int8_accumulators.h says how they are
   // used.
   static constexpr bool kHasByteDot = false;
 
@@ -43,11 +43,19 @@ struct X86Vector : Vector<Self, kWidth> {
     return sum;
   }
 
+  // Returns in each int32 the sum of that lane's two int16.
+  CPU_OPS_INLINE static Floats sum_int16_pairs(Floats shorts) {
+    asm("vpmaddwd %2, %1, %0" : "=v"(shorts) : "v"(shorts), "m"(kOnes));
+    return shorts;
+  }
+
   // Adds both int16 of each lane of `shorts` to the int32 of `sum`, which stays in memory.
   CPU_OPS_INLINE static void add_int16_pairs(Floats& sum, Floats shorts) {
-    static constexpr Bits kOnes = 0x00010001 + Bits{};
     asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %0, %1, %1\n\tvmovups %1, %0" : "+m"(sum), "+v"(shorts) : "m"(kOnes));
   }
+
+ private:
+  static constexpr Bits kOnes = 0x00010001 + Bits{};
 };
 
 }  // namespace

@@ -25,6 +25,10 @@ struct Avx512 : X86Vector<Avx512, 16> {
   // 4x64 is 16 accumulators + 4 of B + 1 of A + 1 product + 1 mask = 23 registers.
   static constexpr int kInt8NrPanels[] = {4, 4, 4, 4};
 
+  // 6x64 is 24 accumulators + 4 of B + 1 of A + 1 product = 30 registers.
+  static constexpr int kGroupedMr = 6;
+  static constexpr int kGroupedNrPanels = 4;
+
   // A row of a panel is one register, so eight rows leave room for the transpose.
   static constexpr int kMaxTransposingRows = 8;
 
@@ -71,6 +75,11 @@ struct Avx512 : X86Vector<Avx512, 16> {
 
   CPU_OPS_INLINE static Bits look_up(Bits table, Bits indices) {
     return bit_cast<Bits>(_mm512_shuffle_epi8(bit_cast<__m512i>(table), bit_cast<__m512i>(indices)));
+  }
+
+  // Replaces each lane by that entry of a table of 16. It reads only the low 4 bits of an index.
+  CPU_OPS_INLINE static Floats look_up_floats(const float* table, Bits indices) {
+    return _mm512_maskz_permutexvar_ps(kAll, bit_cast<__m512i>(indices), read<Floats>(table));
   }
 
   CPU_OPS_INLINE static Floats from_float16(Bits half) {

@@ -42,6 +42,12 @@ struct Avx512Bf16 : Avx512Vnni {
                                                     _mm512_castsi256_si512(read<__m256i>(row + stride))));
   }
 
+  // Replaces each 16-bit half of `indices` by that entry of a table of 64. It reads only the low 6 bits of an index.
+  CPU_OPS_INLINE static Bits look_up_halves(const std::uint16_t* table, Bits indices) {
+    return bit_cast<Bits>(
+        _mm512_permutex2var_epi16(read<__m512i>(table), bit_cast<__m512i>(indices), read<__m512i>(table + 32)));
+  }
+
   // A K step of a panel is one whole vector, and Zen shuffles 512 bits as fast as 256.
   template <int kItemBytes, class Row>
   CPU_OPS_INLINE static void transpose(Row row, std::byte* panel) {

@@ -36,6 +36,9 @@ struct Neon : Vector<Neon, 4> {
   // products.
   static constexpr int kInt8NrPanels[] = {2, 2, 1, 1};
 
+  // 5x16 is 20 accumulators + 4 of B + 1 of A, which leaves 7 registers for products.
+  static constexpr int kGroupedMr = 5;
+
   using Vector::load;
   using Vector::store;
 

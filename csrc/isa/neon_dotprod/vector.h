@@ -39,6 +39,12 @@ struct NeonDotprod : Neon {
 
   template <int kBits, int kMr, int kPanels>
   using Int8Accumulators = SdotAccumulators<kBits, kMr>;
+
+  template <int kBits>
+  CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits a, Bits b) {
+    asm volatile("sdot %0.4s, %2.16b, %1.16b" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+  }
 };
 
 }  // namespace

@@ -21,6 +21,7 @@ struct Vsx : Vector<Vsx, 4> {
   // Here everything must be in the upper 32 registers. 5x16 is 20 accumulators + 4 of B + 1 of A, and constants for
   // int4.
   static constexpr int kInt8NrPanels[] = {2, 2, 1, 1, 1};
+  static constexpr int kGroupedMr = 5;
 
   template <int kBits, int kMr, int kPanels>
   struct Int8Accumulators;

@@ -62,6 +62,17 @@ struct VectorAccumulators {
   }
 };
 
+// For a GEMM that adds to C in memory, one quantisation group at a time.
+template <class V>
+CPU_OPS_INLINE void clear_c(Rows<float> c, Index m, Index panels) {
+  for (Index n = 0; n < panels * kPanel; n += kPanel) {
+    for (Index r = 0; r < m; ++r) {
+      CPU_OPS_UNROLL
+      for (int i = 0; i < kPanel; i += V::kLanes) V::store(c.data + r * c.stride + n + i, typename V::Floats{});
+    }
+  }
+}
+
 // A rank-1 update: sums[r][v] = add(sums[r][v], load_a(r), load_b(v)) for every r and v.
 //
 // Each operand is loaded once. The side that has fewer vectors is held in registers, and the other is loaded one vector

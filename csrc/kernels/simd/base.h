@@ -31,6 +31,10 @@ namespace {
 
 inline constexpr float kInfinity = __builtin_inff();
 
+// Floats of this size are 1 apart. So adding it rounds to the nearest integer, with ties to even, and leaves that
+// integer's two's complement in the low bits of the sum.
+inline constexpr float kIntegerRounder = 0x1.8p23F;
+
 // sizeof(T) as a signed number.
 template <class T>
 inline constexpr Index kBytes = sizeof(T);

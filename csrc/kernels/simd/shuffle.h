@@ -30,6 +30,14 @@ CPU_OPS_INLINE Value shuffle(Value a, Value b) {
   return __builtin_shufflevector(a, b, kPicks...);
 }
 
+// Puts each four 32-bit lanes in the order 0, 2, 1, 3.
+template <class Value>
+CPU_OPS_INLINE Value swap_middle_lanes(Value x) {
+  return [&]<int... kAt>(std::integer_sequence<int, kAt...> /*lanes*/) CPU_OPS_INLINE_LAMBDA {
+    return shuffle<(kAt % 4 == 1 ? kAt + 1 : kAt % 4 == 2 ? kAt - 1 : kAt)...>(x, x);
+  }(std::make_integer_sequence<int, sizeof x / 4>());
+}
+
 // The implementation of the zip() below. kAt runs over the items of the result.
 template <int kItemBytes, bool kHigh, class Value, int... kAt>
 CPU_OPS_INLINE Value zip(Value a, Value b, std::integer_sequence<int, kAt...> /*items*/) {

@@ -255,7 +255,7 @@ struct Vector {
   // ones, and the weight is the unsigned side.
   static constexpr int kInt8Offset = 128;
 
-  // Whether the microkernels use dot_bytes(). If not, the ISA must define the four int16 functions of X86Vector.
+  // Whether the microkernels use dot_bytes(). If not, the ISA must define the int16 functions of X86Vector.
   static constexpr bool kHasByteDot = true;
 
   // Converts int32 lanes to float32, and divides them by 2^kFractionBits.
@@ -280,6 +280,11 @@ struct Vector {
     };
     return bit_cast<Floats>(bit_cast<Bits>(sum) + bit_cast<Bits>(add_halves(even) + add_halves(odd)));
   }
+
+  // MR, and NR in panels, of the microkernel of formats/grouped/. It needs a register for each accumulator, for each
+  // vector of a row of B, for a word of A, and perhaps for a product.
+  static constexpr int kGroupedMr = 2;
+  static constexpr int kGroupedNrPanels = 1;
 
  private:
   // The difference between the exponent biases of float32 and float16, placed in a float32's exponent field.

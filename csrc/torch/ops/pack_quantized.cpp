@@ -28,9 +28,12 @@ Tensor pack_quantized_op(Tensor values_tensor, Tensor scales_tensor, MaybeTensor
   }
   if (bits != 8 && (is_float || bits != 4)) refuse(kOp, "bits is ", bits, ", but must be ", is_float ? "8" : "4 or 8");
   if (group < 1) refuse(kOp, "block is ", group, " deep, but must be at least 1");
-  if (activations < 0 || activations > 2) refuse(kOp, "activations is ", activations, ", but must be from 0 to 2");
+  if (activations < 0 || activations > 3) refuse(kOp, "activations is ", activations, ", but must be from 0 to 3");
   const auto inputs = static_cast<Inputs>(activations);
   const auto fixed_scale = static_cast<float>(input_scale.value_or(0));
+  if (input_scale && inputs == Inputs::kInt8Grouped) {
+    refuse(kOp, "input_scale is given, but int8_grouped activations find their own scales");
+  }
   if (input_scale && (inputs == Inputs::kFloat || !std::isnormal(fixed_scale) || fixed_scale < 0)) {
     refuse(kOp, "input_scale is ", fixed_scale, ", but must be positive, and takes int8 activations");
   }

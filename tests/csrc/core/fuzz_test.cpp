@@ -114,7 +114,7 @@ std::unique_ptr<Weight> any_weight(const Context& context, const WeightShape& sh
     case 1: return plain::view(context, shape, {&kSomewhere, shape.k, 1});
     case 2: return plain::view(context, shape, {&kSomewhere, 1, shape.n});
     default:
-      const auto inputs = static_cast<quantized::Inputs>(between(0, 2));
+      const auto inputs = static_cast<quantized::Inputs>(between(0, 3));
       return weight_for_planning(context, shape.dtype,
                                  {.n = shape.n, .k = shape.k, .group_size = 128, .inputs = inputs});
   }

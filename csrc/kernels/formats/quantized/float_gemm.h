@@ -158,7 +158,7 @@ Index float_input_nr_panels(Index m) {
 
 template <class V, Code kCode>
 void multiply_float_inputs(const QuantizedGemm& gemm) {
-  start_c<V>(gemm);
+  if (!gemm.accumulate) clear_c<V>(gemm.c, gemm.m, gemm.panels);
   if constexpr (V::kKMultiple == 1) {
     if (dequantizes_in_registers<V, kCode>(gemm.m)) {
       const Index prefetch_steps = (gemm.k_end - gemm.k_begin) / kCodeKPerPrefetch<kCode>;

@@ -75,19 +75,6 @@ class GroupRecord {
   Index column_;
 };
 
-// Clears C, unless the GEMM accumulates. Groups can then be added to it in either case.
-template <class V>
-CPU_OPS_INLINE void start_c(const QuantizedGemm& gemm) {
-  if (gemm.accumulate) return;
-  const auto [c, stride] = gemm.c;
-  for (Index n = 0, columns = gemm.panels * kPanel, m = gemm.m; n < columns; n += kPanel) {
-    for (Index r = 0; r < m; ++r) {
-      CPU_OPS_UNROLL
-      for (int i = 0; i < kPanel; i += V::kLanes) V::store(c + r * stride + n + i, typename V::Floats{});
-    }
-  }
-}
-
 // Adds a finished group to one vector of C: c += group_sums * scales. Every quantised GEMM ends a group with this.
 template <class V>
 CPU_OPS_INLINE void add_scaled(float* c, typename V::Floats group_sums, typename V::Floats scales) {

@@ -143,7 +143,7 @@ void multiply_int8_inputs(const QuantizedGemm& gemm) {
     using Symmetric = SymmetricMicrokernels<V, kCode>;
     if (Symmetric::can_run(gemm)) return GemmLoops<Symmetric>::multiply(gemm, prefetch_steps);
   }
-  start_c<V>(gemm);
+  if (!gemm.accumulate) clear_c<V>(gemm.c, gemm.m, gemm.panels);
   GemmLoops<Int8Microkernels<V, kCode>>::multiply(gemm, prefetch_steps);
 }
 

@@ -31,20 +31,14 @@ Range find_range(const std::byte* row, const std::byte* by_k, Index k_size) {
   return {nan_or_zero - V::reduce_max(negated_low), nan_or_zero + V::reduce_max(high)};
 }
 
-// Puts each four lanes in the order 0, 2, 1, 3, in which Int16DotAccumulators reads A.
-template <class Value, int... kAt>
-CPU_OPS_INLINE Value swap_middle_lanes(Value x, std::integer_sequence<int, kAt...> /*lanes*/) {
-  return shuffle<(kAt % 4 == 1 ? kAt + 1 : kAt % 4 == 2 ? kAt - 1 : kAt)...>(x, x);
-}
-
 // Stores a chunk of codes, each of which is in a 32-bit lane.
 template <class V, class PackedA, int kVectors>
 CPU_OPS_INLINE void store_codes(PackedA* to, const typename V::Bits (&codes)[kVectors]) {
   if constexpr (sizeof(PackedA) == 2) {
     CPU_OPS_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const auto swapped = swap_middle_lanes(codes[v], std::make_integer_sequence<int, V::kLanes>());
-      V::store_as_uint16(to + v * V::kLanes, swapped & 0xffff);
+      // This is the order in which Int16DotAccumulators reads A.
+      V::store_as_uint16(to + v * V::kLanes, swap_middle_lanes(codes[v]) & 0xffff);
     }
   } else if constexpr (V::kLanes == 4) {
     // Four of these narrow vectors make one store.
@@ -64,9 +58,6 @@ template <class V, class T, class PackedA, class Order>
 void quantize_a(const QuantizeA& arguments) {
   using Floats = typename V::Floats;
   using Bits = typename V::Bits;
-  // Floats of this size are 1 apart. So adding it rounds to the nearest integer, with ties to even, and leaves that
-  // integer's two's complement in the low bits of the sum.
-  constexpr float kRounder = 0x1.8p23F;
   // Without this copy, the compiler would have to assume that each store might change the arguments.
   const QuantizeA task = arguments;
   const T* const by_k = as<T>(task.scaling.by_k);
@@ -80,7 +71,7 @@ void quantize_a(const QuantizeA& arguments) {
     const auto zero_point = static_cast<float>(task.zero_points[r]);
     const Floats low = V::broadcast(-128 - zero_point);
     const Floats high = V::broadcast(127 - zero_point);
-    const std::uint32_t zero_point_less_rounder = task.zero_points[r] - bit_cast<std::uint32_t>(kRounder);
+    const std::uint32_t zero_point_less_rounder = task.zero_points[r] - bit_cast<std::uint32_t>(kIntegerRounder);
     *prefix_sum = 0;
     // load(i) returns the chunk's values from number i on.
     const auto quantize_chunk = [&](Index chunk, auto load) CPU_OPS_INLINE_LAMBDA {
@@ -90,7 +81,7 @@ void quantize_a(const QuantizeA& arguments) {
       for (int i = 0; i < kChunk; i += V::kLanes) {
         Floats x = load(i) / scale;
         x = x < high ? x : high;  // This also replaces a NaN by `high`.
-        codes[i / V::kLanes] = bit_cast<Bits>(V::max(x, low) + kRounder) + zero_point_less_rounder;
+        codes[i / V::kLanes] = bit_cast<Bits>(V::max(x, low) + kIntegerRounder) + zero_point_less_rounder;
         sum += codes[i / V::kLanes];
       }
       writer.template write<kChunk>(chunk, [&](PackedA* to) CPU_OPS_INLINE_LAMBDA { store_codes<V>(to, codes); });

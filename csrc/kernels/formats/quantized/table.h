@@ -4,6 +4,7 @@
 #include "kernels/formats/quantized/float_gemm.h"
 #include "kernels/formats/quantized/int8_gemm.h"
 #include "kernels/formats/quantized/quantize_a.h"
+#include "kernels/formats/quantized/read_block.h"
 
 namespace cpu_ops::quantized {
 namespace {
@@ -52,7 +53,7 @@ consteval void add_dtype(Kernels& kernels, Dtype dtype) {
 
 template <class Types>
 consteval Kernels make_kernels() {
-  Kernels kernels = {};
+  Kernels kernels = {.read_block = read_block<typename Types::Fma>};
   add_dtype<Types, float>(kernels, Dtype::kFloat32);
   add_dtype<Types, BFloat16>(kernels, Dtype::kBFloat16);
   add_dtype<Types, Float16>(kernels, Dtype::kFloat16);
