@@ -1,6 +1,7 @@
 """Times cpu-ops and whichever peers are named, in turns, and prints a table for each model.
 
 python -m benchmarks.serving --stock 'source STOCK/env.sh; vllm' --llama-cpp CHECKOUT --plot speed.png
+python -m benchmarks.serving --gguf Q4_K_M --llama-cpp CHECKOUT --ik-llama-cpp CHECKOUT
 """
 
 import argparse
@@ -11,10 +12,10 @@ import tempfile
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
+from benchmarks import gguf_files
 from benchmarks.server import OUR_VLLM, serve
 from benchmarks.serving import llama_cpp, report, vllm_server, workloads
 from cpu_ops import active_isa, pack_weight
@@ -27,38 +28,39 @@ MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.3-2b-ins
 Engine = vllm_server.Engine | llama_cpp.Engine
 
 
-def start_engines(
-    model: str, files: Path, arguments: argparse.Namespace, stack: contextlib.ExitStack
-) -> dict[str, Engine]:
+def start_engines(model: str, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Engine]:
     """Starts all the contestants, ours first. The servers stay in memory together until `stack` closes."""
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    servers = {report.OURS: (OUR_VLLM, ["--dtype", "bfloat16"])}
+    ours = str(gguf_files.make(arguments.llama_cpp, model, arguments.gguf)) if arguments.gguf else model
+    servers = {report.OURS: (ours, OUR_VLLM, ["--dtype", "bfloat16"])}
     for dtype in arguments.stock_dtype if arguments.stock else ():
-        servers[f"Stock vLLM, {dtype}"] = (arguments.stock, vllm_server.stock_flags(dtype))
+        servers[f"Stock vLLM, {dtype}"] = (model, arguments.stock, vllm_server.stock_flags(dtype))
     engines: dict[str, Engine] = {}
-    for name, (command, flags) in servers.items():
-        server = stack.enter_context(serve(model, [*vllm_server.FLAGS, *flags], scratch / f"{name}.log", command))
+    for name, (served, command, flags) in servers.items():
+        server = stack.enter_context(serve(served, [*vllm_server.FLAGS, *flags], scratch / f"{name}.log", command))
         engines[name] = vllm_server.Engine(server)
-    for kind in arguments.llama_cpp_type if arguments.llama_cpp else ():
-        peer = llama_cpp.Engine(arguments.llama_cpp, files, kind, torch.get_num_threads(), scratch)
-        engines[f"llama.cpp, {kind.upper()}"] = peer
+    kinds = [arguments.gguf] if arguments.gguf else [kind.upper() for kind in arguments.llama_cpp_type]
+    for kind in kinds if arguments.llama_cpp else ():
+        file, threads = gguf_files.make(arguments.llama_cpp, model, kind), torch.get_num_threads()
+        engines[f"llama.cpp, {kind}"] = llama_cpp.Engine(arguments.llama_cpp, file, threads)
+        if arguments.ik_llama_cpp:
+            engines[f"ik_llama.cpp, {kind}"] = llama_cpp.Engine(arguments.ik_llama_cpp, file, threads, "-rtr")
     return engines
 
 
-def bytes_per_weight(files: Path) -> float:
-    """What a checkpoint's matrices take once they are packed, and so perhaps compressed."""
+def bytes_per_weight(files: Path, gguf: Path | None) -> float:
+    """What a checkpoint's matrices take once they are packed, and so perhaps compressed, or else in its GGUF file."""
     held = weights = 0
     for path in files.glob("*.safetensors"):
         for matrix in (tensor for tensor in load_file(path).values() if tensor.dim() == 2):
-            held, weights = held + pack_weight(matrix.bfloat16()).nbytes, weights + matrix.numel()
-    return held / weights
+            held, weights = held + (0 if gguf else pack_weight(matrix.bfloat16()).nbytes), weights + matrix.numel()
+    return (gguf.stat().st_size if gguf else held) / weights
 
 
 def measure(model: str, arguments: argparse.Namespace) -> report.Results:
-    files = Path(
-        model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
-    )
-    sizes, roofline = workloads.Sizes.of(AutoConfig.from_pretrained(files), bytes_per_weight(files)), Roofline()
+    files = gguf_files.checkpoint(model)
+    gguf = gguf_files.make(arguments.llama_cpp, model, arguments.gguf) if arguments.gguf else None
+    sizes, roofline = workloads.Sizes.of(AutoConfig.from_pretrained(files), bytes_per_weight(files, gguf)), Roofline()
 
     def limits() -> Figures:
         """Takes the best of a few probes, since a disturbed one would make our share look larger than it is."""
@@ -70,7 +72,7 @@ def measure(model: str, arguments: argparse.Namespace) -> report.Results:
         return contestant()
 
     with contextlib.ExitStack() as stack:
-        engines = start_engines(model, files, arguments, stack)
+        engines = start_engines(model, arguments, stack)
         results: report.Results = {name: {} for name in (*engines, report.LIMIT)}
         for workload in ("prefill", "decode", "batch"):
             contestants = {report.LIMIT: limits} | {name: getattr(engine, workload) for name, engine in engines.items()}
@@ -92,11 +94,16 @@ def main() -> None:
     parser.add_argument("--stock-dtype", nargs="+", default=["float32", "bfloat16"], help="each is a server")
     parser.add_argument("--llama-cpp", type=Path, metavar="CHECKOUT", help=f"its source, with {llama_cpp.PROGRAM}")
     parser.add_argument("--llama-cpp-type", nargs="+", default=["bf16", "f16"])
+    parser.add_argument("--ik-llama-cpp", type=Path, metavar="CHECKOUT", help="likewise; it runs the same files")
+    parser.add_argument("--gguf", metavar="TYPE", help="cpu-ops and both of those run a file of a type such as Q4_K_M")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="JSON of every round; models in it are not run again")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the results to this file")
     arguments = parser.parse_args()
-    if arguments.llama_cpp and not (arguments.llama_cpp / llama_cpp.PROGRAM).is_file():
-        parser.error(f"there is no {arguments.llama_cpp / llama_cpp.PROGRAM}; build that target first")
+    for checkout in filter(None, (arguments.llama_cpp, arguments.ik_llama_cpp)):
+        if not (checkout / llama_cpp.PROGRAM).is_file():
+            parser.error(f"there is no {checkout / llama_cpp.PROGRAM}; build that target first")
+    if (arguments.gguf or arguments.ik_llama_cpp) and not arguments.llama_cpp:
+        parser.error("--gguf and --ik-llama-cpp need --llama-cpp, whose converter makes the files")
 
     claim_cores()
     kept = arguments.keep

@@ -1,5 +1,6 @@
 """vLLM's two entry points. They run while vLLM is still choosing its platform, so this module must not import vLLM."""
 
+import importlib
 import logging
 import os
 
@@ -34,6 +35,7 @@ def register() -> None:
     if host.version_mismatch:
         logger.warning("%s; if it fails, set CPU_OPS_VLLM=off", host.version_mismatch)
     patches.apply(patches.IN_EVERY_PROCESS)
+    importlib.import_module(f"{__name__}.quantization.configs")
 
 
 __all__ = ["logger", "platform", "register"]

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+from vllm.model_executor.model_loader import register_model_loader
 from vllm.utils.cpu_resource_utils import get_visible_memory_node
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from cpu_ops._runtime import threads
-from cpu_ops._vllm_plugin import allocator, engine_process, log, logger, memory, patches, placement, refusals
+from cpu_ops._vllm_plugin import allocator, engine_process, gguf, log, logger, memory, patches, placement, refusals
 from cpu_ops._vllm_plugin.layers import plain_weights
 from cpu_ops._vllm_plugin.patches import available_memory
 from cpu_ops._vllm_plugin.platform_class import CpuOpsPlatform, ranks_on_this_host
@@ -39,6 +40,10 @@ class Worker(plain_weights.WorkerOverrides, CPUWorker):
     def load_model(self, **options: Any) -> None:
         # Bind before packing, so that the weights are spread over the NUMA nodes on which the threads will run.
         threads.bind(self._placement.cpus, explicit=self._placement.explicit)
+        if self.load_config.load_format == gguf.LOAD_FORMAT:
+            from cpu_ops._vllm_plugin.gguf.loader import Loader
+
+            register_model_loader(gguf.LOAD_FORMAT)(Loader)
         super().load_model(**options)
         log.summarise_model(self.model_runner.layer_counts, self.model_config.dtype)
 

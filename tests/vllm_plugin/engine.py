@@ -98,7 +98,7 @@ def logprob_errors(model, result):
 
 
 def assert_logprobs_match(model, result, tolerance):
-    assert logprob_errors(model, result).max() <= tolerance
+    assert (error := logprob_errors(model, result).max()) <= tolerance, error
 
 
 def assert_sampling_is_obeyed(model, result, samplings, tolerance):

@@ -118,6 +118,7 @@ def test_each_data_parallel_rank_knows_of_the_others(model):
 
 
 @pytest.mark.parametrize("name", ["small.Q4_K_M.gguf", "."])
-def test_gguf_is_refused_by_name(name, tmp_path):
+def test_a_gguf_file_with_no_model_is_refused_by_name(name, tmp_path):
     (tmp_path / "small.Q4_K_M.gguf").write_bytes(b"GGUF\x03\x00\x00\x00" + bytes(16))
-    assert in_process(build_config, tmp_path / name).outcome.startswith("refused: cpu-ops does not serve GGUF models")
+    outcome = in_process(build_config, tmp_path / name).outcome
+    assert outcome.startswith(f"refused: cpu-ops cannot serve {tmp_path}/small.Q4_K_M.gguf: its architecture is None")

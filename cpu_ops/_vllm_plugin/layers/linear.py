@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 import cpu_ops
 from cpu_ops._runtime.library import FLOAT_DTYPES
 from cpu_ops._vllm_plugin import allocator
+from cpu_ops._weights.formats.floating import FloatFormat
 from cpu_ops._weights.packed_weight import pack
 
 
@@ -20,27 +21,42 @@ def vllm_reads_weight(layer: nn.Module) -> bool:
     return getattr(layer, "_cpu_skip_gemm_dispatch", False)
 
 
-def _free_weight(layer: Any) -> None:
+def free_weight(layer: Any) -> None:
     """Frees the plain weight as soon as it is packed, so that loading holds only one layer twice at a time."""
     layer.weight.data = torch.empty(0, 0, dtype=layer.weight.dtype)
     allocator.release_free_memory()
 
 
+def apply(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+    """`layer.cpu_ops_weight` is the packed weight, or None if it stays plain.
+
+    If the parts of a merged layer have different types, it is a tuple of weights, whose rows follow each other.
+    """
+    weight = layer.cpu_ops_weight
+    if not isinstance(weight, tuple):
+        return cpu_ops.linear(x, layer.weight if weight is None else weight, bias)
+    biases = [None] * len(weight) if bias is None else bias.split([part.shape[0] for part in weight])
+    return torch.cat([cpu_ops.linear(x, *part) for part in zip(weight, biases, strict=True)], -1)
+
+
 class _Method:
-    """What we override in vLLM's methods. `layer.cpu_ops_weight` is the packed weight, or None if it stays plain."""
+    """What we override in vLLM's methods."""
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return cpu_ops.linear(x, layer.weight if layer.cpu_ops_weight is None else layer.cpu_ops_weight, bias)
+        return apply(layer, x, bias)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Packs a reloaded weight. It updates the PackedWeight in place, since tied layers share that object."""
         if layer.cpu_ops_weight is not None and layer.weight.numel() > 0:
             vars(layer.cpu_ops_weight).update(vars(layer.cpu_ops_pack(layer.weight)))
-            _free_weight(layer)
+            free_weight(layer)
 
     def can_unpack(self, layer: Any) -> bool:
-        """zentorch's layout has no inverse, and we let it drop the plain values."""
-        return layer.cpu_ops_weight is None or layer.cpu_ops_weight._format.provider != "zentorch"
+        """zentorch's layout has no inverse, and we let it drop the plain values. Nor has quantising."""
+        weight = layer.cpu_ops_weight
+        if not isinstance(weight, cpu_ops.PackedWeight):
+            return weight is None
+        return isinstance(weight._format, FloatFormat) and weight._format.provider != "zentorch"
 
     def unpack(self, layer: Any) -> None:
         """Fills `layer.weight` again, unless it stayed plain or a tied layer has already done so."""
@@ -90,7 +106,8 @@ def pack_layers(model: nn.Module, config: ModelConfig) -> int:
             owners.setdefault(id(parameter), []).append(module)
     heads = _heads(model, config)
 
-    count = sum("cpu_ops_weight" in vars(module) for module in model.modules())  # Quantised layers are already packed.
+    # Layers that have a quantisation method are already packed.
+    count = sum("cpu_ops_weight" in vars(module) and not is_ours(module) for module in model.modules())
     layer: Any
     for layer in filter(is_ours, model.modules()):
         tied = owners[id(layer.weight)]
@@ -104,7 +121,7 @@ def pack_layers(model: nn.Module, config: ModelConfig) -> int:
             for owner in tied:
                 owner.cpu_ops_weight, owner.cpu_ops_pack = packed, packer
             if packed is not None:
-                _free_weight(layer)
+                free_weight(layer)
         layer.quant_method = _METHODS[type(layer.quant_method)]()
         count += is_linear or layer in heads
     return count

@@ -7,20 +7,44 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
-from cpu_ops._ops.moe import moe, pack_experts
+from cpu_ops._ops.moe import Experts, moe, pack_experts
 from cpu_ops._vllm_plugin import allocator, stock_build
 from cpu_ops._vllm_plugin.layers import batch_invariance
 from cpu_ops._vllm_plugin.patches import moe_kernel_search
 from cpu_ops._vllm_plugin.quantization import checkpoints
+from cpu_ops._weights.formats.floating import FloatFormat
 
 # From vLLM's names to those of our op.
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swigluoai": "clamped_swiglu"}
+
+# The methods whose every tensor has an entry for each row, so that gpt-oss's gate and up rows can be taken apart.
+_READ_INTERLEAVED_ROWS = ("UnquantizedFusedMoEMethod", "GptOssMxfp4MoEMethod", "ExpertsAtLoad")
 
 
 def _parameters(layer: Any, projection: str) -> dict[str, Any]:
     """Returns the parameters of one projection, "w13" for gate and up or "w2" for down, without that prefix."""
     named = layer.named_parameters(recurse=False)
     return {name.removeprefix(f"{projection}_"): x for name, x in named if name.startswith(f"{projection}_")}
+
+
+def is_router(name: str) -> bool:
+    """Whether a linear layer chooses experts. Those are tiny, and rounding would change their choices."""
+    return name.endswith((".gate", ".router", ".shared_expert_gate"))
+
+
+def _free(parameters: dict[str, Any]) -> None:
+    for parameter in parameters.values():
+        parameter.data = torch.empty(0, dtype=parameter.dtype)
+    allocator.release_free_memory()
+
+
+def set_experts(layer: Any, gate_up: Experts, down: Experts) -> None:
+    """Makes a layer run on these, and frees its parameters."""
+    layer.quant_method.moe_quant_config = FUSED_MOE_UNQUANTIZED_CONFIG
+    layer.cpu_ops_activation = _ACTIVATIONS[layer.activation.value]
+    layer.cpu_ops_gate_up, layer.cpu_ops_down = gate_up, down
+    for projection in ("w13", "w2"):
+        _free(_parameters(layer, projection))
 
 
 class _Method:
@@ -38,25 +62,22 @@ class _Method:
     def process_weights_after_loading(self, layer: Any) -> None:
         if not any(parameter.numel() for parameter in _parameters(layer, "w2").values()):
             return  # They are already packed.
-        self.moe_quant_config = FUSED_MOE_UNQUANTIZED_CONFIG
-        layer.cpu_ops_activation = _ACTIVATIONS[layer.activation.value]
-        layer.cpu_ops_gate_up, layer.cpu_ops_down = (self._pack(layer, name) for name in ("w13", "w2"))
+        set_experts(layer, self._pack(layer, "w13"), self._pack(layer, "w2"))
 
-    def _pack(self, layer: Any, name: str) -> Any:
+    def _pack(self, layer: Any, name: str) -> Experts:
         parameters = _parameters(layer, name)
         tensors = {key: parameter.data for key, parameter in parameters.items()}
         if name == "w13" and layer.activation.value == "swigluoai":  # gpt-oss interleaves gate and up rows.
             tensors = {key: torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1) for key, tensor in tensors.items()}
-        arguments, scheme = checkpoints.EXPERT_READERS[type(self).__name__](self, tensors)
-        packed = pack_experts(*arguments, bias=tensors.get("bias"), **scheme)
-        for parameter in parameters.values():
-            parameter.data = torch.empty(0, dtype=parameter.dtype)
+        arguments, scheme = checkpoints.EXPERT_READERS[type(self).__name__](self, name, tensors)
+        bias = tensors["bias"].to(layer.params_dtype) if "bias" in tensors else None
+        packed = pack_experts(*arguments, bias=bias, **scheme)
         del tensors, arguments
-        allocator.release_free_memory()
+        _free(parameters)
         return packed
 
     def can_unpack(self, layer: Any) -> bool:
-        return type(self).__name__ == "UnquantizedFusedMoEMethod"
+        return all(isinstance(x.weight._format, FloatFormat) for x in (layer.cpu_ops_gate_up, layer.cpu_ops_down))
 
     def unpack(self, layer: Any) -> None:
         """Undoes `_pack`, for float experts."""
@@ -101,7 +122,7 @@ def choose_method(layer: Any, stock_choice: Callable[[], Any]) -> Any:
             name = type(method).__name__
         except NotImplementedError as error:  # A method that we do not know has searched for a kernel in vain.
             name = str(error)
-        if name in checkpoints.EXPERT_READERS and (activation != "swigluoai" or name == "UnquantizedFusedMoEMethod"):
+        if name in checkpoints.EXPERT_READERS and (activation != "swigluoai" or name in _READ_INTERLEAVED_ROWS):
             method.__class__ = _subclass_with_overrides(type(method))
             return method
         feature = f"the quantised experts of {layer.layer_name} ({name})"

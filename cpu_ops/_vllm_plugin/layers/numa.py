@@ -16,6 +16,8 @@ def _weights_and_parts(layer: nn.Module) -> Iterator[tuple[PackedWeight, int]]:
         # A task of a gated MLP reads the same columns of the gate half and of the up half.
         sizes = fields.get("output_partition_sizes", ())
         yield weight, 2 if len(sizes) == 2 and sizes[0] == sizes[1] else 1
+    elif isinstance(weight, tuple):
+        yield from ((part, 1) for part in weight)
     if "cpu_ops_down" in fields:
         gate_up, down = fields["cpu_ops_gate_up"], fields["cpu_ops_down"]
         yield gate_up.weight, 2 * gate_up.experts

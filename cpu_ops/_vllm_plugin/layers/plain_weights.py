@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from cpu_ops._vllm_plugin import allocator
+from cpu_ops._vllm_plugin import allocator, gguf
+from cpu_ops._vllm_plugin.quantization import methods
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -83,6 +84,8 @@ class WorkerOverrides(_VllmWorker):
         """By default vLLM makes new parameters for one layer at a time. Its two other ways write to the old ones."""
         from vllm import envs
 
+        if self.load_config.load_format == gguf.LOAD_FORMAT or self.model_config.quantization in methods.AT_LOAD:
+            raise ValueError("cpu-ops does not serve reload_weights for GGUF, cpu_int8 or cpu_int4; start a new engine")
         with contextlib.ExitStack() as stack:
             if not is_checkpoint_format or envs.VLLM_RELOAD_MODE == "direct":
                 action = "VLLM_RELOAD_MODE=direct" if is_checkpoint_format else "is_checkpoint_format=False"

@@ -10,7 +10,7 @@ from cpu_ops._vllm_plugin.patches.mechanism import Patch
 
 # vLLM's call of `register` applies these, and they stay for the life of the process.
 IN_EVERY_PROCESS = (
-    "gguf_error",  # A GGUF model is refused by name.
+    "gguf_model",  # A GGUF file can be the model.
     "model_inspection",  # A first start does not import vLLM once more, in a subprocess.
 )
 
@@ -18,6 +18,7 @@ IN_EVERY_PROCESS = (
 IN_EVERY_WORKER = (
     "batch_invariance",  # VLLM_BATCH_INVARIANT=1 keeps layers on our kernels.
     "encoder_attention",  # Image and audio encoders use our attention.
+    "float4_kernels",  # MXFP4 and NVFP4 layers use our kernel.
     "fp8_scales",  # Merged FP8 layers keep the scale of each part.
     "linear_kernel_order",  # Our quantised kernels come before vLLM's.
     "logprobs",  # Logprobs do not depend on the batch.

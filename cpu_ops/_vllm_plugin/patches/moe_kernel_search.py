@@ -26,6 +26,17 @@ PATCH = Patch(
         _returns((WNA16MoEBackend.MARLIN, None), f"{_TENSORS}_wna16:select_wna16_moe_backend", _WNA16_PARAMETERS),
         _returns(True, f"{_TENSORS}_wna16:check_moe_marlin_supports_config", "config, group_size, allow_tile_padding"),
         *(
+            _returns(
+                _NO_KERNEL, f"{module}:select_fp8_moe_backend", "config, weight_key, activation_key, allow_vllm_cutlass"
+            )
+            for module in ("quantization.fp8", "quantization.online.fp8", f"{_TENSORS}_w8a8_fp8")
+        ),
+        *(
+            _returns(_NO_KERNEL, f"{module}:select_nvfp4_moe_backend", "config, weight_key, activation_key")
+            for module in ("quantization.modelopt", f"{_TENSORS}_w4a4_nvfp4")
+        ),
+        _returns(_NO_KERNEL, "quantization.mxfp4:select_mxfp4_moe_backend", "config, activation_key"),
+        *(
             target
             for module in ("quantization.auto_gptq", "quantization.auto_awq")
             for target in (

@@ -23,7 +23,7 @@ import cpu_ops
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import allocator, stock_build
 from cpu_ops._vllm_plugin.layers import batch_invariance, linear
-from cpu_ops._vllm_plugin.quantization import checkpoints, zentorch
+from cpu_ops._vllm_plugin.quantization import checkpoints, float4, zentorch
 
 # The compressed-tensors schemes that MixedPrecisionKernel computes correctly. Others reach it too, and are refused.
 _MIXED_SCHEMES = ("CompressedTensorsWNA16", "CompressedTensorsWNA8Int", "CompressedTensorsW4A8Int")
@@ -151,6 +151,25 @@ class Float8Kernel(_Kernel, ScaledMMLinearKernel):
                 values.T, checkpoints.scale_of_each_row(scales, layer.logical_widths), bits=8
             )
         self._store(layer, weight, ["weight", "weight_scale", "weight_scale_inv"])
+
+
+class Float4Kernel(_Kernel):
+    """MXFP4 and NVFP4. Like `Float8Kernel`, it does not round activations to the checkpoint's type."""
+
+    def input_quant_key(self) -> None:
+        return None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        tensors = {name: x.data for name, x in layer.named_parameters(recurse=False, remove_duplicate=False)}
+        scales = tensors["weight_scale"]
+        if scales.dtype == torch.uint8:
+            weight = float4.pack_mxfp4(tensors["weight"], scales)
+        else:
+            codes, global_scales = checkpoints.nvfp4_tensors(tensors)
+            weight = float4.pack_nvfp4(
+                codes, scales, checkpoints.scale_of_each_row(global_scales, layer.logical_widths)
+            )
+        self._store(layer, weight, ["weight", "weight_packed", "weight_scale"])
 
 
 def _is_served(layer: nn.Module, method: Any) -> bool:

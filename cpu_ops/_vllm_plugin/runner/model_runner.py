@@ -22,7 +22,7 @@ from cpu_ops._vllm_plugin.patches import (
     saved_transformers_graph,
     skip_stock_packing,
 )
-from cpu_ops._vllm_plugin.quantization import linear_kernels
+from cpu_ops._vllm_plugin.quantization import at_load, configs, linear_kernels
 from cpu_ops._vllm_plugin.runner import fingerprint, replay, sampler
 from cpu_ops._vllm_plugin.runner.decode import DecodeOverrides
 
@@ -54,6 +54,8 @@ class _RunnerOverrides(_VllmRunner):
         if draft is not None:  # Pack the two together, since a draft model may share weights with its target.
             model = nn.ModuleList([model, draft])
         linear_kernels.refuse_unserved_layers(model)  # Raises for a quantised layer that none of our kernels has taken.
+        if isinstance(quantization := self.vllm_config.quant_config, configs.AtLoadConfig):
+            at_load.quantize_embeddings(model, quantization.quantize)
         linear_layers = linear.pack_layers(model, self.model_config)
         numa.spread_weights(model)
         attention_layers = impl.prepare_for_tracing(self.vllm_config)

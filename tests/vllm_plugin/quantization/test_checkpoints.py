@@ -117,7 +117,15 @@ def packed_tensors(bits):
     return tensors
 
 
-EXPERTS = {name: CHECKPOINTS[name] for name in ("gptq", "awq")} | {
+EXPERTS = {name: CHECKPOINTS[name] for name in CHECKPOINTS} | {
+    "fp8 by channel": (
+        FP8,
+        lambda weight: {"weight": weight["values"], "weight_scale": weight["scales"]},
+        tensors_config(
+            8, {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}, type="float", strategy="channel"
+        )
+        | {"format": "float-quantized"},
+    ),
     "W4A16": (
         INT4 | {"zero_points": True},
         packed_tensors(4),
@@ -166,7 +174,11 @@ def test_quantised_experts(name, tmp_path):
 
 @pytest.mark.slow
 def test_experts_that_we_lack_are_refused_with_the_way_out(tmp_path):
-    write_experts(*CHECKPOINTS["fp8 by tensor"], tmp_path)
+    inputs = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32, "dynamic": True}
+    weights = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+    mxfp8 = tensors_config(8, inputs, **weights) | {"format": "mxfp8-quantized", "ignore": []}
+    mxfp8["config_groups"]["0"]["targets"] = ["re:.*experts.*"]
+    write_experts(*CHECKPOINTS["fp8 by tensor"][:2], mxfp8, tmp_path)
     log = run_engine(None, tmp_path, dtype="bfloat16").log
     assert "cpu-ops does not serve the quantised experts of model.layers.0" in log
     assert "install vLLM's own CPU build" in log

@@ -30,19 +30,35 @@ LARGEST = {
 }
 
 
+def round_to_fp8(parts, method):
+    """Rounds tensors in place, as the one weight into which vLLM merges them."""
+    scale = LARGEST[method](torch.cat(parts)) / 448
+    rounded = (torch.cat(parts) / scale).to(torch.float8_e4m3fn).float() * scale
+    torch._foreach_copy_(parts, rounded.split([len(part) for part in parts]))
+
+
 @pytest.mark.parametrize("method", LARGEST)
 def test_a_plain_checkpoint_is_quantised_to_fp8_as_it_loads(method, tmp_path):
     model = build("granite").half().float()
     model.save_pretrained(tmp_path)
     for layer in model.model.layers:
         for names in [*MERGED, ["self_attn.o_proj"], ["mlp.down_proj"]]:
-            parts = [layer.get_submodule(name).weight.data for name in names]
-            scale = LARGEST[method](torch.cat(parts)) / 448
-            rounded = (torch.cat(parts) / scale).to(torch.float8_e4m3fn).float() * scale
-            torch._foreach_copy_(parts, rounded.split([len(part) for part in parts]))
+            round_to_fp8([layer.get_submodule(name).weight.data for name in names], method)
     result = run_engine(None, tmp_path, quantization=method, **EAGER | {"enforce_eager": method != "fp8"})
     assert_logprobs_match(model, result, 0.01)
     assert result.plain_weights == model.get_input_embeddings().weight.numel()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fp8", "fp8_per_channel", "fp8_per_block"])
+def test_experts_are_quantised_to_fp8_as_they_load(method, tmp_path):
+    """Every expert is chosen, so that rounding cannot change the choice."""
+    model = build("granitemoe", num_local_experts=3, num_experts_per_tok=3).half().float()
+    model.save_pretrained(tmp_path)
+    for expert in (expert for x in model.parameters() if x.dim() == 3 for expert in x.data):
+        round_to_fp8([expert], method)
+    options = {"quantization": method, "quantization_config": {"ignore": ["re:.*self_attn.*"]}}
+    assert_logprobs_match(model, run_engine(None, tmp_path, **options, **EAGER), 0.01)
 
 
 def test_a_weight_of_zeros_is_quantised_to_zeros():
@@ -66,7 +82,6 @@ def test_a_weight_of_zeros_is_quantised_to_zeros():
             {"quantization": "fp8_per_tensor", "quantization_config": {"linear": "mxfp8"}},
             "cpu-ops does not serve --quantization-config with mxfp8",
         ),
-        ("granitemoe", {"quantization": "fp8"}, "cpu-ops does not serve the quantised experts of model.layers.0"),
     ],
 )
 def test_other_schemes_for_a_plain_checkpoint_are_refused_by_their_option(family, options, error, tmp_path):

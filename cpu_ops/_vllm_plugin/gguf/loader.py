@@ -1,0 +1,159 @@
+"""Fills a model's layers from GGUF files, and packs each layer straight from the mapped file.
+
+vLLM builds the model as if it were not quantised. Its large parameters are never touched, and so take no memory.
+
+Only a model's own code knows which tensors it merges into a layer, and which rows of them go to which rank. So each
+matrix is loaded as a stand-in, whose elements are addresses: a tensor's number, a row, and one of as many equal parts
+of that row as there are ranks. What arrives in a layer's parameter then says what to read.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from vllm.config import ModelConfig
+from vllm.distributed import get_tensor_model_parallel_world_size
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.models.utils import extract_layer_index
+
+from cpu_ops._ops.moe import Experts, pack_experts
+from cpu_ops._ops.pack import pack_blocks
+from cpu_ops._runtime import settings
+from cpu_ops._vllm_plugin import allocator
+from cpu_ops._vllm_plugin.gguf import files, folder
+from cpu_ops._vllm_plugin.gguf.files import FLOAT_TYPES, StoredTensor
+from cpu_ops._vllm_plugin.layers import linear, moe
+from cpu_ops._weights.formats.grouped import block_of
+from cpu_ops._weights.packed_weight import PackedWeight, pack
+
+# An address is (tensor's number << 40) + (row << 12) + part. Numbers start at 1, since vLLM pads with rows of zeros.
+_NUMBER_SHIFT, _ROW_SHIFT = 40, 12
+
+
+class Loader(BaseModelLoader):
+    def download_model(self, model_config: ModelConfig) -> None:
+        """The files were found, and fetched if need be, before the engine started."""
+
+    def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        _Load(folder.read_index(Path(model_config.model)), model_config).fill(model)
+
+
+class _Load:
+    def __init__(self, index: folder.Index, config: ModelConfig) -> None:
+        self._index, self._dtype, self._head_size = index, config.dtype, config.get_head_size()
+        self._numbered = dict(enumerate(index.tensors.values(), 1))
+        self._ranks = get_tensor_model_parallel_world_size()
+
+    def fill(self, model: nn.Module) -> None:
+        # Tied layers share a parameter, and must share its packed weight.
+        owners: dict[nn.Parameter, list[Any]] = {}
+        for name, layer in model.named_modules():
+            if linear.is_ours(layer) and not moe.is_router(name):
+                owners.setdefault(layer.weight, []).append(layer)
+        for parameter, (layer, *_) in owners.items():
+            parts = self._ranks * parameter.shape[1] // layer.input_size
+            parameter.data = torch.zeros(len(parameter), parts, dtype=torch.int64)
+
+        model.load_weights(self._stand_ins())
+
+        for parameter, layers in owners.items():
+            weights = tuple(self._pack_addresses(parameter.data))
+            parameter.data = torch.empty(0, 0, dtype=self._dtype)
+            for layer in layers:
+                layer.cpu_ops_weight = weights[0] if len(weights) == 1 else weights
+            allocator.release_free_memory()
+        for layer in model.modules():
+            if "w13_weight" in layer._parameters:
+                self._load_experts(layer)
+
+    def _stand_ins(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the checkpoint that the model loads. Vectors and routers are small, and stand for themselves."""
+        for number, tensor in self._numbered.items():
+            if not (name := self._index.names.get(tensor.name)):
+                continue
+            if len(tensor.shape) == 1 or ".ffn_gate_inp." in tensor.name:
+                values = self._floats(tensor) - (self._index.norm_offset if "norm" in tensor.name else 0)
+                values = values.to(self._dtype)
+            else:
+                rows = torch.arange(tensor.shape[0])[:, None]
+                values = (number << _NUMBER_SHIFT) + (rows << _ROW_SHIFT) + torch.arange(self._ranks)
+            if self._index.interleaves_heads and tensor.name.split(".")[-2] in ("attn_q", "attn_k"):
+                values = values.unflatten(0, (-1, self._head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+            yield name, values
+
+    def _floats(self, tensor: StoredTensor) -> Tensor:
+        if tensor.type_name not in FLOAT_TYPES:
+            rows = tensor.data().view(-1, tensor.data().shape[-1])
+            return self._pack([tensor], rows).unpack(torch.float32).view(tensor.shape)
+        return _finite(tensor.data().view(FLOAT_TYPES[tensor.type_name]), [tensor]).float()
+
+    def _pack_addresses(self, addresses: Tensor) -> Iterator[PackedWeight]:
+        """Yields a weight for each run of rows that have one type."""
+        padding = int((addresses[:, 0] == 0).sum())
+        addresses = addresses[: len(addresses) - padding]
+        numbers, counts = (addresses[:, 0] >> _NUMBER_SHIFT).unique_consecutive(return_counts=True)
+        runs: list[tuple[list[StoredTensor], list[Tensor]]] = []
+        for number, of_tensor in zip(numbers.tolist(), addresses.split(counts.tolist()), strict=True):
+            tensor, parts = self._numbered[number], of_tensor[0] % (1 << _ROW_SHIFT)
+            data = _columns(tensor, int(parts[0]), len(parts), self._ranks)
+            if not runs or runs[-1][0][0].type_name != tensor.type_name:
+                runs.append(([], []))
+            runs[-1][0].append(tensor)
+            runs[-1][1].append(data.index_select(0, of_tensor[:, 0] % (1 << _NUMBER_SHIFT) >> _ROW_SHIFT))
+        for tensors, pieces in runs:
+            rows = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+            yield self._pack(tensors, F.pad(rows, (0, 0, 0, padding)) if padding else rows)
+
+    def _pack(self, tensors: list[StoredTensor], rows: Tensor) -> PackedWeight:
+        """Packs rows of bytes, which come from `tensors`."""
+        type_name = tensors[0].type_name
+        if type_name in FLOAT_TYPES:
+            return pack(_finite(rows.view(FLOAT_TYPES[type_name]).to(self._dtype), tensors), provider="native")
+        try:
+            return pack_blocks(rows, type_name, int8_activations=settings.grouped_takes_int8(), dtype=self._dtype)
+        except ValueError as error:
+            raise _damage(tensors, str(error).removeprefix("cpu_ops.pack_gguf: ")) from None
+
+    def _load_experts(self, layer: Any) -> None:
+        number, parallel = extract_layer_index(layer.layer_name), layer.moe_config.moe_parallel_config
+        gate, up, down = (self._index.tensors[f"blk.{number}.ffn_{x}_exps.weight"] for x in ("gate", "up", "down"))
+        if gate.type_name != up.type_name:
+            raise files.refusal(up.path, f"{gate.name} is {gate.type_name}, so {up.name} must be that too")
+        local = slice(None) if layer.expert_map is None else layer.expert_map >= 0
+
+        def pack_projection(tensors: list[StoredTensor], data: Tensor) -> Experts:
+            if tensors[0].type_name in FLOAT_TYPES:
+                return pack_experts(_finite(data.view(FLOAT_TYPES[tensors[0].type_name]).to(self._dtype), tensors))
+            return pack_experts(data, packer=lambda rows: self._pack(tensors, rows))
+
+        halves = (x.data().chunk(parallel.tp_size, 1)[parallel.tp_rank][local] for x in (gate, up))
+        gate_up = pack_projection([gate, up], torch.cat(list(halves), 1))
+        moe.set_experts(
+            layer, gate_up, pack_projection([down], _columns(down, parallel.tp_rank, 1, parallel.tp_size)[local])
+        )
+
+
+def _columns(tensor: StoredTensor, first: int, count: int, parts: int) -> Tensor:
+    """The bytes of `count` of the equal parts of every row, from part `first` on."""
+    data = tensor.data()
+    if count == parts:
+        return data
+    block = 1 if tensor.type_name in FLOAT_TYPES else block_of(tensor.type_name)[0]
+    if tensor.shape[-1] % (parts * block) != 0:
+        reason = f"the rows of {tensor.name} have {tensor.shape[-1] // block} blocks, which {parts} ranks cannot share"
+        raise files.refusal(tensor.path, reason)
+    size = data.shape[-1] // parts
+    return data[..., first * size : (first + count) * size]
+
+
+def _finite(values: Tensor, tensors: list[StoredTensor]) -> Tensor:
+    if not all(extreme.isfinite() for extreme in values.aminmax()):
+        raise _damage(tensors, "a weight is not finite")
+    return values
+
+
+def _damage(tensors: list[StoredTensor], reason: str) -> ValueError:
+    return files.refusal(tensors[0].path, f"{' or '.join(tensor.name for tensor in tensors)} is damaged: {reason}")
