@@ -5,7 +5,7 @@ import torch
 
 import cpu_ops
 from cpu_ops._runtime.library import ops
-from cpu_ops._testing.samples import PagedBatch, quantized_weight
+from cpu_ops._testing.samples import PagedBatch, gguf_blocks, quantized_weight
 
 
 def samples(dtype):
@@ -16,7 +16,11 @@ def samples(dtype):
     query, key = torch.randn(2, 5, 4, 8, dtype=dtype).transpose(1, 2), torch.randn(2, 2, 7, 8, dtype=dtype)
     codes = quantized_weight(20, 9, bits=4, zero_points=True)
     codes = (codes["values"], codes["scales"], codes["zero_points"], 4, 9, 2, 0.05, 3)
+    blocks = (gguf_blocks(20, 9, "NVFP4"), torch.rand(20), "NVFP4", 9, True)
     return {
+        "gguf_linear": [(x, *blocks), (x, *blocks, *epilogue)],
+        "_pack_gguf": [blocks],
+        "_quantize_weight": [(weight, "Q4_K", True)],
         "quantized_linear": [(x, *codes), (x, *codes, *epilogue)],
         "_pack_quantized": [codes],
         "linear": [(x, weight), (x.transpose(0, 1), weight), (x, weight, *epilogue)],

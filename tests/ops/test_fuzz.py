@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import cpu_ops
 from cpu_ops._runtime.library import ops
-from cpu_ops._testing.samples import PagedBatch, quantized_weight
+from cpu_ops._testing.samples import PagedBatch, gguf_blocks, quantized_weight
 from tests.ops import test_moe
 
 INTEGERS = [-(2**63), -(2**31), -2, -1, 0, 1, 3, 17, 2**31 - 1, 2**32, 2**63 - 1]
@@ -25,6 +25,9 @@ def good_call(name):
         "_linear compressed": [torch.randn(3, 512).bfloat16(), compressed._data, 64],
         "_unpack_rows": [compressed._data, torch.tensor([2, 0]), 512, compressed.dtype],
         "_pack_quantized": [codes["values"], codes["scales"], None, 4, 32, 0, None, 0],
+        "_linear grouped": [x, cpu_ops.pack_gguf(gguf_blocks(32, 64, "Q5_1"), "Q5_1")._data, 32],
+        "_pack_gguf": [gguf_blocks(20, 64, "NVFP4"), torch.rand(20), "NVFP4", 64, True],
+        "_quantize_weight": [plain, "Q6_K", True],
         "write_kv_cache": [torch.randn(3, 2, 8), torch.randn(3, 2, 8), batch.cache, torch.tensor([0, -1, 20])],
         "paged_attention": [*batch.arguments(), None, True, 9, None, torch.rand(4), torch.rand(4)],
         "attention": [*qkv, torch.rand(5, 5) > 0.5, False, None, True],
@@ -72,6 +75,9 @@ def spoiled(value, data):
         "_linear compressed",
         "_unpack_rows",
         "_pack_quantized",
+        "_linear grouped",
+        "_pack_gguf",
+        "_quantize_weight",
         "write_kv_cache",
         "paged_attention",
         "attention",

@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 saved must still open, with the same values, on every ISA.
+"""Files that earlier code saved must still open, with the same values, on every ISA.
 
 Never regenerate these files: their worth is that older code wrote them. For a new stored form, add a new file.
 """
@@ -50,6 +50,24 @@ def test_a_pickle_of_format_2_opens(isa):
     packed = load_weight("packed_weight_2.pt")
     assert torch.equal(packed.unpack(), (torch.arange(-8.0, 7).view(3, 5) - 1).half() / 4)
     assert cpu_ops.linear(torch.tensor([0.0, 0, 0, 0, 1.2]), packed).tolist() == [-1.25, 0, 1.25]
+
+
+def nvfp4_weight():
+    """The dequantised [4, 80] weight. Its groups of 16 have the scales 1, 2, 1, 2, 1, and its rows 1/4 to 1."""
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    scales = torch.tensor([1, 2, 1, 2, 1]).repeat_interleave(16) * torch.arange(1, 5)[:, None] / 4
+    return values[torch.arange(4 * 80).view(4, 80) * 5 % 13] * scales
+
+
+def test_a_pickle_of_format_3_opens(isa):
+    packed, x = load_weight("packed_weight_3.pt"), pattern(3, 80, period=9)
+    assert torch.equal(packed.unpack(), nvfp4_weight())
+    assert torch.equal(cpu_ops.linear(x, packed), x @ nvfp4_weight().T)
+
+
+def test_an_exported_program_with_gguf_blocks_runs(isa):
+    program, x = torch.export.load(FOLDER / "exported_gguf_program.pt2"), pattern(3, 80, period=9)
+    assert torch.equal(program.module()(x), (x @ nvfp4_weight().T).relu())
 
 
 def test_a_weight_that_was_compressed_opens(isa):

@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 
-import gguf
 import pytest
 import torch
 from torch import nn
@@ -13,6 +12,8 @@ import cpu_ops
 from cpu_ops._ops.pack import pack_blocks
 from cpu_ops._testing import reference
 from cpu_ops._testing.samples import GGUF_TYPES, gguf_blocks, quantized_weight
+
+gguf = pytest.importorskip("gguf", reason="the emulated Pythons of `make test-foreign` lack it")
 
 ACTIVATIONS = ["float", "int8_grouped"]
 

@@ -71,7 +71,7 @@ class Model:
 
     def __init__(self, metadata: dict[str, Any], tensors: dict[str, StoredTensor]) -> None:
         self._metadata, self._tensors = metadata, tensors
-        self._name = metadata.get("general.architecture")
+        self._name = str(metadata.get("general.architecture"))
         if self._name not in _ARCHITECTURES:
             raise ValueError(f"its architecture is {self._name}, but must be one of {', '.join(_ARCHITECTURES)}")
         experts = self._get("expert_count", 0)

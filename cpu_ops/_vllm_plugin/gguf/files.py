@@ -47,7 +47,7 @@ def find(model: str, revision: str | None = None, download_dir: str | None = Non
     elif path.suffix.lower() == ".gguf":
         candidates = [path]
     elif not path.exists() and (on_hub := re.fullmatch(r"([\w.-]+/[\w.-]+):(\w+)", model)):
-        candidates = _download(*on_hub.groups(), revision, download_dir)
+        candidates = _download(on_hub[1], on_hub[2], revision, download_dir)
     else:
         candidates = []
     # An "mmproj" file holds the image encoder that goes with a model.

@@ -47,7 +47,7 @@ class _Load:
         self._numbered = dict(enumerate(index.tensors.values(), 1))
         self._ranks = get_tensor_model_parallel_world_size()
 
-    def fill(self, model: nn.Module) -> None:
+    def fill(self, model: Any) -> None:
         # Tied layers share a parameter, and must share its packed weight.
         owners: dict[nn.Parameter, list[Any]] = {}
         for name, layer in model.named_modules():
@@ -111,7 +111,7 @@ class _Load:
         """Packs rows of bytes, which come from `tensors`."""
         type_name = tensors[0].type_name
         if type_name in FLOAT_TYPES:
-            return pack(_finite(rows.view(FLOAT_TYPES[type_name]).to(self._dtype), tensors), provider="native")
+            return pack(_finite(rows.view(FLOAT_TYPES[type_name]).to(self._dtype), tensors))
         try:
             return pack_blocks(rows, type_name, int8_activations=settings.grouped_takes_int8(), dtype=self._dtype)
         except ValueError as error:

@@ -20,7 +20,15 @@ if TYPE_CHECKING:
 _VllmWorker: Any = object  # Tells mypy that the mixin's base classes supply the members that it uses.
 
 
+def _is_quantized_by_us(config: "VllmConfig") -> bool:
+    return config.load_config.load_format == gguf.LOAD_FORMAT or config.model_config.quantization in methods.AT_LOAD
+
+
 def check_config(config: "VllmConfig") -> None:
+    model = config.model_config
+    # For logits in another dtype, vLLM reads the head's weight itself.
+    if model and _is_quantized_by_us(config) and model.runner_type == "generate" and model.head_dtype != model.dtype:
+        raise ValueError(f"cpu-ops does not serve a head_dtype of {model.head_dtype} for GGUF, cpu_int8 or cpu_int4")
     if config.weight_transfer_config:
         raise ValueError(
             "cpu-ops does not serve --weight-transfer-config, which writes to weights that it has packed; "
@@ -84,7 +92,7 @@ class WorkerOverrides(_VllmWorker):
         """By default vLLM makes new parameters for one layer at a time. Its two other ways write to the old ones."""
         from vllm import envs
 
-        if self.load_config.load_format == gguf.LOAD_FORMAT or self.model_config.quantization in methods.AT_LOAD:
+        if _is_quantized_by_us(self.vllm_config):
             raise ValueError("cpu-ops does not serve reload_weights for GGUF, cpu_int8 or cpu_int4; start a new engine")
         with contextlib.ExitStack() as stack:
             if not is_checkpoint_format or envs.VLLM_RELOAD_MODE == "direct":

@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm import envs
 
+from cpu_ops._vllm_plugin import refusals
 from cpu_ops._vllm_plugin.gguf import LOAD_FORMAT, files
 from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
 
@@ -37,10 +38,10 @@ def _with_gguf(stock: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return stock(arguments, *args, **kwargs)
         except (OSError, ValueError) as error:
-            if "gguf" in Path(arguments.model).name.lower() and not Path(arguments.model).exists():
-                raise files.refusal(
-                    arguments.model, "name one of its GGUF types too, as in owner/name:Q4_K_M"
-                ) from error
+            path = Path(arguments.model)
+            if "gguf" in path.name.lower() and not path.exists() and not refusals.find(error):
+                reason = "name one of its GGUF types too, as in owner/name:Q4_K_M"
+                raise files.refusal(arguments.model, reason) from error
             raise
 
     return create_config

@@ -14,6 +14,8 @@ from cpu_ops._runtime import machine
 from cpu_ops._vllm_plugin.gguf import files, folder
 from tests.vllm_plugin.engine import assert_logprobs_match, logprob_errors, run_engine
 from tests.vllm_plugin.gguf.files import SMOLLM2, SMOLLM2_VOCABULARY, convert, rewrite, round_like_file
+from tests.vllm_plugin.process import in_process
+from tests.vllm_plugin.test_platform_class import outcome
 
 FLOAT = {"dtype": "float32", "enforce_eager": True}
 LLAMA3_ROPE = {
@@ -178,6 +180,39 @@ def test_parts_are_found_from_any_one_or_their_folder_and_must_all_be_there(llam
         prepare(renamed)
     with pytest.raises(ValueError, match="it has several models, so name one of"):
         prepare(tmp_path)
+
+
+def test_a_repository_and_a_type_name_the_files_of_that_type(monkeypatch, tmp_path):
+    """The repository is one that has been downloaded before."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    revision = 40 * "a"
+    snapshot = tmp_path / "models--owner--small-GGUF/snapshots" / revision
+    (snapshot / "Q8_0").mkdir(parents=True)
+    parts = [snapshot / f"Q8_0/small-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
+    for path in (*parts, snapshot / "small.q4_k.gguf", snapshot / "small-Q4_K_M.gguf"):
+        path.touch()
+    assert files.find("owner/small-GGUF:Q4_K", revision, str(tmp_path)) == [snapshot / "small.q4_k.gguf"]
+    assert files.find("owner/small-GGUF:q8_0", revision, str(tmp_path)) == parts
+    with pytest.raises(ValueError, match="has no GGUF file of the type Q6_K"):
+        files.find("owner/small-GGUF:Q6_K", revision, str(tmp_path))
+
+
+def ask_for(path, options):
+    from vllm import EngineArgs
+
+    return {"outcome": outcome(EngineArgs(model=str(path), **options).create_engine_config)}
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"quantization": "cpu_int4"}, "a GGUF model takes no --quantization cpu_int4"),
+        ({"load_format": "safetensors"}, "a GGUF model takes no --load-format safetensors"),
+        ({"hf_overrides": {"head_dtype": "float32"}}, "does not serve a head_dtype of torch.float32 for GGUF"),
+    ],
+)
+def test_a_setting_that_cannot_apply_is_refused(llama, options, reason):
+    assert reason in in_process(ask_for, llama[1], options).outcome
 
 
 @pytest.mark.slow
