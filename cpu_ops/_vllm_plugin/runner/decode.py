@@ -88,7 +88,8 @@ class DecodeOverrides(_VllmRunner):
             output = super().execute_model(scheduler_output, *args, **kwargs)
         if recording := self._replaying.latest:
             inputs = self.execute_model_state.input_batch
-            draw = self.sampler.draw_for(inputs) if self.masked_token_ids is None else None
+            masks_tokens = getattr(self, "masked_token_ids", None) is not None  # vLLM 0.34 has no such setting.
+            draw = None if masks_tokens else self.sampler.draw_for(inputs)
             self._batch = _DecodeBatch(inputs, dict(scheduler_output.num_scheduled_tokens), recording, draw)
         return output
 
