@@ -30,6 +30,11 @@ def replay() -> bool:
     return _choice("CPU_OPS_REPLAY", "on", "off") == "on"
 
 
+def speculate() -> str:
+    """What vLLM's runner drafts tokens with."""
+    return _choice("CPU_OPS_SPECULATE", "auto", "off", "ngram", "self")
+
+
 def zentorch_prepacks() -> bool:
     """Whether zentorch reorders a weight ahead of time. The setting is vLLM's."""
     return _choice("VLLM_ZENTORCH_WEIGHT_PREPACK", "1", "0") == "1"

@@ -22,6 +22,10 @@ MISLEADING_LINES = (
     ("torch._library.triton", "Triton not available"),
     # vLLM says this of the compilation mode that it has itself chosen for CPUs, which does use Inductor.
     ("vllm.config.vllm", "Inductor compilation was disabled by user settings"),
+    # CPU_OPS_SPECULATE is such a method, and we test it on each version of vLLM that we serve.
+    ("vllm.config.speculative", "Using custom speculative method"),
+    # This is advice for a GPU's batches.
+    ("vllm.config.vllm", "This may lead to suboptimal"),
     # Our worker needs nothing preloaded.
     ("vllm.v1.worker.cpu_worker", "not found in LD_PRELOAD"),
     # The size of the KV cache is often our default, and not the user's choice.

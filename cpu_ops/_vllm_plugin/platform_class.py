@@ -13,6 +13,7 @@ from cpu_ops._vllm_plugin import (
     engine_process,
     log,
     logger,
+    patches,
     refusals,
     stock_build,
     stock_ops,
@@ -98,7 +99,7 @@ class CpuOpsPlatform(CpuPlatform):
         description = f"an attention layer with heads of {layer.head_size}"
         description += f" and blocks of {layer.block_size}" if layer.block_size else ""
         stock = super().get_attn_backend_cls(selected_backend, layer, num_heads)
-        batch_invariance.refuse_if_asked("attention that is borrowed from vLLM's own CPU build")
+        batch_invariance.note_borrowed_layer("attention that is borrowed from vLLM's own CPU build")
         # That build is asked only about layers that we cannot serve either. It has sinks, but does not declare them.
         if missing and not layer.use_mla and objections(stock, layer._replace(has_sink=False)):
             raise ValueError(f"cpu-ops does not serve {description} ({missing}), and nor does vLLM's own CPU build")
@@ -108,6 +109,9 @@ class CpuOpsPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from cpu_ops._vllm_plugin.speculation import config as speculation
+
+        patches.load("speculation_checks").apply()  # A program may build a configuration before vLLM loads plugins.
         stock_build.check_config(vllm_config)
         methods.check_config(vllm_config.model_config)
         plain_weights.check_config(vllm_config)
@@ -119,6 +123,7 @@ class CpuOpsPlatform(CpuPlatform):
             vllm_config.parallel_config.worker_cls = "cpu_ops._vllm_plugin.worker.Worker"
         _apply_stock_defaults(vllm_config)
         _fit_context_to_default_cache(vllm_config)
+        speculation.update_config(vllm_config)
 
         # vLLM's custom ops are kernels of its own builds. With them off, layers run torch code that Inductor can fuse.
         compilation = vllm_config.compilation_config

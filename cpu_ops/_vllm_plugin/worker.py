@@ -46,11 +46,16 @@ class Worker(plain_weights.WorkerOverrides, CPUWorker):
             register_model_loader(gguf.LOAD_FORMAT)(Loader)
         super().load_model(**options)
         log.summarise_model(self.model_runner.layer_counts, self.model_config.dtype)
+        spoken_for = self.cache_config.kv_cache_memory_bytes or 0
+        self.model_runner.start_speculating(max(0, memory.available(self._memory_nodes()) - spoken_for))
+
+    def _memory_nodes(self) -> list[int]:
+        cpus = self._placement.cpus or threads.pool_cpus()
+        return placement.memory_nodes(cpus, self.parallel_config.assigned_physical_gpu_ids)
 
     def determine_available_memory(self) -> int:
         """Returns the size of the KV cache. vLLM's method also compiles the model, by warming it up."""
-        cache, cpus = self.cache_config, self._placement.cpus or threads.pool_cpus()
-        nodes = placement.memory_nodes(cpus, self.parallel_config.assigned_physical_gpu_ids)
+        cache, nodes = self.cache_config, self._memory_nodes()
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
             # vLLM's default is a share of all memory, as if it were a GPU's, and fails if others use some of it.
             size = memory.default_kv_cache_bytes(

@@ -18,6 +18,7 @@ import cpu_ops
 from cpu_ops._ops.attention import BLOCK_MULTIPLE, MAX_HEAD_SIZE
 from cpu_ops._vllm_plugin.attention import images, metadata
 from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
+from cpu_ops._vllm_plugin.speculation import config as speculation
 
 FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 ENCODER_TYPES = ("encoder", "encoder_only")
@@ -119,7 +120,9 @@ def prepare_for_tracing(config: VllmConfig) -> int:
     for layer in ours:
         layer.use_direct_call = True
     # Layers on another pipeline rank, or in a draft model, can make vLLM give ours different block tables.
-    sees_every_layer = config.parallel_config.pipeline_parallel_size == 1 and not config.speculative_config
+    sees_every_layer = config.parallel_config.pipeline_parallel_size == 1 and not speculation.has_draft_checkpoint(
+        config
+    )
     if sees_every_layer and ours == layers and all(type(layer) is Attention for layer in ours):
         _share_step_if_alike([layer.impl for layer in ours])
     return len(ours)

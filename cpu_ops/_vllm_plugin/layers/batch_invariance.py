@@ -1,4 +1,4 @@
-"""Refuses VLLM_BATCH_INVARIANT=1 where we could not obey it. Otherwise our kernels obey it with no change."""
+"""Knows what makes a row's bits depend on its batch. VLLM_BATCH_INVARIANT=1 refuses that, and speculation avoids it."""
 
 from typing import TYPE_CHECKING
 
@@ -7,22 +7,39 @@ from cpu_ops import _providers
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+_borrowed_layers: list[str] = []
 
-def refuse_if_asked(cause: str) -> None:
-    """Raises under the setting. `cause` is something that makes a row's bits depend on its batch."""
+
+def _refuse_if_asked(cause: str) -> None:
     from vllm import envs
 
     if envs.VLLM_BATCH_INVARIANT:
         raise ValueError(f"cpu-ops cannot obey VLLM_BATCH_INVARIANT=1 with {cause}")
 
 
-def check_config(config: "VllmConfig") -> None:
-    from vllm import envs
-
-    if not envs.VLLM_BATCH_INVARIANT or not config.model_config:
-        return
+def broken_by_config(config: "VllmConfig") -> str | None:
     if (provider := _providers.for_packing(config.model_config.dtype)) != _providers.NATIVE:
-        refuse_if_asked(f"CPU_OPS_PROVIDER={provider}, whose results depend on the batch")
+        return f"CPU_OPS_PROVIDER={provider}, whose results depend on the batch"
     # The sum of two ranks' values is the same in either order.
     if config.parallel_config.tensor_parallel_size > 2:
-        refuse_if_asked("more than 2 tensor parallel ranks, whose sum is taken in an order that depends on the batch")
+        return "more than 2 tensor parallel ranks, whose sum is taken in an order that depends on the batch"
+    return None
+
+
+def check_config(config: "VllmConfig") -> None:
+    if config.model_config and (cause := broken_by_config(config)):
+        _refuse_if_asked(cause)
+
+
+def start_loading() -> None:
+    _borrowed_layers.clear()
+
+
+def note_borrowed_layer(description: str) -> None:
+    """Called for each layer of the model that is being loaded which will run on the kernels of vLLM's CPU build."""
+    _refuse_if_asked(description)
+    _borrowed_layers.append(description)
+
+
+def broken_by_layer() -> str | None:
+    return next(iter(_borrowed_layers), None)

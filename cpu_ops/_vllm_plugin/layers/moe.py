@@ -111,7 +111,7 @@ def choose_method(layer: Any, stock_choice: Callable[[], Any]) -> Any:
     """Returns our method for this layer if we have one, and otherwise borrows vLLM's or refuses the layer."""
     if layer.moe_config.is_lora_enabled:
         stock_build.require("LoRA on MoE layers", triton=True)
-        batch_invariance.refuse_if_asked("LoRA on MoE layers")
+        batch_invariance.note_borrowed_layer("LoRA on MoE layers")
         return stock_choice()
     activation = layer.activation.value
     feature = f"experts with the activation {activation}"
@@ -127,5 +127,5 @@ def choose_method(layer: Any, stock_choice: Callable[[], Any]) -> Any:
             return method
         feature = f"the quantised experts of {layer.layer_name} ({name})"
     stock_build.require(feature)
-    batch_invariance.refuse_if_asked(feature)
+    batch_invariance.note_borrowed_layer(feature)
     return stock_choice()

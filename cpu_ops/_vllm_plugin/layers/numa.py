@@ -24,11 +24,15 @@ def _weights_and_parts(layer: nn.Module) -> Iterator[tuple[PackedWeight, int]]:
         yield down.weight, down.experts
 
 
+def parts_by_weight(model: nn.Module) -> dict[PackedWeight, int]:
+    """Has each packed weight of a model once."""
+    return dict(pair for layer in model.modules() for pair in _weights_and_parts(layer))
+
+
 def spread_weights(model: nn.Module) -> None:
     """Copies one weight at a time. With one node it does nothing."""
     if ops._numa_nodes() == 1:
         return
-    parts_by_weight = dict(pair for layer in model.modules() for pair in _weights_and_parts(layer))
-    for weight, parts in parts_by_weight.items():
+    for weight, parts in parts_by_weight(model).items():
         if weight._format.provider == NATIVE:
             weight._data = ops._spread_over_nodes(weight._data, parts)

@@ -12,6 +12,7 @@ from cpu_ops._vllm_plugin.patches.mechanism import Patch
 IN_EVERY_PROCESS = (
     "gguf_model",  # A GGUF file can be the model.
     "model_inspection",  # A first start does not import vLLM once more, in a subprocess.
+    "speculation_checks",  # Our runner may speculate, for any request.
 )
 
 # The worker applies these as it starts, and they too stay.

@@ -18,13 +18,13 @@ class Target:
             A test compares them with the installed vLLM.
         replace: Takes vLLM's own value (named `stock` in the patches), followed by the arguments of `Patch.applied`,
             and returns our value.
-        optional: Whether one of the supported versions of vLLM lacks the name, and so needs no replacement.
+        only_in: The one supported version of vLLM that has the name, if the other needs no replacement.
     """
 
     path: str
     parameters: str | None
     replace: Callable[..., Any]
-    optional: bool = False
+    only_in: str | None = None
 
     def locate(self) -> tuple[Any, str]:
         """Returns the object that holds the name, and the name."""
@@ -35,7 +35,7 @@ class Target:
     def install(self, *arguments: Any) -> Callable[[], None]:
         """Returns a function that undoes the replacement. Raises AttributeError if vLLM no longer has the name."""
         owner, name = self.locate()
-        if self.optional and not hasattr(owner, name):
+        if self.only_in and not hasattr(owner, name):
             return lambda: None
         stock, is_own = getattr(owner, name), name in vars(owner)
         setattr(owner, name, self.replace(stock, *arguments))

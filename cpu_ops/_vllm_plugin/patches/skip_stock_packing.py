@@ -24,7 +24,7 @@ PATCH = Patch(
     way_out="A platform can supply the method of unquantised layers.",
     targets=[
         # vLLM 0.35 imports the function into this module by name. 0.34 looks it up in `utils` on each call.
-        Target(f"{_LAYERS}.vocab_parallel_embedding:{_NAME}", "layer, remove_weight", _skip_ours, optional=True),
+        Target(f"{_LAYERS}.vocab_parallel_embedding:{_NAME}", "layer, remove_weight", _skip_ours, only_in="0.35"),
         Target(f"{_LAYERS}.utils:{_NAME}", "layer, remove_weight", _skip_ours),
     ],
 )

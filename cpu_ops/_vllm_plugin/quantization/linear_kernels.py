@@ -186,4 +186,4 @@ def refuse_unserved_layers(model: nn.Module) -> None:
         if isinstance(method, QuantizeMethodBase) and not _is_served(layer, method):
             cause = method if hasattr(method, "quant_method") else getattr(layer, "scheme", method)
             stock_build.require(f"{type(cause).__name__}, which {name} has,")
-            batch_invariance.refuse_if_asked(f"{type(cause).__name__}, which {name} has")
+            batch_invariance.note_borrowed_layer(f"{type(cause).__name__}, which {name} has")

@@ -27,7 +27,7 @@ class _DecodeBatch:
     """A batch that was replayed, and what stays the same for as long as its requests all go on decoding."""
 
     inputs: InputBatch
-    scheduled_tokens: dict[str, int]
+    scheduled_tokens: dict[str, int] | None  # None if it had drafts, after which no step is like it.
     recording: Recording
     draw: Draw | None  # None if a request needs more of the sampler than a draw.
 
@@ -42,23 +42,22 @@ class _DecodeBatch:
 class DecodeOverrides(_VllmRunner):
     model: Any
     execute_model_state: Any
-    _replaying: replay.ReplayingModel | None = None
+    replaying: replay.ReplayingModel | None = None
     _batch: _DecodeBatch | None = None  # That of the latest step, if it was replayed.
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        wants_replay = settings.replay()
-        super().load_model(*args, **kwargs)
-        if not wants_replay or self.is_pooling_model:
-            return
-        if reason := replay.why_not(self.vllm_config):
+        self.replays = settings.replay() and not self.is_pooling_model
+        if self.replays and (reason := replay.why_not(self.vllm_config)):
             replay.log_refusal(reason)
-        else:
-            self._replaying = replay.ReplayingModel(self.model, self.vllm_config)
+            self.replays = False
+        super().load_model(*args, **kwargs)
+        if self.replays:
+            self.replaying = replay.ReplayingModel(self.called_model(), self.vllm_config)
 
     def forget_recordings(self) -> None:
         self._batch = None
-        if self._replaying:
-            self._replaying.forget()
+        if self.replaying:
+            self.replaying.forget()
 
     def get_model(self) -> Any:
         """Whoever asks for the model, as `LLM.apply_model` does, may be about to replace its tensors."""
@@ -74,35 +73,37 @@ class DecodeOverrides(_VllmRunner):
         super().initialize_kv_cache(*args, **kwargs)
 
     def shutdown(self) -> None:
-        self._replaying = self._batch = None
+        self.replaying = self._batch = None
         super().shutdown()
 
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         if self._batch and self._batch.is_continued_by(scheduler_output) and self._has_plain_inputs():
             return self._continue_batch(self._batch, scheduler_output)
         self._batch = None
-        if not self._replaying or kwargs.get("dummy_run") or not self._only_decodes(scheduler_output):
+        if not self.replaying or kwargs.get("dummy_run") or not self._only_decodes(scheduler_output):
             return super().execute_model(scheduler_output, *args, **kwargs)
 
-        with self._model_replaced(self._replaying):
+        with self.model_replaced(self.replaying):
             output = super().execute_model(scheduler_output, *args, **kwargs)
-        if recording := self._replaying.latest:
+        if recording := self.replaying.latest:
             inputs = self.execute_model_state.input_batch
             masks_tokens = getattr(self, "masked_token_ids", None) is not None  # vLLM 0.34 has no such setting.
             draw = None if masks_tokens else self.sampler.draw_for(inputs)
-            self._batch = _DecodeBatch(inputs, dict(scheduler_output.num_scheduled_tokens), recording, draw)
+            scheduled = dict(scheduler_output.num_scheduled_tokens) if inputs.num_tokens == inputs.num_reqs else None
+            self._batch = _DecodeBatch(inputs, scheduled, recording, draw)
         return output
 
     def _only_decodes(self, step: SchedulerOutput) -> bool:
-        """Whether every request of the step gets one token, and has been through its prompt."""
+        """Whether every request of the step gets one token and its drafts, and has been through its prompt."""
         running, states = step.scheduled_cached_reqs, self.req_states
-        if not 0 < step.total_num_scheduled_tokens == len(running.req_ids) == len(step.num_scheduled_tokens):
+        tokens = step.total_num_scheduled_tokens - sum(map(len, step.scheduled_spec_decode_tokens.values()))
+        if not 0 < tokens == len(running.req_ids) == len(step.num_scheduled_tokens):
             return False
         rows = [states.req_id_to_index[request] for request in running.req_ids]
         return bool((states.prefill_len_np[rows] <= running.num_computed_tokens).all())
 
     @contextlib.contextmanager
-    def _model_replaced(self, stand_in: Any) -> Iterator[None]:
+    def model_replaced(self, stand_in: Any) -> Iterator[None]:
         """vLLM calls `self.model` in the middle of `execute_model`, with no method round it that we could override."""
         model, self.model = self.model, stand_in
         try:
@@ -123,6 +124,7 @@ class DecodeOverrides(_VllmRunner):
     def _continue_batch(self, batch: _DecodeBatch, step: SchedulerOutput) -> None:
         """Advances the tensors that the recording reads by one token, and replays it."""
         inputs, states, buffers = batch.inputs, self.req_states, self.input_buffers
+        self.replaying.has_just_recorded = False  # type: ignore[union-attr]
         self.update_requests(step)
         ops._advance_decode.default(
             inputs.idx_mapping,
@@ -146,7 +148,7 @@ class DecodeOverrides(_VllmRunner):
         if batch.draw and grammar_output is None:
             output = batch.draw(logits)
             return output, output.num_sampled, output.num_rejected
-        with self._model_replaced(_KnownLogits(logits)):
+        with self.model_replaced(_KnownLogits(logits)):
             return super().sample(hidden_states, input_batch, grammar_output)
 
 

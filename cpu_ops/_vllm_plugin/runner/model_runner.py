@@ -14,7 +14,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import log, logger
 from cpu_ops._vllm_plugin.attention import impl
-from cpu_ops._vllm_plugin.layers import linear, moe, numa
+from cpu_ops._vllm_plugin.layers import batch_invariance, linear, moe, numa
 from cpu_ops._vllm_plugin.patches import (
     kv_cache_allocation,
     moe_method,
@@ -25,6 +25,7 @@ from cpu_ops._vllm_plugin.patches import (
 from cpu_ops._vllm_plugin.quantization import at_load, configs, linear_kernels
 from cpu_ops._vllm_plugin.runner import fingerprint, replay, sampler
 from cpu_ops._vllm_plugin.runner.decode import DecodeOverrides
+from cpu_ops._vllm_plugin.speculation.verify import SpeculationOverrides
 
 # vLLM warms up on its largest batch, which takes minutes on a CPU. A small batch compiles the same graph, but it must
 # not be tiny, because Inductor decides from the first batch which of its own loops are worth threads.
@@ -43,6 +44,7 @@ class _RunnerOverrides(_VllmRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Lets vLLM build the model and read its weights, and then moves its layers to our kernels."""
+        batch_invariance.start_loading()
         # Quantised and MoE layers are packed during this call, each as soon as its weights have been read.
         with (
             skip_stock_packing.PATCH.applied(linear.is_ours),
@@ -50,6 +52,7 @@ class _RunnerOverrides(_VllmRunner):
             saved_transformers_graph.PATCH.applied(),
         ):
             super().load_model(*args, **kwargs)
+            self.load_draft_model()
         model, draft = self.get_model(), self.get_draft_model()
         if draft is not None:  # Pack the two together, since a draft model may share weights with its target.
             model = nn.ModuleList([model, draft])
@@ -66,6 +69,22 @@ class _RunnerOverrides(_VllmRunner):
         if self._can_reuse_saved_graph():
             self.vllm_config.additional_config["cpu_ops_model"] = fingerprint.of(model)
         self._log_substitutions()
+
+    def load_draft_model(self) -> None:
+        """vLLM's Triton runner has loaded its own."""
+
+    def start_speculating(self, free_bytes: int) -> None:
+        """Called once the model is loaded. `free_bytes` is the memory that is not yet spoken for."""
+
+    @contextmanager
+    def compiling_draft(self) -> Iterator[None]:
+        """vLLM would give a draft's graph the key of its target's, if their configurations and classes were alike."""
+        keys = self.vllm_config.additional_config if self._can_reuse_saved_graph() else {}
+        keys["cpu_ops_draft"] = True
+        try:
+            yield
+        finally:
+            del keys["cpu_ops_draft"]
 
     def _log_substitutions(self) -> None:
         """Says where the model runs differently from what its configuration or the user's flags name."""
@@ -129,7 +148,7 @@ class _RunnerOverrides(_VllmRunner):
             self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = limits
 
 
-class ModelRunner(DecodeOverrides, _RunnerOverrides, StandaloneCPUModelRunner):
+class ModelRunner(SpeculationOverrides, DecodeOverrides, _RunnerOverrides, StandaloneCPUModelRunner):
     """The usual runner. It extends vLLM's Triton-free runner, and stock_ops.py supplies the ops which that calls."""
 
     sampler: CPUSampler | None
@@ -141,7 +160,7 @@ class ModelRunner(DecodeOverrides, _RunnerOverrides, StandaloneCPUModelRunner):
 
 
 class TritonModelRunner(_RunnerOverrides, CPUModelRunner):
-    """Extends vLLM's Triton runner, for features that ModelRunner lacks, such as speculative decoding."""
+    """Extends vLLM's Triton runner, for features that ModelRunner lacks, such as prompt embeddings."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         if settings.replay():

@@ -1,5 +1,6 @@
-"""Runs a model's decode steps from recordings, one for each size of batch."""
+"""Runs a model's decode steps from recordings, one for each number of tokens and of requests."""
 
+from collections import Counter
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,11 @@ from vllm.forward_context import get_forward_context
 from cpu_ops._replay import BufferPool, NotReplayable, Recording, record
 from cpu_ops._vllm_plugin import logger
 from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
+
+# Drafts give the batches of several requests many sizes, most of which come seldom. Recording a step costs about as
+# much as this many replays save, so such a size is recorded only once it has come that often.
+_STEPS_BEFORE_RECORDING = 8
+_MOST_RECORDINGS = 512
 
 
 def why_not(config: VllmConfig) -> str | None:
@@ -22,8 +28,8 @@ def why_not(config: VllmConfig) -> str | None:
     return None
 
 
-def log_refusal(reason: str) -> None:
-    logger.info("Decode steps are not replayed, because %s", reason)
+def log_refusal(reason: str, kind: str = "Decode") -> None:
+    logger.info("%s steps are not replayed, because %s", kind, reason)
 
 
 class ReplayingModel:
@@ -32,27 +38,34 @@ class ReplayingModel:
     Attributes:
         latest: The recording that the latest call ran or made, or None if that was not possible. Its outputs are the
             hidden states, and then the logits if the LM head is part of it.
+        has_just_recorded: Whether the latest call made a recording, and so took longer than others.
     """
 
-    def __init__(self, model: Any, config: VllmConfig) -> None:
-        self._model = model
+    def __init__(self, model: Any, config: VllmConfig, kind: str = "Decode") -> None:
+        """`kind` names its steps in the log."""
+        self._model, self._kind = model, kind
         # With several ranks, the head gathers its logits through `torch.distributed`.
         self._includes_head = config.parallel_config.tensor_parallel_size == 1
         self._pool = BufferPool()
-        self._by_tokens: dict[int, Recording] = {}
-        self._is_verified = self._has_given_up = False
+        self._by_size: dict[tuple[int, int], Recording] = {}
+        self._steps_by_size: Counter[tuple[int, int]] = Counter()
+        self._is_verified = self._has_given_up = self.has_just_recorded = False
         self.latest: Recording | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
+    @property
+    def latest_logits(self) -> Tensor | None:
+        return self.latest.outputs[1] if self.latest and self._includes_head else None
+
     def forget(self) -> None:
         """Drops the recordings, which hold the addresses of the weights and the KV cache, and keep those alive."""
-        self._by_tokens.clear()
+        self._by_size.clear()
         self.latest = None
 
     def __call__(self, **arguments: Any) -> Tensor:
-        self.latest = None
+        self.latest, self.has_just_recorded = None, False
         context = get_forward_context()
         if self._has_given_up or context.skip_compiled:
             return self._model(**arguments)
@@ -60,11 +73,14 @@ class ReplayingModel:
         for step in {id(x): x for x in context.attn_metadata.values() if isinstance(x, StepMetadata)}.values():
             inputs += vars(step).values()
 
-        tokens = arguments["positions"].shape[-1]
-        recording = self._by_tokens.get(tokens)
+        size = arguments["positions"].shape[-1], len(inputs[-1])  # The last one has an element for each request.
+        recording = self._by_size.get(size)
         if recording is None:
+            if not self._is_worth_recording(*size):
+                return self._model(**arguments)
+            self.has_just_recorded = True
             try:
-                recording = self._by_tokens[tokens] = self._record(arguments, inputs)
+                recording = self._by_size[size] = self._record(arguments, inputs)
             except NotReplayable as error:
                 self._give_up(str(error))
                 return error.outputs[0]
@@ -75,6 +91,14 @@ class ReplayingModel:
             return self._model(**arguments)
         self.latest = recording
         return recording.outputs[0]
+
+    def _is_worth_recording(self, tokens: int, requests: int) -> bool:
+        if requests in (1, tokens):
+            return True
+        self._steps_by_size[tokens, requests] += 1
+        return (
+            self._steps_by_size[tokens, requests] >= _STEPS_BEFORE_RECORDING and len(self._by_size) < _MOST_RECORDINGS
+        )
 
     def _record(self, arguments: dict[str, Any], inputs: list[Tensor]) -> Recording:
         def step() -> tuple[Tensor, ...]:
@@ -89,10 +113,10 @@ class ReplayingModel:
             self._is_verified = True
             others = ", ".join(dict.fromkeys(str(call.op) for call in recording.torch_calls))
             rest = f", and {len(recording.torch_calls)} that go through torch ({others})" if others else ""
-            logger.info("Decode steps are replayed, as %d prepared calls%s", recording.calls, rest)
+            logger.info("%s steps are replayed, as %d prepared calls%s", self._kind, recording.calls, rest)
         return recording
 
     def _give_up(self, reason: str) -> None:
-        log_refusal(reason)
+        log_refusal(reason, self._kind)
         self.forget()
         self._has_given_up = True

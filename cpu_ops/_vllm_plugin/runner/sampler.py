@@ -35,14 +35,15 @@ class Draw:
     All that depends only on the requests is worked out once, so that a step takes one to four calls.
     """
 
-    def __init__(self, states: SamplingStates, batch: InputBatch) -> None:
-        rows = batch.idx_mapping_np
-        self._arguments = (batch.idx_mapping, states.temperature, states.seeds, batch.positions, False, False, False)
-        self._top_k, self._top_p, _ = states.get_top_k_top_p(batch.idx_mapping, rows, states.vocab_size)
+    def __init__(self, states: SamplingStates, rows: np.ndarray, positions: Tensor) -> None:
+        """Takes, for each row of logits, its request's row in the runner's tables, and its token's position."""
+        indices = torch.from_numpy(rows)
+        self._arguments = (indices, states.temperature, states.seeds, positions, False, False, False)
+        self._top_k, self._top_p, _ = states.get_top_k_top_p(indices, rows, states.vocab_size)
         self._divisors = None
         if not np.isin(temperatures := states.temperature_np[rows], (0, 1)).all():
             self._divisors = torch.from_numpy(np.where(temperatures == 0, np.float32(1), temperatures))[:, None]
-        self._ones, self._zeros = torch.ones_like(batch.seq_lens), torch.zeros_like(batch.seq_lens)
+        self._ones, self._zeros = (torch.full((len(rows),), x, dtype=torch.int32) for x in (1, 0))
 
     def __call__(self, logits: Tensor) -> SamplerOutput:
         if self._divisors is not None:
@@ -73,7 +74,7 @@ class Sampler(CPUSampler):
             return None
         if self._has_processors[rows].any() or self.sampling_states.min_p_np[rows].any():
             return None
-        return Draw(self.sampling_states, batch)
+        return Draw(self.sampling_states, batch.expanded_idx_mapping.numpy(), batch.positions)
 
     def _sample_random(
         self,

@@ -1,6 +1,7 @@
 // Bounds-checked access to tensors, for the runner's bookkeeping ops, whose indices all come from other tensors.
 #pragma once
 
+#include <span>
 #include <type_traits>
 
 #include "torch/support/argument.h"
@@ -31,6 +32,12 @@ class CheckedArray {
       argument_.refuse(" has shape ", argument_.shape(), ", but [", row, ", ", column, "] is needed");
     }
     return data_[row * argument_.stride(0) + column * column_stride_];
+  }
+
+  // The first `count` elements of a row, which must be dense. There must be at least one.
+  [[nodiscard]] std::span<T> start_of_row(Index row, Index count) const {
+    if (count > 1 && column_stride_ != 1) argument_.refuse(" must have dense rows");
+    return {&(*this)(row, 0), &(*this)(row, count - 1) + 1};
   }
 
  private:

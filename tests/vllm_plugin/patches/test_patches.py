@@ -27,7 +27,7 @@ def read_signatures():
     def parameters(target):
         stock = getattr(*target.locate(), MISSING)
         if stock is MISSING:
-            return target.parameters if target.optional and version("vllm").startswith("0.34") else MISSING
+            return target.parameters if target.only_in and not version("vllm").startswith(target.only_in) else MISSING
         return ", ".join(inspect.signature(stock).parameters) if callable(stock) else None
 
     targets = {name: patches.load(name).targets for name in NAMES}
@@ -92,5 +92,5 @@ def test_a_name_that_has_gone_is_an_error():
 
 
 def test_an_optional_name_that_has_gone_is_skipped():
-    with Patch("", "", [Target("string:no_such_name", None, str, optional=True)]).applied():
+    with Patch("", "", [Target("string:no_such_name", None, str, only_in="0.35")]).applied():
         assert not hasattr(string, "no_such_name")

@@ -1,0 +1,8 @@
+"""Speculative decoding that changes no output. docs/internals/speculation.md explains it.
+
+config.py       decides at start-up whether to speculate, and how
+verify.py       runs drafts through the model, and keeps those that it would have sampled
+speculators.py  decides after each step what to draft
+ngram.py, draft_model.py     the drafters; self_copy.py and checkpoints.py supply their models
+acceptance.py, step_times.py     what `auto` measures
+"""

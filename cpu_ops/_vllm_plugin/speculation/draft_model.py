@@ -1,0 +1,101 @@
+"""Drafts with a model, one token at a time. Its passes have buffers and recordings of their own."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.forward_context import set_forward_context
+from vllm.v1.worker.cpu.input_batch import InputBuffers
+
+from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
+from cpu_ops._vllm_plugin.runner.replay import ReplayingModel
+from cpu_ops._vllm_plugin.runner.sampler import Draw
+from cpu_ops._vllm_plugin.speculation import acceptance
+from cpu_ops._vllm_plugin.speculation.drafts import Draft, FinishedStep
+
+# A greedy guess is wrong only if the drafter's error in the logits, about 1 / 4, overturns the lead of its best token.
+_GREEDY_SHARPNESS = 4.0
+
+
+class ModelDrafter:
+    """Drafts with a model that reads the target's KV cache, and so needs no prefill.
+
+    It writes keys and values only after the last token that the target has computed. The target overwrites those.
+
+    `model` is called with `input_ids` and `positions`, and gives a hidden state for the last token of each request.
+    """
+
+    # How far ahead of its position a pass reads each token.
+    _token_shift = 0
+
+    def __init__(self, runner: Any, model: Any, layer_names: set[str]) -> None:
+        self._runner, self._model, self._layer_names = runner, model, layer_names
+        self._history = runner.req_states.all_token_ids.numpy()
+        self._buffers = InputBuffers(runner.max_num_reqs, runner.max_num_tokens, runner.device)
+        self.replaying = ReplayingModel(model, runner.vllm_config, "Draft") if runner.replays else None
+
+    def bind_kv_cache(self) -> None:
+        runner = self._runner
+        layers = runner.compilation_config.static_forward_context
+        self._layers_by_group = [
+            {name: layers[name].impl for name in group.layer_names if name in self._layer_names}
+            for group in runner.kv_cache_config.kv_cache_groups
+        ]
+        self._block_tables = tuple(map(torch.zeros_like, runner.block_tables.input_block_tables))
+        self._slots = torch.zeros_like(runner.block_tables.slot_mappings)
+
+    def begin(self, step: FinishedStep, drafts: list[Draft]) -> None:
+        """Makes the first guess of each draft."""
+        if drafts:
+            self.extend(drafts)
+
+    def extend(self, drafts: list[Draft]) -> None:
+        """Makes one more guess for each draft."""
+        rows, ends = np.array([(draft.row, draft.end - self._token_shift) for draft in drafts]).T.copy()
+        self._guess(drafts, self._run(rows, ends - 1, ends))
+
+    def _run(self, rows: np.ndarray, starts: np.ndarray, ends: np.ndarray, *, may_replay: bool = True) -> Tensor:
+        """Runs each request's positions from its start to its end, and returns the logits of its last one."""
+        runner, buffers, counts = self._runner, self._buffers, ends - starts
+        requests, tokens = len(rows), int(counts.sum())
+        offsets, seq_lens = buffers.query_start_loc[: requests + 1], buffers.seq_lens[:requests]
+        input_ids, positions = buffers.input_ids[:tokens], buffers.positions[:tokens]
+        offsets.numpy()[1:], seq_lens.numpy()[:] = counts.cumsum(), ends
+        positions.numpy()[:] = concatenated_ranges(starts, counts)
+        input_ids.numpy()[:] = self._history[rows.repeat(counts), positions.numpy() + self._token_shift]
+
+        indices = torch.from_numpy(rows)
+        tables = runner.block_tables.gather_block_tables(indices, requests, self._block_tables)
+        slots = runner.block_tables.compute_slot_mappings(indices, offsets, positions, tokens, self._slots)
+        metadata: dict[str, StepMetadata] = {}
+        for group, impls in enumerate(self._layers_by_group):
+            metadata |= dict.fromkeys(impls, step := StepMetadata(slots[group], tables[group], offsets, seq_lens))
+            for impl in impls.values():
+                impl.step = step
+
+        replaying = self.replaying if may_replay else None
+        with set_forward_context(metadata, runner.vllm_config, num_tokens=tokens):
+            hidden_states = (replaying or self._model)(input_ids=input_ids, positions=positions, **self._more(offsets))
+        logits = replaying.latest_logits if replaying else None
+        return (self._model.compute_logits(hidden_states) if logits is None else logits)[:, : runner.vocab_size]
+
+    def _more(self, query_start_loc: Tensor) -> dict[str, Tensor]:
+        """The model's other arguments."""
+        return {}
+
+    def _guess(self, drafts: list[Draft], logits: Tensor) -> None:
+        """Draws with the random numbers that the target will use, so that a good drafter draws the same tokens."""
+        rows, positions = np.array([(draft.row, draft.end - 1) for draft in drafts]).T.copy()
+        states = self._runner.sampler.sampling_states
+        tokens = Draw(states, rows, torch.from_numpy(positions))(logits).sampled_token_ids
+        sharpness = [1 / x if x else _GREEDY_SHARPNESS for x in states.temperature_np[rows].tolist()]
+        confidences = (logits * torch.tensor(sharpness)[:, None]).softmax(1).gather(1, tokens)
+        for draft, [token], [confidence] in zip(drafts, tokens.tolist(), confidences.tolist(), strict=True):
+            self._history[draft.row, draft.end] = token  # Past the request's end, where only drafters read.
+            draft.tokens.append(token)
+            draft.evidence.append(acceptance.evidence_of_confidence(confidence))
+
+
+def concatenated_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)

@@ -1,0 +1,67 @@
+"""The 4-bit copy of the served model.
+
+It is only weights. Our ops read a weight's format from its bytes, so the target's own compiled code can run the copy,
+if each op is handed the other weight. That needs no second model and no second compilation, and once such a pass has
+been recorded, it costs nothing.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cpu_ops._runtime.library import ops
+from cpu_ops._vllm_plugin import allocator
+from cpu_ops._vllm_plugin.layers import numa
+from cpu_ops._weights.formats.grouped import GroupedFormat, block_of
+from cpu_ops._weights.packed_weight import PackedWeight
+
+_TYPE = "Q4_K"
+
+
+def bytes_of_weights_and_copy(model: nn.Module) -> tuple[int, int]:
+    weights, (per_block, block_bytes) = numa.parts_by_weight(model), block_of(_TYPE)
+    return sum(x.nbytes for x in weights), sum(x.shape.numel() for x in weights) * block_bytes // per_block
+
+
+class SelfCopy:
+    """Stands in for the target in a draft pass."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+        self._copies: dict[PackedWeight, Tensor] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(copy.nbytes for copy in self._copies.values())
+
+    def make(self) -> None:
+        """Quantises the target's present weights."""
+        self._copies.clear()
+        for weight, parts in numa.parts_by_weight(self._target).items():
+            _, data = GroupedFormat.quantize(weight.unpack(), _TYPE)
+            self._copies[weight] = ops._spread_over_nodes(data, parts) if ops._numa_nodes() > 1 else data
+        allocator.release_free_memory()
+
+    def __call__(self, **arguments: Tensor) -> Tensor:
+        with _Substituting(self._copies):
+            return self._target(**arguments, inputs_embeds=None, intermediate_tensors=None)
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        with _Substituting(self._copies):
+            return self._target.compute_logits(hidden_states)
+
+
+class _Substituting(TorchDispatchMode):
+    def __init__(self, copies: dict[PackedWeight, Tensor]) -> None:
+        super().__init__()
+        self._by_address = {weight._data.data_ptr(): copy for weight, copy in copies.items()}
+
+    def _substitute(self, argument: Any) -> Any:
+        return self._by_address.get(argument.data_ptr(), argument) if isinstance(argument, Tensor) else argument
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace != "cpu_ops" or op._opname not in ("_linear", "_moe"):
+            return op(*args, **kwargs)
+        return op(*map(self._substitute, args), **{name: self._substitute(x) for name, x in kwargs.items()})
