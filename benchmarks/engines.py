@@ -14,14 +14,14 @@ import sys
 import time
 from typing import Any
 
-from benchmarks.server import LOOPBACK_ONLY
+from benchmarks.server import LOOPBACK_ONLY, NO_SPECULATION
 from benchmarks.turns import answer_turns, compare
 
 DEFAULTS = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 28, "max_model_len": 1024}
 
 
 def _run_contestant(options: dict[str, Any], prompt: int, steps: int) -> None:
-    os.environ.update(LOOPBACK_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.update(LOOPBACK_ONLY | NO_SPECULATION, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     import vllm
 
     llm = vllm.LLM(**DEFAULTS | options)

@@ -23,6 +23,8 @@ LOOPBACK_ONLY = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+# Random tokens make a model repeat itself, and drafts of that would flatter us.
+NO_SPECULATION = {"CPU_OPS_SPECULATE": "off"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,6 @@ class Server:
         return max(int(status.split("VmHWM:")[1].split()[0]) << 10 for status in statuses if "VmHWM:" in status)
 
 
-@contextlib.contextmanager
 def serve(
     model: str,
     arguments: Sequence[str],
@@ -57,12 +58,21 @@ def serve(
     vllm: str = OUR_VLLM,
     env: Mapping[str, str] | None = None,
     max_start_seconds: float = 1200,
+) -> contextlib.AbstractContextManager[Server]:
+    """`vllm` is a shell command, so it can activate another environment first."""
+    command = f"{vllm} {shlex.join(['serve', model, *arguments])}"
+    return run(command, "Application startup complete", log, env, max_start_seconds)
+
+
+@contextlib.contextmanager
+def run(
+    command: str, ready: str, log: Path, env: Mapping[str, str] | None = None, max_start_seconds: float = 1200
 ) -> Iterator[Server]:
-    """Yields the server once it is ready. `vllm` is a shell command, so it can activate another environment first."""
+    """Gives a server's command its --host and --port, and yields once its output has the words `ready`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = f"{vllm} {shlex.join(['serve', model, '--host', '127.0.0.1', '--port', str(port), *arguments])}"
+    command += f" --host 127.0.0.1 --port {port}"
     start = time.monotonic()
     with log.open("w") as output:
         process = subprocess.Popen(
@@ -73,7 +83,7 @@ def serve(
             start_new_session=True,
         )
     try:
-        while "Application startup complete" not in (text := log.read_text(errors="replace")):
+        while ready not in (text := log.read_text(errors="replace")):
             if process.poll() is not None or time.monotonic() > start + max_start_seconds:
                 raise RuntimeError(f"`{command}` did not start:\n{text[-20000:]}")
             time.sleep(0.5)

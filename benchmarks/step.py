@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 
-from benchmarks.server import LOOPBACK_ONLY
+from benchmarks.server import LOOPBACK_ONLY, NO_SPECULATION
 from benchmarks.turns import answer_turns, compare
 
 _KERNELS = ("linear", "moe", "paged_attention")
@@ -35,7 +35,7 @@ class StepTimer:
     """An engine in this process."""
 
     def __init__(self, model: str) -> None:
-        os.environ.update(LOOPBACK_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+        os.environ.update(LOOPBACK_ONLY | NO_SPECULATION, VLLM_ENABLE_V1_MULTIPROCESSING="0")
         import vllm
 
         options = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 29, "max_model_len": 1024}

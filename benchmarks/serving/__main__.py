@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from benchmarks import gguf_files
-from benchmarks.server import OUR_VLLM, serve
+from benchmarks.server import NO_SPECULATION, OUR_VLLM, serve
 from benchmarks.serving import llama_cpp, report, vllm_server, workloads
 from cpu_ops import active_isa, pack_weight
 from cpu_ops._cli.timing.roofline import Roofline, claim_cores
@@ -37,8 +37,8 @@ def start_engines(model: str, arguments: argparse.Namespace, stack: contextlib.E
         servers[f"Stock vLLM, {dtype}"] = (model, arguments.stock, vllm_server.stock_flags(dtype))
     engines: dict[str, Engine] = {}
     for name, (served, command, flags) in servers.items():
-        server = stack.enter_context(serve(served, [*vllm_server.FLAGS, *flags], scratch / f"{name}.log", command))
-        engines[name] = vllm_server.Engine(server)
+        server = serve(served, [*vllm_server.FLAGS, *flags], scratch / f"{name}.log", command, NO_SPECULATION)
+        engines[name] = vllm_server.Engine(stack.enter_context(server))
     kinds = [arguments.gguf] if arguments.gguf else [kind.upper() for kind in arguments.llama_cpp_type]
     for kind in kinds if arguments.llama_cpp else ():
         file, threads = gguf_files.make(arguments.llama_cpp, model, kind), torch.get_num_threads()

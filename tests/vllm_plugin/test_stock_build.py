@@ -2,7 +2,6 @@
 
 import platform
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -37,7 +36,7 @@ def test_it_is_borrowed_or_refused_with_the_way_out(feature, tmp_path, monkeypat
         assert f"cpu-ops does not serve {feature} by itself; install vLLM's own CPU build beside it" in result.log
 
 
-def choose_with_and_without_speculation(version, triton):
+def choose_with_and_without_sharded_sampling(version, triton):
     import vllm.triton_utils
     from vllm.config import VllmConfig
     from vllm.platforms import current_platform
@@ -54,18 +53,18 @@ def choose_with_and_without_speculation(version, triton):
         return current_platform.uses_standalone_cpu_model_runner(), current_platform.get_attn_backend_cls(None, layer)
 
     plain = choices()
-    config.speculative_config = SimpleNamespace()
-    return {"plain": plain, "speculative": outcome(choices)}
+    config.parallel_config.enable_batch_sharded_sampling = True
+    return {"plain": plain, "sharded": outcome(choices)}
 
 
 @pytest.mark.parametrize(("version", "triton"), [("0.35.0", False), ("0.35.0+cpu", False), ("0.35.0+cpu", True)])
-def test_speculative_decoding_gets_the_triton_runner_where_there_is_one(version, triton):
-    result = in_process(choose_with_and_without_speculation, version, triton)
+def test_what_our_runner_lacks_gets_the_triton_runner_where_there_is_one(version, triton):
+    result = in_process(choose_with_and_without_sharded_sampling, version, triton)
     assert result.plain == (True, OURS)
     if triton:
-        assert result.speculative == (False, "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend")
+        assert result.sharded == (False, "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend")
     else:
-        assert re.search(r"refused: .*speculative decoding by itself; install .* and triton-cpu", result.speculative)
+        assert re.search(r"refused: .*batch-sharded sampling by itself; install .* and triton-cpu", result.sharded)
 
 
 def serve_as_if_beside_the_stock_build(folder, prompts):

@@ -82,7 +82,6 @@ def _obstacle(config: VllmConfig) -> str | None:
             "a latent KV cache": model.use_mla,
             "pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "data parallelism": parallel.data_parallel_size > 1,
-            "asynchronous scheduling": config.scheduler_config.async_scheduling,
             "KV connectors": config.kv_transfer_config,
             "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
             # These take one row of logits for each request.

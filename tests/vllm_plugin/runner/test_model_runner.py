@@ -52,7 +52,8 @@ def load_with_draft(folder):
     buffer_utils.UvaBuffer = UvaBuffer
     current_platform.register_triton_kernel_overrides = lambda: None
     draft = {"method": "draft_model", "model": folder, "num_speculative_tokens": 2}
-    config = EngineArgs(folder, speculative_config=draft, enforce_eager=True, **OPTIONS | {"block_size": 32})
+    options = OPTIONS | {"block_size": 32, "enable_prompt_embeds": True}  # Only that runner takes prompt embeddings.
+    config = EngineArgs(folder, speculative_config=draft, enforce_eager=True, **options)
     runner = UniProcExecutor(config.create_engine_config()).driver_worker.model_runner
     assert not current_platform.uses_standalone_cpu_model_runner()
     x = torch.ones(1, 96, dtype=runner.model_config.dtype)

@@ -48,6 +48,7 @@ def with_replay(setting, folder):
     # The setting is read as the model loads, so the process can still be a fork.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CPU_OPS_REPLAY", setting)
+        patch.setenv("CPU_OPS_SPECULATE", "off")  # Drafts would keep most steps off the short way.
         return in_engine(serve_a_stream, folder, dtype="bfloat16", max_model_len=112, num_gpu_blocks_override=10)
 
 

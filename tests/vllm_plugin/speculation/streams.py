@@ -1,0 +1,173 @@
+"""Serves seeded streams of all kinds of request, which arrive at random and together outgrow the cache."""
+
+import random
+
+import pytest
+import tokenizers
+import transformers
+
+from tests.vllm_plugin.engine import in_engine
+from tests.vllm_plugin.test_models import build
+
+VOCABULARY = 288
+LONGEST = 112
+ENGINE = {
+    "dtype": "bfloat16",
+    "max_model_len": LONGEST,
+    "max_num_batched_tokens": 32,
+    "num_gpu_blocks_override": 12,
+    "skip_tokenizer_init": False,
+    "disable_log_stats": False,
+}
+
+# Logprobs show every bit of a step's result. Requests without them take the sampler's shortcut.
+KINDS = {
+    "greedy": {"temperature": 0},
+    "seeded": {"temperature": 0.3, "seed": 1},
+    "top-k and top-p": {"temperature": 0.5, "seed": 2, "top_k": 5, "top_p": 0.8},
+    "logprobs": {"temperature": 0, "logprobs": 2},
+    "prompt logprobs": {"temperature": 0, "logprobs": 0, "prompt_logprobs": 1},
+    "min-p and bias": {"temperature": 0.4, "seed": 3, "logprobs": 0, "min_p": 0.2, "logit_bias": {7: 2}},
+    "penalties": {"temperature": 0, "logprobs": 1, "repetition_penalty": 1.2, "frequency_penalty": 0.1},
+    "presence": {"temperature": 0.3, "seed": 4, "presence_penalty": 0.5},
+    "stop strings": {
+        "temperature": 1,
+        "seed": 5,
+        "logprobs": 0,
+        "stop": ["ab", "cc"],
+        "allowed_token_ids": [64, 65, 66],
+    },
+    "stop tokens": {"temperature": 1, "seed": 6, "stop_token_ids": list(range(40)), "min_tokens": 4},
+    "bad words": {"temperature": 0, "logprobs": 0, "bad_words": ["aaa", "bb"], "allowed_token_ids": [64, 65, 66]},
+    "several answers": {"temperature": 0.5, "seed": 7, "n": 3, "logprobs": 0},
+    "a grammar": {"temperature": 0.5, "seed": 8, "logprobs": 0, "regex": r"(id=[0-9]{2},){4,9}end"},
+    "a greedy grammar": {"temperature": 0, "regex": r"[a-c]{20}-[0-9]{9}"},
+    "to the end of the context": {"temperature": 0, "max_tokens": None},
+}
+
+
+def save_model(folder, family="llama", **changes):
+    """Saves a random model, with a tokenizer that has a token for each byte."""
+    vocabulary = {byte: i for i, byte in enumerate(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    spare = [f"<{i}>" for i in range(VOCABULARY - 257)]
+    tokenizer.add_special_tokens(["<end>", *spare])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    model = build(family, vocab_size=VOCABULARY, eos_token_id=256, **changes)
+    model.save_pretrained(folder)
+    return model
+
+
+def _requests(draw):
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+    shared = [draw.randrange(256) for _ in range(40)]  # Its blocks come from the prefix cache.
+    for name in draw.sample(list(KINDS), len(KINDS)):
+        options = {"max_tokens": draw.randint(4, 60), "ignore_eos": "regex" not in KINDS[name]} | KINDS[name]
+        if regex := options.pop("regex", None):
+            options["structured_outputs"] = StructuredOutputsParams(regex=regex)
+        prompt = shared[: draw.choice([0, 17, 33])] + [draw.randrange(256) for _ in range(draw.randint(1, 18))]
+        yield name, {"prompt_token_ids": prompt}, SamplingParams(**options, output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+def _plain(logprobs):
+    return [{token: (x.logprob, x.rank) for token, x in (step or {}).items()} for step in logprobs or ()]
+
+
+def serve_a_stream(llm, seed):
+    """Returns all that a client sees of each answer, and the tokens of each whole sequence."""
+    draw, engine, answers, sequences = random.Random(seed), llm.llm_engine, {}, []
+    waiting = list(_requests(draw))
+    while waiting or engine.has_unfinished_requests():
+        if waiting and draw.random() < 0.25:
+            engine.add_request(*waiting.pop())
+        if not engine.has_unfinished_requests():
+            continue
+        for output in engine.step():
+            for x in output.outputs:
+                ending = x.finish_reason, x.stop_reason
+                seen = x.text, list(x.token_ids), ending, _plain(x.logprobs), _plain(output.prompt_logprobs)
+                answers[seed, output.request_id, x.index] = seen
+                sequences.append([*output.prompt_token_ids, *x.token_ids])
+    return answers, sequences
+
+
+class Liar:
+    """A speculator that knows the answers, and drafts any number of their tokens, with lies among them."""
+
+    model = None
+
+    def __init__(self, history, sequences):
+        self._history, self._sequences, self._draw = history, sequences, random.Random(0)
+
+    def add_request(self, row):
+        pass
+
+    def propose(self, step, drafts):
+        return {draft.row: self._guesses(draft) for draft in drafts}
+
+    def _guesses(self, draft):
+        past, draw = self._history[draft.row, : draft.start].tolist(), self._draw
+        truth = next((x[draft.start :] for x in self._sequences if x[: draft.start] == past), [])
+        guesses = [*truth, *draw.choices(range(VOCABULARY), k=draft.room)][: draw.randint(0, draft.room)]
+        return [draw.randrange(VOCABULARY) if draw.random() < 0.2 else token for token in guesses]
+
+
+def _install_liar(worker, sequences):
+    worker.model_runner.speculator = Liar(worker.model_runner.req_states.all_token_ids.numpy(), sequences)
+
+
+def _note_greedy_drafts(worker):
+    runner, worker.greedy_drafts = worker.model_runner, []
+
+    def propose_and_note(step, drafts):
+        by_row = propose(step, drafts)
+        for x in drafts:
+            if by_row.get(x.row) and runner.sampler.sampling_states.temperature_np[x.row] == 0:
+                worker.greedy_drafts.append((runner.req_states.all_token_ids[x.row, : x.start].tolist(), by_row[x.row]))
+        return by_row
+
+    if runner.speculator:
+        propose, runner.speculator.propose = runner.speculator.propose, propose_and_note
+
+
+def _greedy_drafts(worker):
+    return worker.greedy_drafts
+
+
+def _serve_streams(llm, seeds, known_sequences):
+    if known_sequences:
+        llm.collective_rpc(_install_liar, args=(known_sequences,))
+    llm.collective_rpc(_note_greedy_drafts)
+    answers, sequences = {}, []
+    for seed in seeds:
+        more_answers, more_sequences = serve_a_stream(llm, seed)
+        answers |= more_answers
+        sequences += more_sequences
+    counters = {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}
+    return {
+        "answers": answers,
+        "sequences": sequences,
+        "greedy_drafts": llm.collective_rpc(_greedy_drafts)[0],  # Each is a context and the guesses after it.
+        "drafted": counters.get("vllm:spec_decode_num_draft_tokens", 0),
+        "accepted": counters.get("vllm:spec_decode_num_accepted_tokens", 0),
+        "preemptions": counters["vllm:num_preemptions"],
+        "cached": counters["vllm:prefix_cache_hits"],
+    }
+
+
+def serve_streams(folder, mode, *, seeds=(0, 1), liar_knows=None, settings=None, **options):
+    """`mode` is CPU_OPS_SPECULATE. With `liar_knows`, the sequences of another run, a Liar replaces the speculator."""
+    # These are read as the model loads, so the process can still be a fork.
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"CPU_OPS_SPECULATE": mode, **(settings or {})}.items():
+            patch.setenv(name, value)
+        return in_engine(_serve_streams, folder, seeds, liar_knows, **ENGINE | options)
+
+
+def assert_same_answers(result, plain):
+    assert len(plain.answers) >= len(KINDS)
+    assert result.answers.keys() == plain.answers.keys()
+    assert [key for key, answer in result.answers.items() if answer != plain.answers[key]] == []

@@ -1,0 +1,70 @@
+"""Whatever is drafted, a client sees the tokens and logprobs that it would see without speculation, bit for bit."""
+
+import pytest
+import torch
+
+from cpu_ops._runtime import machine
+from tests.vllm_plugin.speculation.streams import assert_same_answers, save_model, serve_streams
+
+slow = pytest.mark.slow
+SEEDS = range(4)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    torch.manual_seed(0)
+    save_model(folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    result = serve_streams(folder, "off", seeds=SEEDS)
+    assert result.drafted == 0
+    assert "Speculation is off, because of CPU_OPS_SPECULATE=off" in result.log
+    return result
+
+
+@pytest.mark.parametrize("replay", ["on", pytest.param("off", marks=slow)])
+def test_a_drafter_that_lies_at_random(replay, folder, plain):
+    result = serve_streams(folder, "auto", seeds=SEEDS, liar_knows=plain.sequences, settings={"CPU_OPS_REPLAY": replay})
+    assert_same_answers(result, plain)
+    assert 500 < result.accepted < result.drafted - 500
+    assert result.preemptions > 0
+    assert result.cached > 0
+
+
+@pytest.mark.parametrize(("mode", "least_share"), [("self", 0.5), pytest.param("ngram", 0.1, marks=slow)])
+def test_our_drafters(mode, least_share, folder, plain):
+    result = serve_streams(folder, mode, seeds=SEEDS)
+    assert_same_answers(result, plain)
+    assert least_share * result.drafted < result.accepted < result.drafted
+    assert result.log.count("Draft steps are replayed") == (mode == "self")
+    assert "not replayed" not in result.log
+
+
+@slow
+@pytest.mark.parametrize("family", ["gemma2", "granitemoe"], ids=["a sliding window", "experts"])
+def test_other_models(family, tmp_path):
+    save_model(tmp_path, family)
+    options = {"num_gpu_blocks_override": 24}  # Each kind of layer takes blocks of its own.
+    plain = serve_streams(tmp_path, "off", **options)
+    for result in (
+        serve_streams(tmp_path, "auto", liar_knows=plain.sequences, **options),
+        serve_streams(tmp_path, "self", **options),
+    ):
+        assert_same_answers(result, plain)
+        assert result.accepted > 0.2 * result.drafted
+
+
+@slow
+def test_two_ranks(folder):
+    cpus = machine.allowed_cpus()
+    options = {"tensor_parallel_size": 2, "env": {"VLLM_CPU_OMP_THREADS_BIND": f"{cpus[0]}|{cpus[-1]}"}}
+    plain = serve_streams(folder, "off", **options)
+    for result in (
+        serve_streams(folder, "auto", liar_knows=plain.sequences, **options),
+        serve_streams(folder, "self", **options),
+    ):
+        assert_same_answers(result, plain)
+        assert result.accepted > 0.2 * result.drafted
