@@ -76,7 +76,7 @@ def _obstacle(config: VllmConfig) -> str | None:
     model, parallel = config.model_config, config.parallel_config
     return batch_invariance.broken_by_config(config) or _first(
         {
-            "a model that generates no text": model.runner_type != "generate" or model.is_diffusion,
+            "a model that generates no text": model.runner_type == "pooling" or model.is_diffusion,
             "an encoder-decoder model": model.is_encoder_decoder,
             "state-space layers": model.is_hybrid or model.is_attention_free,
             "a latent KV cache": model.use_mla,

@@ -30,9 +30,10 @@ class StepTimes:
         self.is_measured = False
         per_row = np.where(_RANGE_STARTS < 6, row_cost / 2, row_cost)
         self._prior = np.array([1, 0.02, 0.3, 0.05, *per_row])
-        # The ranges' costs are related: if one is higher than we thought, so are the others.
-        related = np.array([0, 0, 0, 0, *per_row]) / 2
-        self._prior_covariance = np.diag((self._prior / 2) ** 2) + np.outer(related, related)
+        # A row may cost several times the prior. The ranges' costs are related: if one is higher, so are the others.
+        spread = np.array([*self._prior[:4] / 2, *2 * per_row])
+        related = np.array([0, 0, 0, 0, *2 * per_row])
+        self._prior_covariance = np.diag(spread**2) + np.outer(related, related)
         self._weights, self._covariance = self._prior.copy(), self._prior_covariance.copy()
 
     @staticmethod
