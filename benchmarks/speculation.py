@@ -100,7 +100,8 @@ def llama_cpp_flags(arguments: argparse.Namespace) -> dict[str, list[object]]:
 
 def measure(started: dict[str, Server], workload: Workload, arguments: argparse.Namespace) -> dict[str, str]:
     """Each round has new prompts, which every server gets in turn."""
-    tokenizer, speeds = AutoTokenizer.from_pretrained(arguments.model), {}
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    speeds: dict[str, list[float]] = {}
     names = [name for name in started if workload.requests == 1 or not name.startswith("llama.cpp")]
     options = {"temperature": workload.temperature, "top_k": 0, "top_p": 1, "min_p": 0}
     end = time.monotonic() + arguments.seconds
