@@ -28,6 +28,7 @@ MISLEADING_LINES = (
     ("vllm.config.vllm", "This may lead to suboptimal"),
     # Our worker needs nothing preloaded.
     ("vllm.v1.worker.cpu_worker", "not found in LD_PRELOAD"),
+    ("vllm.v1.worker.cpu_worker", "without Intel OpenMP in"),
     # The size of the KV cache is often our default, and not the user's choice.
     ("vllm.v1.worker.cpu_worker", "Explicitly set ("),
     # vLLM wants one CPU thread for serving, which suits a GPU. Its own CPU worker then keeps them all.

@@ -10,12 +10,32 @@ from vllm.v1.worker.cpu.input_batch import InputBuffers
 
 from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
 from cpu_ops._vllm_plugin.runner.replay import ReplayingModel
-from cpu_ops._vllm_plugin.runner.sampler import Draw
+from cpu_ops._vllm_plugin.runner.sampler import Draw, SamplingStates
 from cpu_ops._vllm_plugin.speculation import acceptance
 from cpu_ops._vllm_plugin.speculation.drafts import Draft, FinishedStep
 
 # A greedy guess is wrong only if the drafter's error in the logits, about 1 / 4, overturns the lead of its best token.
 _GREEDY_SHARPNESS = 4.0
+
+
+class _Chooser:
+    """Draws with the random numbers that the target will use, so that a good drafter draws the same tokens.
+
+    Making one takes as long as using it, so it is kept while the same requests draft.
+    """
+
+    def __init__(self, states: SamplingStates, rows: list[int]) -> None:
+        self.rows = rows
+        self._positions = np.zeros(len(rows), np.int64)
+        self._draw = Draw(states, np.array(rows), torch.from_numpy(self._positions))
+        temperatures = states.temperature_np[rows].tolist()
+        self._sharpness = torch.tensor([[1 / x if x else _GREEDY_SHARPNESS] for x in temperatures])
+
+    def __call__(self, logits: Tensor, positions: list[int]) -> tuple[Tensor, Tensor]:
+        """Returns a column of tokens, and one of the drafter's confidence in each."""
+        self._positions[:] = positions
+        tokens = self._draw(logits).sampled_token_ids
+        return tokens, (logits * self._sharpness).softmax(1).gather(1, tokens)
 
 
 class ModelDrafter:
@@ -34,6 +54,7 @@ class ModelDrafter:
         self._history = runner.req_states.all_token_ids.numpy()
         self._buffers = InputBuffers(runner.max_num_reqs, runner.max_num_tokens, runner.device)
         self.replaying = ReplayingModel(model, runner.vllm_config, "Draft") if runner.replays else None
+        self._chooser: _Chooser | None = None
 
     def bind_kv_cache(self) -> None:
         runner = self._runner
@@ -84,13 +105,15 @@ class ModelDrafter:
         """The model's other arguments."""
         return {}
 
+    def forget_requests(self) -> None:
+        """Called when a row of the runner's tables gets a new request."""
+        self._chooser = None
+
     def _guess(self, drafts: list[Draft], logits: Tensor) -> None:
-        """Draws with the random numbers that the target will use, so that a good drafter draws the same tokens."""
-        rows, positions = np.array([(draft.row, draft.end - 1) for draft in drafts]).T.copy()
-        states = self._runner.sampler.sampling_states
-        tokens = Draw(states, rows, torch.from_numpy(positions))(logits).sampled_token_ids
-        sharpness = [1 / x if x else _GREEDY_SHARPNESS for x in states.temperature_np[rows].tolist()]
-        confidences = (logits * torch.tensor(sharpness)[:, None]).softmax(1).gather(1, tokens)
+        rows = [draft.row for draft in drafts]
+        if not self._chooser or self._chooser.rows != rows:
+            self._chooser = _Chooser(self._runner.sampler.sampling_states, rows)
+        tokens, confidences = self._chooser(logits, [draft.end - 1 for draft in drafts])
         for draft, [token], [confidence] in zip(drafts, tokens.tolist(), confidences.tolist(), strict=True):
             self._history[draft.row, draft.end] = token  # Past the request's end, where only drafters read.
             draft.tokens.append(token)

@@ -18,6 +18,9 @@ from cpu_ops._weights.packed_weight import PackedWeight
 
 _TYPE = "Q4_K"
 
+# Compiled code calls the `_out` forms. A lookup of embeddings reads next to nothing, so it keeps the target's weight.
+_MULTIPLYING_OPS = ("_linear", "_linear_out", "_moe", "_moe_out")
+
 
 def bytes_of_weights_and_copy(model: nn.Module) -> tuple[int, int]:
     weights, (per_block, block_bytes) = numa.parts_by_weight(model), block_of(_TYPE)
@@ -62,6 +65,6 @@ class _Substituting(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace != "cpu_ops" or op._opname not in ("_linear", "_moe"):
+        if op.namespace != "cpu_ops" or op._opname not in _MULTIPLYING_OPS:
             return op(*args, **kwargs)
         return op(*map(self._substitute, args), **{name: self._substitute(x) for name, x in kwargs.items()})

@@ -27,7 +27,8 @@ class Speculator:
         self.ngram, self.model = ngram, model
 
     def add_request(self, row: int) -> None:
-        pass
+        if self.model:
+            self.model.forget_requests()
 
     def propose(self, step: FinishedStep, drafts: list[Draft]) -> dict[int, list[int]]:
         """Takes an empty draft for each request that can use one. Returns the tokens to verify, by request's row."""
@@ -73,6 +74,7 @@ class AdaptiveSpeculator(Speculator):
         self._steps_to_skip = 0
 
     def add_request(self, row: int) -> None:
+        super().add_request(row)
         self._acceptance.add_request(row)
         self._unscored.pop(row, None)
 
