@@ -125,8 +125,9 @@ template <class Dot, int kGroup, int kMr, int kPanels, class B>
   B b = first_b;
   Prefetcher ahead = prefetcher;
   const auto prefetch_for = [&](int step, int steps) CPU_OPS_INLINE_LAMBDA {
+    const int count = Loop::prefetches_before(step + steps) - Loop::prefetches_before(step);
     CPU_OPS_UNROLL
-    for (int i = Loop::prefetches_before(step); i < Loop::prefetches_before(step + steps); ++i) ahead.step();
+    for (int i = 0; i < count; ++i) ahead.step();
   };
 
   for (Index chunk = pass.first_chunk; chunk < pass.first_chunk + pass.chunks; ++chunk, a += kMr, b.next_chunk()) {
