@@ -40,7 +40,7 @@ struct CodeTraits {
   std::int8_t table[16] = {};  // The value of each code.
 };
 
-inline constexpr CodeTraits kCodeTraits[kCodeKinds] = {
+static constexpr CodeTraits kCodeTraits[kCodeKinds] = {
     {2, 0, 16, 2},
     {2, 1, 16, 4},
     {4, 0, 32, 8},
@@ -72,7 +72,7 @@ struct RecordTraits {
   bool has_offsets = false;
 };
 
-inline constexpr RecordTraits kRecordTraits[kScaleKinds] = {
+static constexpr RecordTraits kRecordTraits[kScaleKinds] = {
     {32, 1, 0},   {32, 2, 0, true}, {256, 2, 16, true}, {256, 1, 12}, {256, 2, 12, true},
     {256, 1, 16}, {256, 1, 6},      {32, 0, 1},         {64, 0, 4},
 };
