@@ -55,19 +55,24 @@ def workloads(questions: Path, quixbugs: Path) -> dict[str, Workload]:
     }
 
 
-def decode(server: Server, prompts: list[list[int]], **options: Any) -> tuple[list[str], int, float]:
-    """Sends requests together. Returns their texts, and the tokens and seconds that came after a first token."""
+def decode(server: Server, prompts: list[list[int]], **options: Any) -> tuple[list[str], float]:
+    """Sends requests together. Returns their texts, and the tokens a second once the last prefill has ended."""
 
-    def answer(seed: int, prompt: list[int]) -> tuple[str, int, float, float]:
-        stream = {"stream": True, "stream_options": {"include_usage": True}}
+    def answer(seed: int, prompt: list[int]) -> tuple[str, dict[float, int]]:
+        """Returns the text, and how many tokens had come at each time. llama.cpp counts them only at the end."""
+        stream = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
         with server.open("/v1/completions", prompt=prompt, seed=seed, **stream, **options) as response:
-            pieces = [(time.perf_counter(), json.loads(line[5:])) for line in response if line.startswith(b"data: {")]
-        text = "".join(choice["text"] for _, piece in pieces for choice in piece["choices"])
-        return text, pieces[-1][1]["usage"]["completion_tokens"] - 1, pieces[0][0], pieces[-1][0]
+            pieces = {time.perf_counter(): json.loads(line[5:]) for line in response if line.startswith(b"data: {")}
+        text = "".join(choice["text"] for piece in pieces.values() for choice in piece["choices"])
+        return text, {
+            at: piece["usage"]["completion_tokens"] if "usage" in piece else 1 for at, piece in pieces.items()
+        }
 
     with ThreadPoolExecutor(len(prompts)) as pool:
-        texts, tokens, starts, ends = zip(*pool.map(answer, range(len(prompts)), prompts), strict=True)
-    return list(texts), sum(tokens), max(ends) - min(starts)
+        texts, counts = zip(*pool.map(answer, range(len(prompts)), prompts), strict=True)
+    start, end = max(map(min, counts)), max(map(max, counts))
+    tokens = sum(max(count.values()) - max(n for at, n in count.items() if at <= start) for count in counts)
+    return list(texts), tokens / (end - start)
 
 
 @contextlib.contextmanager
@@ -84,7 +89,7 @@ def servers(arguments: argparse.Namespace) -> Iterator[dict[str, Server]]:
         for name, flags in llama_cpp_flags(arguments).items():
             program = [arguments.llama_cpp / "build/bin/llama-server", "--threads", torch.get_num_threads()]
             command = shlex.join(map(str, [*program, "--ctx-size", 1024, "--parallel", 1, *flags]))
-            started[name] = stack.enter_context(run(command, "listening on", logs / name))
+            started[name] = stack.enter_context(run(command, "model loaded", logs / name))
         yield started
 
 
@@ -110,11 +115,9 @@ def measure(started: dict[str, Server], workload: Workload, arguments: argparse.
         chats = [[{"role": "user", "content": workload.prompts[i % len(workload.prompts)]}] for i in places]
         prompts, texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"], {}
         for name in names[:: -1 if turn % 2 else 1]:
-            if workload.requests > 1:  # Fills the prefix cache, so that prefill does not hide the decode.
-                decode(started[name], prompts, max_tokens=1)
             settle()
-            texts[name], tokens, seconds = decode(started[name], prompts, max_tokens=arguments.tokens, **options)
-            speeds.setdefault(name, []).append(tokens / seconds)
+            texts[name], speed = decode(started[name], prompts, max_tokens=arguments.tokens, **options)
+            speeds.setdefault(name, []).append(speed)
         if wrong := [name for name in names if texts[name] != texts[PLAIN] and not name.startswith("llama.cpp")]:
             raise RuntimeError(f"the answers of {wrong} differ from those without speculation")
         if time.monotonic() > end:

@@ -16,6 +16,9 @@ from cpu_ops._vllm_plugin.speculation.step_times import StepTimes
 _LEAST_SPEED_UP = 1.02
 _LEAST_CHANCE = 0.1
 
+# Planning takes about 0.3 ms. So once nothing is worth drafting, for this many steps only a likely n-gram starts it.
+_RESTING_STEPS = 7
+
 # What a pass of the 4-bit copy is taken to cost before it has been timed, as a share of the target's step.
 _COPY_COST = 0.42
 
@@ -71,7 +74,7 @@ class AdaptiveSpeculator(Speculator):
         # Ranks must agree on every pass of the model, and their clocks would not.
         self._uses_clock = not model or runner.parallel_config.tensor_parallel_size == 1
         self._unscored: dict[int, list[Draft]] = {}
-        self._steps_to_skip = 0
+        self._steps_to_skip = self._steps_to_rest = 0
 
     def add_request(self, row: int) -> None:
         super().add_request(row)
@@ -82,19 +85,20 @@ class AdaptiveSpeculator(Speculator):
         self._steps_to_skip -= 1
         if self._steps_to_skip >= 0 or not drafts:
             return {}
-        batch = step.batch
-        self._requests, self._context = batch.num_reqs, int(batch.seq_lens.numpy().sum())
-        if step.seconds and self._uses_clock:
-            self._step_times.add(self._requests, self._context, batch.num_tokens - self._requests, step.seconds)
         for draft in drafts:
             for guess in self._unscored.pop(draft.row, ()):
                 self._acceptance.score(guess, self._history[guess.row, guess.start : self._lengths[guess.row]])
-
         if self.ngram:
             self.ngram.extend(drafts)
         self._unscored |= {draft.row: [draft] for draft in drafts}
+
+        self._steps_to_rest -= 1
+        if self._steps_to_rest >= 0 and not self._likely_guesses(drafts):
+            self._acceptance.forgive_model(drafts)
+            return {}
+        self._learn_time(step)
         plan = self._best_plan(drafts)
-        if self.model and (replacements := self._draft_with_model(self.model, step, drafts, plan)):
+        if replacements := self.model and self._draft_with_model(self.model, drafts, plan):
             for draft in replacements:
                 self._unscored[draft.row].append(draft)
             drafts = [self._unscored[draft.row][-1] for draft in drafts]
@@ -102,22 +106,31 @@ class AdaptiveSpeculator(Speculator):
 
         if not self.ngram:
             return {draft.row: draft.tokens[: max(1, plan.counts.get(draft.row, 0))] for draft in drafts}
+        # A pass whose guess was too unsure to send says nothing against the next one.
+        self._steps_to_rest = 0 if plan.counts or replacements else _RESTING_STEPS
         if not plan.counts:
             self._steps_to_skip = len(drafts) // 2  # Deciding takes time for each request, so a crowd does it seldom.
         return {draft.row: draft.tokens[: plan.counts[draft.row]] for draft in drafts if draft.row in plan.counts}
 
+    def _learn_time(self, step: FinishedStep) -> None:
+        batch = step.batch
+        self._requests, self._context = batch.num_reqs, int(batch.seq_lens.numpy().sum())
+        if step.seconds and self._uses_clock:
+            self._step_times.add(self._requests, self._context, batch.num_tokens - self._requests, step.seconds)
+
+    def _likely_guesses(self, drafts: list[Draft]) -> list[tuple[float, int]]:
+        """The chance of each, and the row of its request."""
+        return [(x, draft.row) for draft in drafts for x in self._acceptance.chances(draft) if x >= _LEAST_CHANCE]
+
     def _best_plan(self, drafts: list[Draft]) -> _Plan:
         """A draft's chances only fall, so the likeliest guesses of the batch are always the starts of their drafts."""
-        guesses = [(x, draft.row) for draft in drafts for x in self._acceptance.chances(draft) if x >= _LEAST_CHANCE]
-        guesses.sort(reverse=True)
+        guesses = sorted(self._likely_guesses(drafts), reverse=True)
         seconds = self._step_times.predict(self._requests, self._context, len(guesses))
         tokens = list(accumulate((chance for chance, _ in guesses), initial=float(self._requests)))
         best = max(range(len(tokens)), key=lambda n: tokens[n] / seconds[n] / (_LEAST_SPEED_UP if n else 1))
         return _Plan(Counter(row for _, row in guesses[:best]), tokens[best], seconds[best])
 
-    def _draft_with_model(
-        self, model: ModelDrafter, step: FinishedStep, ngrams: list[Draft], plan: _Plan
-    ) -> list[Draft]:
+    def _draft_with_model(self, model: ModelDrafter, ngrams: list[Draft], plan: _Plan) -> list[Draft]:
         """Returns new drafts for the requests on which the model does better than `plan`."""
         unsure = [draft for draft in ngrams if sum(self._acceptance.chances(draft)) < 1]
         if not unsure:
