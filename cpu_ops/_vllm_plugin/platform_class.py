@@ -41,6 +41,9 @@ class CpuOpsPlatform(CpuPlatform):
 
     @classmethod
     def choose_runner(cls, vllm_config: "VllmConfig") -> None:
+        model, spec = vllm_config.model_config, vllm_config.speculative_config
+        if spec and model is spec.draft_model_config and model is not spec.target_model_config:
+            return  # A draft model has a configuration of its own, but runs in its target's runner.
         cls._uses_triton_runner = bool(stock_build.features_of_triton_runner(vllm_config))
 
     @classmethod

@@ -26,7 +26,7 @@ def test_every_round_reaches_the_table_and_the_picture(monkeypatch, tmp_path):
     LlamaForCausalLM(LlamaForCausalLM.config_class(**SHAPE, **HEADS)).save_pretrained(tmp_path)
     engines = {report.OURS: engine(6, {"Peak": 9}), "peer": engine(4, {})}
     monkeypatch.setattr(serving, "start_engines", lambda *_: engines)
-    results = serving.measure(str(tmp_path), argparse.Namespace(rounds=2, seconds=60))
+    results = serving.measure(str(tmp_path), argparse.Namespace(rounds=2, seconds=60, gguf=None))
     assert list(results) == [report.OURS, "peer", report.LIMIT]
     assert {name: len(values) for name, values in results[report.LIMIT].items()} == dict.fromkeys(
         workloads.WORKLOADS, 2

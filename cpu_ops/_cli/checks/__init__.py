@@ -36,6 +36,7 @@ NATIVE_CHECKS = {
     "top-k and top-p": Check(sampling.top_k_top_p, (torch.float32,)),
     "logit bias": Check(sampling.logit_bias, (torch.float32,)),
     "model runner": Check(sampling.model_runner, (torch.int32,)),
+    "n-grams": Check(sampling.ngrams, (torch.int32,)),
 }
 
 # For each other provider, the ops that it takes over. They run once, if the user has chosen that provider.

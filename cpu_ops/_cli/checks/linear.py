@@ -96,6 +96,7 @@ def gguf_weights(dtype: torch.dtype) -> Iterator[float]:
             yield reference.linear(rounded[:m], values, **options).error(cpu_ops.linear(x[:m], packed, **options))
             yield from _batch_invariance(x[:8], packed)
             yield exact_error(packed.unpack(), values)
+            yield exact_error(packed._format.export(packed._data)[0], blocks)
     # These are the errors of the two types on normally distributed weights, with a little to spare.
     for quantize, error in (("int4", 0.075), ("int8", 0.006)):
         weight = _random(dtype, 40, K)

@@ -62,3 +62,10 @@ def logit_bias(dtype: torch.dtype) -> Iterator[float]:
 
 def model_runner(dtype: torch.dtype) -> Iterator[float]:
     yield from (_runner_op(name) for name, expected in runner_samples.EXPECTED.items() if "logits" not in expected)
+
+
+def ngrams(dtype: torch.dtype) -> Iterator[float]:
+    """The text ends in 1 2 3. That has stood before, and 2 3 has stood later than that."""
+    text, row_and_end = torch.tensor([[1, 2, 3, 7, 2, 3, 8, 1, 2, 3]], dtype=dtype), torch.tensor([[0, 10]])
+    for longest, length_and_sequel in ((5, [3, 3]), (2, [2, 6])):
+        yield exact_error(ops._find_ngrams.default(text, row_and_end, longest), torch.tensor([length_and_sequel]))

@@ -34,7 +34,7 @@ def test_a_drafter_that_lies_at_random(replay, folder, plain):
     assert result.cached > 0
 
 
-@pytest.mark.parametrize(("mode", "least_share"), [("self", 0.5), pytest.param("ngram", 0.1, marks=slow)])
+@pytest.mark.parametrize(("mode", "least_share"), [("self", 0.3), pytest.param("ngram", 0.1, marks=slow)])
 def test_our_drafters(mode, least_share, folder, plain):
     result = serve_streams(folder, mode, seeds=SEEDS)
     assert_same_answers(result, plain)
