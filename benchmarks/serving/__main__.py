@@ -44,7 +44,8 @@ def start_engines(model: str, arguments: argparse.Namespace, stack: contextlib.E
         file, threads = gguf_files.make(arguments.llama_cpp, model, kind), torch.get_num_threads()
         engines[f"llama.cpp, {kind}"] = llama_cpp.Engine(arguments.llama_cpp, file, threads)
         if arguments.ik_llama_cpp:
-            engines[f"ik_llama.cpp, {kind}"] = llama_cpp.Engine(arguments.ik_llama_cpp, file, threads, "-rtr")
+            flags = ["-rtr", "--log-disable"]  # It repacks its weights at load, and leaves no llama.log behind.
+            engines[f"ik_llama.cpp, {kind}"] = llama_cpp.Engine(arguments.ik_llama_cpp, file, threads, *flags)
     return engines
 
 
@@ -65,7 +66,9 @@ def measure(model: str, arguments: argparse.Namespace) -> report.Results:
     def limits() -> Figures:
         """Takes the best of a few probes, since a disturbed one would make our share look larger than it is."""
         probes = [(roofline.flops_per_second(torch.bfloat16), roofline.bytes_per_second()) for _ in range(5)]
-        return sizes.limits(*map(max, zip(*probes, strict=True)))
+        figures = sizes.limits(*map(max, zip(*probes, strict=True)))
+        # A GGUF file runs on int8 instructions, whose peak has no probe. One request's decode needs only the bandwidth.
+        return {workloads.DECODE_ONE: figures[workloads.DECODE_ONE]} if gguf else figures
 
     def settled(contestant: Contestant) -> Figures:
         settle()
@@ -79,7 +82,7 @@ def measure(model: str, arguments: argparse.Namespace) -> report.Results:
             turns = {name: functools.partial(settled, contestant) for name, contestant in contestants.items()}
             samples = take_turns(turns, arguments.rounds, seconds=arguments.seconds)
             for name, figures in samples.items():
-                results[name] |= {figure: figures[figure] for figure in samples[report.OURS]}
+                results[name] |= {figure: figures.get(figure, []) for figure in samples[report.OURS]}
         for name, engine in engines.items():
             results[name] |= {figure: [value] for figure, value in engine.costs().items()}
     return results

@@ -20,12 +20,16 @@ def over_best_peer(results: Results, workload: str) -> float | None:
     return median(results[OURS][workload]) / max(map(median, peers)) if peers and all(peers) else None
 
 
+def _limit(results: Results, workload: str) -> float | None:
+    return median(samples) if (samples := results[LIMIT][workload]) else None
+
+
 def table(model: str, results: Results) -> str:
     footer = []
     if any(ratios := [over_best_peer(results, workload) for workload in WORKLOADS]):
         footer.append(["Over the best peer", *(f"{ratio:.2f}" if ratio else "" for ratio in ratios)])
-    shares = (median(results[OURS][workload]) / median(results[LIMIT][workload]) for workload in WORKLOADS)
-    footer.append(["Share of the limit", *(f"{share:.0%}" for share in shares)])
+    speeds = ((median(results[OURS][workload]), _limit(results, workload)) for workload in WORKLOADS)
+    footer.append(["Share of the limit", *(f"{ours / limit:.0%}" if limit else "" for ours, limit in speeds)])
     return markdown_table(model, results, footer)
 
 
@@ -40,4 +44,4 @@ def draw(models: Mapping[str, Results], machine: str, path: Path) -> None:
                 bars = {name: samples.get(workload, []) for name, samples in results.items() if name != LIMIT}
                 ratio = over_best_peer(results, workload)
                 heading = workload + (f"\n{ratio:.2f} times the best peer" if ratio else "")
-                picture.draw_ranges(axes, heading, bars, median(results[LIMIT][workload]))
+                picture.draw_ranges(axes, heading, bars, _limit(results, workload))

@@ -40,6 +40,13 @@ def test_every_round_reaches_the_table_and_the_picture(monkeypatch, tmp_path):
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_workload_with_no_limit_has_no_share(tmp_path):
+    ours = {workload: [6] for workload in workloads.WORKLOADS}
+    results = {report.OURS: ours, report.LIMIT: {workload: [] for workload in ours} | {workloads.DECODE_ONE: [8]}}
+    assert report.table("model", results).splitlines()[-1] == "| Share of the limit |  | 75% |  |  |"
+    report.draw({"model": results}, "a CPU", tmp_path / "speed.png")
+
+
 def test_the_limit_of_a_step_is_the_slower_of_arithmetic_and_reading():
     sizes = workloads.Sizes(layers=900, head=100, attention=1, cache_bytes=5, bytes_per_weight=1.5)
     assert sizes.step_seconds(4, 1, 10, peak=1, bandwidth=1) == 2 * 4 * (1000 + 10)
