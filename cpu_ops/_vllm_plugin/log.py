@@ -26,6 +26,8 @@ MISLEADING_LINES = (
     ("vllm.config.speculative", "Using custom speculative method"),
     # This is advice for a GPU's batches.
     ("vllm.config.vllm", "This may lead to suboptimal"),
+    # On a CPU with AVX-512 BF16, vLLM warns of the type of a recurrent state even if the model has no such state.
+    ("vllm.platforms.cpu", "mamba backend 'none'"),
     # Our worker needs nothing preloaded.
     ("vllm.v1.worker.cpu_worker", "not found in LD_PRELOAD"),
     ("vllm.v1.worker.cpu_worker", "without Intel OpenMP in"),
@@ -39,7 +41,7 @@ MISLEADING_LINES = (
 
 
 def _is_helpful(record: logging.LogRecord) -> bool:
-    return not any(record.name == name and words in str(record.msg) for name, words in MISLEADING_LINES)
+    return not any(record.name == name and words in record.getMessage() for name, words in MISLEADING_LINES)
 
 
 def _is_about_installed_module(record: logging.LogRecord) -> bool:
