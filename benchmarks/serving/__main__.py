@@ -44,8 +44,7 @@ def start_engines(model: str, arguments: argparse.Namespace, stack: contextlib.E
         file, threads = gguf_files.make(arguments.llama_cpp, model, kind), torch.get_num_threads()
         engines[f"llama.cpp, {kind}"] = llama_cpp.Engine(arguments.llama_cpp, file, threads)
         if arguments.ik_llama_cpp:
-            flags = ["-rtr", "--log-disable"]  # It repacks its weights at load, and leaves no llama.log behind.
-            engines[f"ik_llama.cpp, {kind}"] = llama_cpp.Engine(arguments.ik_llama_cpp, file, threads, *flags)
+            engines[f"ik_llama.cpp, {kind}"] = llama_cpp.Engine(arguments.ik_llama_cpp, file, threads, "-rtr")
     return engines
 
 
