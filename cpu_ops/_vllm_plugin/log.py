@@ -27,7 +27,7 @@ MISLEADING_LINES = (
     # This is advice for a GPU's batches.
     ("vllm.config.vllm", "This may lead to suboptimal"),
     # On a CPU with AVX-512 BF16, vLLM warns of the type of a recurrent state even if the model has no such state.
-    ("vllm.platforms.cpu", "mamba backend 'none'"),
+    ("vllm.platforms.cpu", "Reset SSM cache type to float32"),
     # Our worker needs nothing preloaded.
     ("vllm.v1.worker.cpu_worker", "not found in LD_PRELOAD"),
     ("vllm.v1.worker.cpu_worker", "without Intel OpenMP in"),

@@ -15,25 +15,26 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="links staticall
 HOST = TARGETS.get(platform.machine())
 SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
-# CI runs the whole sweeps once, in `make test-isas`.
-SWEEPS = [pytest.param(["--quick"], id="quick"), pytest.param([], id="whole", marks=pytest.mark.slow)]
 
-
-def assert_passes_on_every_isa(folder, *flags):
+def assert_passes(isas, folder, *flags):
     report = output(folder / "tests/csrc/kernel_tests", *flags)
-    assert re.findall(r"^(\w+): [1-9]\d* passed, 0 failed$", report, re.MULTILINE) == cpu_ops.available_isas()
+    assert re.findall(r"^(\w+): [1-9]\d* passed, 0 failed$", report, re.MULTILINE) == isas
 
 
-@pytest.mark.parametrize("flags", SWEEPS)
-def test_the_kernel_tests_pass_on_every_isa_of_this_cpu(flags):
-    assert_passes_on_every_isa(HOST.build_tests(), *flags)
+@pytest.mark.slow  # CI runs the same sweeps in `make test-isas`.
+def test_the_kernel_tests_pass_on_every_isa_of_this_cpu():
+    assert_passes(cpu_ops.available_isas(), HOST.build_tests())
 
 
-@pytest.mark.parametrize("flags", SWEEPS)
-def test_they_pass_under_the_sanitizers(flags):
+def test_the_core_and_the_portable_kernels_pass_under_the_sanitizers():
+    assert_passes(["portable"], build_tests("sanitized-portable", SANITIZE, "-DCPU_OPS_ISAS=portable"), "--quick")
+
+
+@pytest.mark.slow
+def test_every_isa_of_this_cpu_passes_under_the_sanitizers():
     # Instrumenting ISAs that this CPU cannot run would only take time.
-    only = f"-DCPU_OPS_ISAS={';'.join(cpu_ops.available_isas())}"
-    assert_passes_on_every_isa(build_tests("sanitized", SANITIZE, only), *flags)
+    isas = cpu_ops.available_isas()
+    assert_passes(isas, build_tests("sanitized", SANITIZE, f"-DCPU_OPS_ISAS={';'.join(isas)}"))
 
 
 def test_threads_share_their_work_with_no_data_race():
