@@ -25,10 +25,13 @@ endif()
 string(REPLACE amd64 x86_64 architecture "${architecture}")
 string(REPLACE arm64 aarch64 architecture "${architecture}")
 
+# A square root is then one instruction, with no call of the C library beside it.
+set(kernel_flags -fno-math-errno)
+
 # GCC's scheduling before register allocation moves loads earlier. A microkernel has no spare registers to hold them, so
 # its accumulators would be spilled.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  set(kernel_flags -fno-schedule-insns)
+  list(APPEND kernel_flags -fno-schedule-insns)
 endif()
 
 # The isa.cmake of each folder under isa/ calls this once. Of the ISAs that a CPU can run, the highest RANK is chosen.

@@ -19,7 +19,12 @@ inline constexpr int kCacheFormats = 3;
 struct BlockShape {
   Index size = 0;  // In tokens. A multiple of kPanel.
   Index head_size = 0;
+
+  // In latent attention, a token's value is its key without this many elements at the end. Elsewhere it is 0.
+  Index key_only_size = 0;
 };
+
+static constexpr Index value_size(BlockShape shape) { return shape.head_size - shape.key_only_size; }
 
 // Copies `count` tokens of one KV head to consecutive slots of a block, from slot `offset` on.
 struct CacheWrite {

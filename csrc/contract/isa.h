@@ -4,6 +4,7 @@
 #include "contract/attention.h"
 #include "contract/features.h"
 #include "contract/gemm.h"
+#include "contract/recurrent.h"
 #include "contract/rowwise.h"
 
 namespace cpu_ops {
@@ -20,6 +21,7 @@ struct Kernels {
   GemmKernels gemm;
   RowwiseKernels rowwise;
   AttentionKernels attention[kCacheFormats];
+  RecurrentKernels recurrent;
   RooflineKernels roofline;
 };
 

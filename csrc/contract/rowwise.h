@@ -7,9 +7,10 @@ namespace cpu_ops {
 
 // The values are those of the ops' `activation` argument. A linear op takes the first kLinearActivations of them.
 // kClampedSwiglu is for gpt-oss's experts: gate * sigmoid(1.702 * gate) * (up + 1), with gate and |up| at most 7.
-enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu, kGeluTanh, kClampedSwiglu };
+// kSquaredRelu is for Nemotron-H's, which have no gate.
+enum class Activation : std::uint8_t { kNone, kRelu, kSilu, kGelu, kGeluTanh, kClampedSwiglu, kSquaredRelu };
 inline constexpr int kLinearActivations = 5;
-inline constexpr int kActivations = 6;
+inline constexpr int kActivations = 7;
 
 // Turns a block of a GEMM's float32 result into output, with a single rounding:
 //

@@ -10,6 +10,8 @@
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/pack.h"
 #include "kernels/gemm/roofline.h"
+#include "kernels/recurrent/conv.h"
+#include "kernels/recurrent/scan.h"
 #include "kernels/rowwise/epilogue.h"
 #include "kernels/rowwise/norm.h"
 #include "kernels/rowwise/rotary.h"
@@ -88,6 +90,8 @@ consteval Kernels dtype_kernels() {
       .attention = {attention_kernels<Attention, T, T>(write_block<V, T>),
                     attention_kernels<Fma, T, Float8E4M3>(write_float8_block<Fma, T, Float8E4M3>),
                     attention_kernels<Fma, T, Float8E5M2>(write_float8_block<Fma, T, Float8E5M2>)},
+      .recurrent = {.convolve = convolve<Fma, T>,
+                    .scan = {scan<Fma, T, ScanRule::kMamba2>, scan<Fma, T, ScanRule::kGatedDelta>}},
       .roofline = {.multiply_add = peak_multiply_add<V, T>, .read = peak_read<V>},
   };
 }

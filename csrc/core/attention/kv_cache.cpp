@@ -1,5 +1,7 @@
 #include "core/attention/kv_cache.h"
 
+#include <cstring>
+
 #include "core/error.h"
 #include "core/parallel/tasks.h"
 
@@ -9,8 +11,8 @@ void check_slots(const KvCache& cache, std::span<const Index> slots) {
   const Index count = cache.blocks * cache.shape.size;
   for (Index i = 0; i < std::ssize(slots); ++i) {
     if (slots[i] < -1 || slots[i] >= count) {
-      refuse("write_kv_cache", "slot_mapping[", i, "] is ", slots[i], ", but kv_cache has ", count,
-             " slots, and only -1 skips a token");
+      refuse(cache.is_latent() ? "latent_attention" : "write_kv_cache", "slot_mapping[", i, "] is ", slots[i],
+             ", but kv_cache has ", count, " slots, and only -1 skips a token");
     }
   }
 }
@@ -57,6 +59,17 @@ void write_kv_cache(const Context& context, const KvCache& cache, Heads<const st
     return {keys.at(tokens.begin, head, element_bytes(cache.dtype)), keys.token_stride};
   };
   run_ranged(context, writer.tasks(), writer.workers(), [&](Index task, Index) { writer.run(task, keys_of, values); });
+}
+
+void write_latent_cache(const KvCache& cache, Rows<const std::byte> latents, std::span<const Index> slots) {
+  check_slots(cache, slots);
+  const Index bytes = element_bytes(cache.dtype);
+  const Index row_bytes = cache.shape.head_size * bytes;
+  for (Index i = 0; i < std::ssize(slots); ++i) {
+    if (slots[i] < 0) continue;
+    std::byte* const block = cache.memory.at(slots[i] / cache.shape.size, 0, bytes);
+    std::memcpy(block + slots[i] % cache.shape.size * row_bytes, latents.data + i * latents.stride * bytes, row_bytes);
+  }
 }
 
 }  // namespace cpu_ops

@@ -28,6 +28,9 @@ struct KvCache {
   CacheFormat format = CacheFormat::kLikeQuery;
   float key_scale = 1;
   float value_scale = 1;
+
+  // A latent cache has one head. A block holds each token's key once, as [size][head_size], on every ISA.
+  [[nodiscard]] bool is_latent() const { return shape.key_only_size > 0; }
 };
 
 // A slot is block * block size + offset, or -1 to skip a token. This refuses any other.
@@ -61,5 +64,8 @@ class KvWriter {
 // before it writes anything, and allocates nothing.
 void write_kv_cache(const Context& context, const KvCache& cache, Heads<const std::byte> keys,
                     Heads<const std::byte> values, std::span<const Index> slots);
+
+// The same for a latent cache. `latents` is [tokens, head_size].
+void write_latent_cache(const KvCache& cache, Rows<const std::byte> latents, std::span<const Index> slots);
 
 }  // namespace cpu_ops

@@ -38,6 +38,9 @@ struct AttentionLayer {
   // If set, the mask is [queries, heads, 1]: a row's one element applies to its whole context.
   bool mask_is_per_row = false;
 
+  [[nodiscard]] bool is_latent() const { return cache && cache->is_latent(); }
+  [[nodiscard]] Index value_size() const { return cache ? cpu_ops::value_size(cache->shape) : head_size; }
+
   // The query heads that share one KV head.
   [[nodiscard]] Index gqa_ratio() const { return heads / kv_heads; }
 

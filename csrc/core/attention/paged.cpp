@@ -4,29 +4,16 @@
 
 #include "core/attention/shared_prefix.h"
 #include "core/parallel/arena.h"
+#include "core/query_starts.h"
 
 namespace cpu_ops {
 namespace {
 
-constexpr const char* kOp = "paged_attention";
-
-void check_starts(const PagedBatch& batch) {
-  const std::span starts = batch.query_start_loc;
-  if (starts[0] != 0) refuse(kOp, "query_start_loc[0] is ", starts[0], ", but must be 0");
-  for (Index i = 1; i < std::ssize(starts); ++i) {
-    if (starts[i] < starts[i - 1]) {
-      refuse(kOp, "query_start_loc[", i, "] is ", starts[i], ", but must not be below the ", starts[i - 1],
-             " before it");
-    }
-    if (starts[i] > batch.tokens) {
-      refuse(kOp, "query_start_loc[", i, "] is ", starts[i], ", but query has ", batch.tokens, " tokens");
-    }
-  }
-}
+const char* op_of(const AttentionLayer& layer) { return layer.is_latent() ? "latent_attention" : "paged_attention"; }
 
 Request request_of(const AttentionLayer& layer, const PagedBatch& batch, Index i) {
   const Index bytes = element_bytes(layer.dtype);
-  const Heads<std::byte> out = {batch.out, layer.heads * layer.head_size, layer.head_size};
+  const Heads<std::byte> out = {batch.out, layer.heads * layer.value_size(), layer.value_size()};
   const Index start = batch.query_start_loc[i];
   const Index queries = batch.query_start_loc[i + 1] - start;
   return {
@@ -45,17 +32,18 @@ void check_request(const AttentionLayer& layer, const PagedBatch& batch, const R
   // not, so it may have more queries than keys.
   const bool ordered = layer.causal || layer.window > 0;
   if (request.length < (ordered ? request.queries : 0)) {
-    refuse(kOp, "seq_lens[", i, "] is ", request.length, ", but the request has ", request.queries, " queries");
+    refuse(op_of(layer), "seq_lens[", i, "] is ", request.length, ", but the request has ", request.queries,
+           " queries");
   }
   if (request.length > batch.table_width * cache.shape.size) {
-    refuse(kOp, "seq_lens[", i, "] is ", request.length, ", but a row of block_table holds ",
+    refuse(op_of(layer), "seq_lens[", i, "] is ", request.length, ", but a row of block_table holds ",
            batch.table_width * cache.shape.size, " tokens");
   }
   if (request.queries == 0) return;
   const Index end = ceil_div(request.length, cache.shape.size);
   for (Index b = layer.visible(request, 0).begin / cache.shape.size; b < end; ++b) {
     if (request.blocks[b] < 0 || request.blocks[b] >= cache.blocks) {
-      refuse(kOp, "block_table[", i, ", ", b, "] is ", request.blocks[b], ", but kv_cache has ", cache.blocks,
+      refuse(op_of(layer), "block_table[", i, ", ", b, "] is ", request.blocks[b], ", but kv_cache has ", cache.blocks,
              " blocks");
     }
   }
@@ -73,8 +61,8 @@ Index PagedAttentionPlan::workspace_bytes() const {
 }
 
 void PagedAttentionPlan::check(const PagedBatch& batch) const {
-  check_limits(kOp, {std::ssize(batch.seq_lens), batch.tokens}, limits_);
-  check_starts(batch);
+  check_limits(op_of(layer_), {std::ssize(batch.seq_lens), batch.tokens}, limits_);
+  check_query_starts(op_of(layer_), batch.query_start_loc, "query", batch.tokens);
   for (Index i = 0; i < std::ssize(batch.seq_lens); ++i) check_request(layer_, batch, request_of(layer_, batch, i), i);
 }
 
@@ -86,7 +74,7 @@ void PagedAttentionPlan::run(const PagedBatch& batch, std::byte* workspace) cons
   order_by_prefix(layer_, requests);
   if (!checks_only_) attention_.run(requests, workspace + arena.used());
 
-  const Index token_bytes = layer_.heads * layer_.head_size * element_bytes(layer_.dtype);
+  const Index token_bytes = layer_.heads * layer_.value_size() * element_bytes(layer_.dtype);
   std::fill(batch.out + batch.query_start_loc.back() * token_bytes, batch.out + batch.tokens * token_bytes,
             std::byte{0});
 }

@@ -47,7 +47,8 @@ AttentionWorker::AttentionWorker(Arena& arena, const Context& context, const Att
       row_info_(arena.take<QueryRow>(max_rows)),
       total_(arena.take<float>(max_rows * stride_)),
       partial_(arena.take<float>(max_rows * stride_)),
-      dense_tile_(arena.take<std::byte>(layer.cache ? 0 : 2 * kTileTokens * layer.head_size * bytes_)),
+      dense_tile_(
+          arena.take<std::byte>(layer.cache && !layer.is_latent() ? 0 : 2 * kTileTokens * layer.head_size * bytes_)),
       tile_masks_(arena.take<std::byte>(layer.mask_is_per_row ? max_rows * kTileTokens * sizeof(float) : 0)) {}
 
 void AttentionWorker::run_whole(const QueryBlock& block, NextBlock next_block) {
@@ -105,7 +106,7 @@ void AttentionWorker::attend_partition(const QueryBlock& block, Index partition,
       .rows = block.rows.size(),
       .segments = &segments,
       .next = &next,
-      .shape = layer_.cache ? layer_.cache->shape : BlockShape{kTileTokens, layer_.head_size},
+      .shape = layer_.cache && !layer_.is_latent() ? layer_.cache->shape : packed_tile_shape(),
       .scoring = layer_.scoring,
   };
   if (layer_.cache) tile.scoring.scale *= layer_.cache->key_scale / kernels_.load_factor;
@@ -121,6 +122,7 @@ void AttentionWorker::attend_partition(const QueryBlock& block, Index partition,
     if (layer_.cache) {
       find_in_cache(block, tile.start, segments);
       find_to_prefetch(block, tile.start + kTileTokens, next_block, next);
+      if (layer_.is_latent()) pack_latent_tile(tile.start, segments);
     } else {
       pack_dense_tile(block, tile.start, segments);
       // The next tile is prefetched during this one's arithmetic. Packing is too short to hide it.
@@ -170,9 +172,24 @@ void AttentionWorker::pack_dense_tile(const QueryBlock& block, Index start, Segm
       .keys = rows_from(request.keys, tokens.begin, block.kv_head, bytes_),
       .values = rows_from(request.values, tokens.begin, block.kv_head, bytes_),
       .block = dense_tile_,
-      .shape = {kTileTokens, layer_.head_size},
+      .shape = packed_tile_shape(),
       .count = tokens.size(),
   });
+}
+
+// The two GEMMs need a token's latent in two different orders, so the cache holds neither.
+void AttentionWorker::pack_latent_tile(Index start, Segments& segments) const {
+  for (Segment& segment : std::span(segments.at, segments.count)) {
+    const Rows<const std::byte> latents = {segment.block + segment.offset * layer_.head_size * bytes_,
+                                           layer_.head_size};
+    segment.block = dense_tile_;
+    segment.offset = segment.start - start;
+    kernels_.write({latents, latents, dense_tile_, packed_tile_shape(), segment.offset, segment.count});
+  }
+}
+
+BlockShape AttentionWorker::packed_tile_shape() const {
+  return {kTileTokens, layer_.head_size, layer_.head_size - layer_.value_size()};
 }
 
 Prefetch AttentionWorker::dense_tile_memory(const Heads<const std::byte>& heads, Index start, Index kv_head) const {
@@ -186,7 +203,7 @@ void AttentionWorker::clear(const QueryBlock& block, float* states) const {
 
 void AttentionWorker::merge(const QueryBlock& block, float* states, const float* later) const {
   for (Index i = 0; i < block.rows.size(); ++i) {
-    kernels_.merge(states + i * stride_, later + i * stride_, layer_.head_size);
+    kernels_.merge(states + i * stride_, later + i * stride_, layer_.value_size());
   }
 }
 
@@ -195,7 +212,7 @@ void AttentionWorker::store(const QueryBlock& block, const float* states) const 
   for (Index i = 0; i < block.rows.size(); ++i) {
     const auto [request, query, head] = locate(layer_, block, i);
     kernels_.normalize(states + i * stride_, layer_.sinks ? layer_.sinks[head] : kNoScore, value_scale,
-                       layer_.head_size, request.out.at(query, head, bytes_));
+                       layer_.value_size(), request.out.at(query, head, bytes_));
   }
 }
 

@@ -39,6 +39,10 @@ class AttentionWorker {
   void find_to_prefetch(const QueryBlock& block, Index start, NextBlock next_block, Segments& segments) const;
   void pack_dense_tile(const QueryBlock& block, Index start, Segments& segments) const;
 
+  // Packs segments of a latent cache, and points them to the copy.
+  void pack_latent_tile(Index start, Segments& segments) const;
+
+  [[nodiscard]] BlockShape packed_tile_shape() const;
   [[nodiscard]] Prefetch dense_tile_memory(const Heads<const std::byte>& heads, Index start, Index kv_head) const;
 
   const AttentionKernels& kernels_;
@@ -49,7 +53,7 @@ class AttentionWorker {
   QueryRow* row_info_;
   float* total_;           // The states of all partitions so far.
   float* partial_;         // The states of the present partition.
-  std::byte* dense_tile_;  // A tile of dense keys and values, in the layout of a cache block.
+  std::byte* dense_tile_;  // A tile of dense or latent keys and values, in the layout of a cache block.
   std::byte* tile_masks_;  // If the mask is per row: each row's element, repeated for one tile.
 };
 

@@ -21,6 +21,19 @@ LinearLayer layer_of(const StackedLayer& stack, Index expert) {
 
 }  // namespace
 
+StackedLayer checked_stack(const Context& context, const char* op, const char* name, const Projection& projection,
+                           Index experts, const WeightShape& shape, const Fusion& fusion) {
+  const Weight& weight = *projection.weight;
+  if (weight.shape() != WeightShape{shape.dtype, experts * shape.panels() * kPanel, shape.k}) {
+    refuse(op, name, " holds [", weight.shape().n, ", ", weight.shape().k, "] of ", name_of(weight.shape().dtype),
+           ", but must hold ", experts, " experts of [", shape.n, ", ", shape.k, "] in the dtype of x");
+  }
+  if (const Index band = weight.traits(context, 1).band_panels; shape.panels() % band != 0) {
+    refuse(op, name, " is ", weight.format_name(), ", so its experts must have a multiple of ", band * kPanel, " rows");
+  }
+  return {{.shape = shape, .projection = projection, .fusion = fusion}, experts};
+}
+
 GroupedSchedule schedule_experts(const Context& context, const StackedLayer& stack, std::span<const Index> row_starts,
                                  ExpertGemm* storage) {
   // The time for `m` rows by `n` columns is their arithmetic, plus reading the weights, which takes as long as the

@@ -14,6 +14,10 @@ struct StackedLayer {
   Index experts = 0;
 };
 
+// Refuses a projection, which `op` calls `name`, unless it holds `experts` layers of this shape.
+StackedLayer checked_stack(const Context& context, const char* op, const char* name, const Projection& projection,
+                           Index experts, const WeightShape& shape, const Fusion& fusion);
+
 // The GEMM of one expert.
 struct ExpertGemm {
   LinearLayer layer;

@@ -12,28 +12,14 @@ namespace {
 
 constexpr const char* kOp = "moe";
 
-StackedLayer checked_stack(const Context& context, const char* name, const Projection& projection, Index experts,
-                           const WeightShape& shape, const Fusion& fusion) {
-  const Weight& weight = *projection.weight;
-  if (weight.shape() != WeightShape{shape.dtype, experts * shape.panels() * kPanel, shape.k}) {
-    refuse(kOp, name, " holds [", weight.shape().n, ", ", weight.shape().k, "] of ", name_of(weight.shape().dtype),
-           ", but must hold ", experts, " experts of [", shape.n, ", ", shape.k, "] in the dtype of x");
-  }
-  if (const Index band = weight.traits(context, 1).band_panels; shape.panels() % band != 0) {
-    refuse(kOp, name, " is ", weight.format_name(), ", so its experts must have a multiple of ", band * kPanel,
-           " rows");
-  }
-  return {{.shape = shape, .projection = projection, .fusion = fusion}, experts};
-}
-
 StackedLayer gate_up_of(const Context& context, const MoeLayer& layer) {
-  return checked_stack(context, "gate_up", layer.gate_up, layer.experts,
-                       {layer.dtype, 2 * layer.intermediate_size, layer.hidden_size},
-                       {.activation = layer.activation, .gated = true});
+  return checked_stack(context, kOp, "gate_up", layer.gate_up, layer.experts,
+                       {layer.dtype, layer.gate_up_rows(), layer.hidden_size},
+                       {.activation = layer.activation, .gated = layer.is_gated()});
 }
 
 StackedLayer down_of(const Context& context, const MoeLayer& layer) {
-  return checked_stack(context, "down", layer.down, layer.experts,
+  return checked_stack(context, kOp, "down", layer.down, layer.experts,
                        {layer.dtype, layer.hidden_size, layer.intermediate_size}, {});
 }
 

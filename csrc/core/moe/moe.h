@@ -1,4 +1,4 @@
-// Prepares and runs a mixture of experts (MoE), in which each expert is a gated MLP:
+// Prepares and runs a mixture of experts (MoE), in which each expert is an MLP:
 //
 //   out[t] = the sum over j of weights[t, j] * down_e(gate_up_e(x[t])), where e = ids[t, j]
 //
@@ -17,9 +17,12 @@ struct MoeLayer {
   Index top_k = 0;  // The experts that each token is sent to.
   Index hidden_size = 0;
   Index intermediate_size = 0;
-  Projection gate_up;  // [2 * intermediate_size, hidden_size] for each expert.
+  Projection gate_up;  // [gate_up_rows(), hidden_size] for each expert.
   Projection down;     // [hidden_size, intermediate_size] for each expert.
   Activation activation = Activation::kSilu;
+
+  [[nodiscard]] bool is_gated() const { return activation != Activation::kSquaredRelu; }
+  [[nodiscard]] Index gate_up_rows() const { return (is_gated() ? 2 : 1) * intermediate_size; }
 };
 
 struct MoeBuffers {

@@ -55,8 +55,8 @@ class RowBlockAttention {
 
   // What to prefetch while multiplying by segment `i`: this row block's share of segment `i` of the next tile. The GEMM
   // on keys takes half 0 of that share, and the GEMM on values half 1. The result has two rows, of which one is in the
-  // segment's keys and the other in its values. Of dense arrays, half 0 is some of the keys, and half 1 some of the
-  // values.
+  // segment's keys and the other in its values; a latent cache has only the first. Of dense arrays, half 0 is some of
+  // the keys, and half 1 some of the values.
   [[nodiscard]] Prefetch prefetch_share(Index i, Index half) const {
     if (const Prefetch& dense = tile_.next_dense[half]; dense.data) {
       const Index first = dense.rows * block_ / blocks_;
@@ -66,8 +66,8 @@ class RowBlockAttention {
     if (i >= tile_.next->count) return {};
     const Segment& segment = tile_.next->at[i];
     const Index bytes = key_offset(tile_.shape, round_up(segment.count, kPanel)) * kBytes<T> / (2 * blocks_);
-    return {segment.block + key_offset(tile_.shape, segment.offset) * kBytes<T> + (2 * block_ + half) * bytes, bytes, 2,
-            value_offset(tile_.shape, 0, 0) * kBytes<T>};
+    return {segment.block + key_offset(tile_.shape, segment.offset) * kBytes<T> + (2 * block_ + half) * bytes, bytes,
+            tile_.shape.key_only_size > 0 ? 1 : 2, value_offset(tile_.shape, 0, 0) * kBytes<T>};
   }
 
   // The first GEMM, for those of tokens [begin, end) that are in the tile. It computes whole panels of scores, and the
@@ -141,7 +141,7 @@ class RowBlockAttention {
         multiply<V, T>(gemm);
       }
       if (inner_end < to) multiply_partial_step(value_gemm(segment, row, rows, inner_end), inner_end, to);
-      if (tile_.shape.head_size % kPanel != 0) {
+      if (value_size(tile_.shape) % kPanel != 0) {
         multiply_value_remainder(value_gemm(segment, row, rows, from), segment, from, to);
       }
     }
@@ -157,7 +157,7 @@ class RowBlockAttention {
         .b = {segment.block + value_offset(tile_.shape, slot, 0) * kBytes<T>, tile_.shape.size * kPanel},
         .c = {state(row) + kStateValues, tile_.states.stride},
         .m = rows,
-        .panels = tile_.shape.head_size / kPanel,
+        .panels = value_size(tile_.shape) / kPanel,
         .k = V::kKMultiple,
         .accumulate = true,
     };

@@ -25,7 +25,7 @@ namespace {
 constexpr Index key_offset(BlockShape shape, Index slot) { return slot * shape.head_size; }
 
 // The width of the panel of values that starts at head dimension `column`. Only the last can be less than kPanel.
-constexpr Index value_width(BlockShape shape, Index column) { return min(kPanel, shape.head_size - column); }
+constexpr Index value_width(BlockShape shape, Index column) { return min(kPanel, value_size(shape) - column); }
 
 // The offset of the token at `slot` in that panel of values. In a whole panel, `slot` must start a K step.
 constexpr Index value_offset(BlockShape shape, Index slot, Index column) {
@@ -62,7 +62,7 @@ void write_values(const CacheWrite& task) {
     const Index slot = task.offset + i;
     const bool fills_step = slot % V::kKMultiple == 0 && task.count - i >= V::kKMultiple;
     tokens = fills_step ? V::kKMultiple : 1;
-    for (Index column = 0; column < shape.head_size; column += kPanel) {
+    for (Index column = 0; column < value_size(shape); column += kPanel) {
       const Index width = value_width(shape, column);
       T* const panel = block + value_offset(shape, 0, column);
       const T* const value = as<T>(task.values.data) + i * stride + column;

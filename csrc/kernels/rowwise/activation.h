@@ -25,6 +25,7 @@ CPU_OPS_INLINE typename V::Floats activate(typename V::Floats x) {
     case Activation::kGelu: return x * normal_cdf<V>(x);
     case Activation::kGeluTanh: return x * sigmoid<V>(x * (kLinear + kCubic * x * x));
     case Activation::kClampedSwiglu: return clamp_for_swiglu<V>(x) * sigmoid<V>(1.702F * clamp_for_swiglu<V>(x));
+    case Activation::kSquaredRelu: return x < 0.0F ? typename V::Floats{} : x * x;
   }
   __builtin_unreachable();
 }

@@ -69,6 +69,7 @@ void apply_epilogue(const EpilogueBlock& epilogue) {
     case Activation::kGelu: return apply_epilogue_with<V, T, Activation::kGelu>(epilogue);
     case Activation::kGeluTanh: return apply_epilogue_with<V, T, Activation::kGeluTanh>(epilogue);
     case Activation::kClampedSwiglu: return apply_epilogue_with<V, T, Activation::kClampedSwiglu>(epilogue);
+    case Activation::kSquaredRelu: return apply_epilogue_with<V, T, Activation::kSquaredRelu>(epilogue);
   }
 }
 

@@ -45,6 +45,16 @@ CPU_OPS_INLINE typename V::Floats sigmoid(typename V::Floats x) {
   return (x < 0.0F ? small : V::broadcast(1)) / (1.0F + small);
 }
 
+// Returns log(1 + e^x), as max(x, 0) + log(1 + y) with y = e^-|x|. That logarithm is 2 atanh(z), where z = y / (2 + y)
+// is at most 1/3, so the Taylor series below has a relative error under 2e-8.
+template <class V>
+CPU_OPS_INLINE typename V::Floats softplus(typename V::Floats x) {
+  static constexpr float kSeries[] = {2.0F / 13, 2.0F / 11, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2};
+  const auto y = exp<V>(negative_abs<V>(x));
+  const auto z = y / (2.0F + y);
+  return V::fma(z, polynomial<V>(z * z, kSeries), x < 0.0F ? typename V::Floats{} : x);
+}
+
 template <class V>
 CPU_OPS_INLINE typename V::Floats tanh(typename V::Floats x) {
   // tanh(|x|) = (1 - e^-2|x|) / (1 + e^-2|x|), but the subtraction loses precision near zero. So for |x| < 1/4 this

@@ -19,6 +19,17 @@ inline void check_length(const Argument& argument, Index length, const char* uni
   if (length > INT32_MAX) argument.refuse(" has ", length, " ", unit, ", but may have at most ", INT32_MAX);
 }
 
+// A block is the last two axes of a cache.
+inline void check_block(const Argument& cache, Index size) {
+  if (size < 1 || size % kPanel != 0) {
+    cache.refuse(" has a block size of ", size, ", but it must be a positive multiple of ", kPanel);
+  }
+  if (cache.size(0) > 0 && (cache.stride(-1) != 1 || cache.stride(-2) != cache.size(-1))) {
+    cache.refuse(" has strides of ", cache.stride(-2), " and ", cache.stride(-1),
+                 " in a block, but blocks must be dense");
+  }
+}
+
 inline void check_gqa_ratio(const Argument& query, Index heads, Index kv_heads) {
   if (kv_heads < 1 || heads % kv_heads != 0) {
     query.refuse(" has ", heads, " heads, but must have a multiple of the ", kv_heads, " KV heads");

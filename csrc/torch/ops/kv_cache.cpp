@@ -134,13 +134,7 @@ KvCache open_cache(const char* op, Argument& cache, const Argument& key_or_query
   const BlockShape shape = {cache.size(2), cache.size(3) / 2};
   check_head_size(cache, shape.head_size);
   check_length(cache, cache.size(0), "blocks");
-  if (shape.size < 1 || shape.size % kPanel != 0) {
-    cache.refuse(" has a block size of ", shape.size, ", but it must be a positive multiple of ", kPanel);
-  }
-  if (cache.size(0) > 0 && (cache.stride(3) != 1 || cache.stride(2) != cache.size(3))) {
-    cache.refuse(" has strides of ", cache.stride(2), " and ", cache.stride(3),
-                 " in a block, but blocks must be dense");
-  }
+  check_block(cache, shape.size);
   const CacheFormat format = format_of(cache);
   return {(format == CacheFormat::kLikeQuery ? cache : key_or_query).float_dtype(),
           cache.size(0),

@@ -59,7 +59,7 @@ Tensor moe_op(MaybeTensor out, Tensor x_tensor, Tensor ids_tensor, Tensor weight
       .activation = static_cast<Activation>(activation),
   };
   check_weights(context, layer);  // First, since a wrong size or dtype would otherwise be blamed on a bias.
-  layer.gate_up.bias = bias_of("gate_up_bias", gate_up_bias, dtype, experts, 2 * intermediate_size);
+  layer.gate_up.bias = bias_of("gate_up_bias", gate_up_bias, dtype, experts, layer.gate_up_rows());
   layer.down.bias = bias_of("down_bias", down_bias, dtype, experts, hidden_size);
 
   MoeBuffers buffers = {.x = x.flat_rows(),

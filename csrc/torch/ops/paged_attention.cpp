@@ -1,9 +1,9 @@
 // Attention over a paged KV cache.
 #include <array>
 
-#include "core/attention/paged.h"
 #include "torch/ops/attention_checks.h"
 #include "torch/ops/kv_cache.h"
+#include "torch/ops/paged_batch.h"
 #include "torch/support/c_call.h"
 #include "torch/support/recording.h"
 #include "torch/support/registration.h"
@@ -26,13 +26,7 @@ Tensor paged_attention_op(MaybeTensor given, Tensor query_tensor, const Tensor& 
   if (query.size(2) != head_size) query.refuse(" has a head size of ", query.size(2), ", but kv_cache has ", head_size);
   check_gqa_ratio(query, query.size(1), cache.heads);
 
-  Argument lengths(kOp, "seq_lens", std::move(seq_lens));
-  const Index requests = lengths.with_dims(1, "[requests]").as_integers(ScalarType::Int).size(0);
-  Argument starts(kOp, "query_start_loc", std::move(query_start_loc));
-  starts.with_shape(std::array{requests + 1}, "[requests + 1]").as_integers(ScalarType::Int);
-  Argument table(kOp, "block_table", std::move(block_table));
-  table.with_dims(2, "[requests, blocks]").as_integers(ScalarType::Int);
-  if (table.size(0) < requests) table.refuse(" has ", table.size(0), " rows, but seq_lens has ", requests, " requests");
+  const PagedBatchArguments step(kOp, std::move(block_table), std::move(query_start_loc), std::move(seq_lens));
 
   if (sliding_window && *sliding_window < 1) {
     refuse(kOp, "sliding_window is ", *sliding_window, ", but must be at least 1, or None");
@@ -57,20 +51,12 @@ Tensor paged_attention_op(MaybeTensor given, Tensor query_tensor, const Tensor& 
       .slopes = per_head("alibi_slopes", alibi_slopes),
       .sinks = per_head("sinks", sinks),
   };
-  Tensor out =
-      output(kOp, std::move(given), query.shape(), query.dtype(), {&query, &memory, &lengths, &starts, &table});
-  const PagedBatch batch = {
-      .tokens = query.size(0),
-      .query = query.heads(),
-      .out = static_cast<std::byte*>(out.data_ptr()),
-      .query_start_loc = starts.elements<const std::int32_t>(),
-      .seq_lens = lengths.elements<const std::int32_t>(),
-      .block_table = {table.elements<const std::int32_t>().data(), table.stride(0)},
-      .table_width = table.size(1),
-  };
+  Tensor out = output(kOp, std::move(given), query.shape(), query.dtype(),
+                      {&query, &memory, &step.lengths, &step.starts, &step.table});
+  const PagedBatch batch = step.batch(query, out);
   const Context context = current_context();
-  const PagedAttentionPlan plan(context, layer, {requests, batch.tokens});
-  record_check({&lengths, &starts, &table}, [plan, batch] { plan.check(batch); });
+  const PagedAttentionPlan plan(context, layer, {step.lengths.size(0), batch.tokens});
+  record_check({&step.lengths, &step.starts, &step.table}, [plan, batch] { plan.check(batch); });
   run_and_record("cpu_ops::paged_attention",
                  [context, plan, batch] { plan.run(batch, context.workspace(plan.workspace_bytes())); });
   return out;
