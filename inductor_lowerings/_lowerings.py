@@ -18,8 +18,9 @@ from inductor_lowerings._fx.graph import aten, is_call, only_user
 from inductor_lowerings._fx.strides import strides_matter
 
 _LOWERED = (
-    *(ops._linear, ops._moe, ops._unpack_rows),
-    *(ops.attention, ops.paged_attention, ops.write_kv_cache, ops._rotary_write),
+    *(ops._linear, ops._batched_linear, ops._moe, ops._unpack_rows, ops._add_lora),
+    *(ops.attention, ops.paged_attention, ops.write_kv_cache, ops._rotary_write, ops._latent_attention),
+    *(ops._causal_conv, ops._mamba2, ops._gated_delta_rule, ops._all_reduce),
 )
 _C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "bool": "bool", "ScalarType": "int32_t"}
 

@@ -1,4 +1,4 @@
 """The public functions, each beside the fake of its op."""
 
-# This op has no Python function that would import it, but exported programs need it to be registered.
-from cpu_ops._ops import quantized_linear  # noqa: F401
+# No public function imports these, but their ops need their fakes wherever a graph is traced or loaded.
+from cpu_ops._ops import all_reduce, latent, lora, quantized_linear, recurrent  # noqa: F401

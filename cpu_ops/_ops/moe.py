@@ -1,4 +1,4 @@
-"""The MoE (mixture of experts) op, in which each expert is a gated MLP."""
+"""The MoE (mixture of experts) op, in which each expert is an MLP."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +13,8 @@ from cpu_ops._runtime.library import fake, ops
 from cpu_ops._weights.packed_weight import PackedWeight, pack
 
 # "clamped_swiglu" is gpt-oss's: gate * sigmoid(1.702 * gate) * (up + 1), with gate and |up| clamped to at most 7.
-ACTIVATIONS = (*linear_args.ACTIVATIONS, "clamped_swiglu")
+# "squared_relu" is Nemotron-H's. Its experts have no gate, so their `gate_up` is only the up projection.
+ACTIVATIONS = (*linear_args.ACTIVATIONS, "clamped_swiglu", "squared_relu")
 
 # A packed weight is stored in panels of 16 rows, and a compressed one in bands of 4 panels. The kernel can only start
 # an expert at the start of one.

@@ -14,8 +14,14 @@ from cpu_ops._replay.recording import Recording, TorchCall
 from cpu_ops._runtime.library import FAKES, ops
 
 # The ops that can leave a prepared call in the step, by the name of the form that is given its result's memory.
-_OUT_FORMS = {name: f"_{name.lstrip('_')}_out" for name in ("_linear", "_moe", "_unpack_rows", "paged_attention")}
-_PREPARED = {*_OUT_FORMS.values(), "_rotary_write_out", "write_kv_cache"}
+_OUT_FORMS = {
+    name: f"_{name.lstrip('_')}_out"
+    for name in (
+        *("_linear", "_batched_linear", "_moe", "_unpack_rows", "paged_attention", "_latent_attention"),
+        *("_causal_conv", "_mamba2", "_gated_delta_rule", "_all_reduce"),
+    )
+}
+_PREPARED = {*_OUT_FORMS.values(), "_rotary_write_out", "write_kv_cache", "_add_lora"}
 
 # An op of any other library might read more than its arguments. vLLM's opaque layers do: they look the batch up.
 _SELF_CONTAINED = {"aten", "prims", "inductor", "_c10d_functional", "cpu_ops", "zentorch"}
@@ -34,7 +40,11 @@ class NotReplayable(Exception):
 
 
 def record(
-    step: Callable[[], tuple[Tensor, ...]], inputs: Sequence[Tensor], pool: BufferPool, *, verify: bool = False
+    step: Callable[[], tuple[Tensor, ...]],
+    inputs: Sequence[Tensor],
+    pool: BufferPool,
+    *,
+    rewind: Callable[[], None] | None = None,
 ) -> Recording:
     """Runs `step`, whose results are then the recording's `outputs`.
 
@@ -42,8 +52,8 @@ def record(
         step: Calls code that Inductor has already compiled. Its calls must not depend on any tensor's values.
         inputs: The tensors that will be refilled between replays.
         pool: The memory for the activations.
-        verify: Whether to replay the step at once and compare the results, which finds any work that bypassed the
-            recorder. The step must then be one that can run twice.
+        rewind: Undoes whatever would make a second run of the step differ from the first. If it is given, the step is
+            replayed at once and the results are compared, which finds any work that bypassed the recorder.
     """
     recorder = _Recorder(Recording(inputs, pool))
     with inductor.intercepted(recorder.allocate, recorder.add_kernel), recorder:
@@ -55,10 +65,12 @@ def record(
 
     recording = recorder.recording
     recording.outputs = tuple(map(pool.lasting, outputs))
-    if verify:
+    if rewind:
         expected = [_bytes_of(output) for output in outputs]
         pool.zero()
+        rewind()
         if not all(map(torch.equal, map(_bytes_of, recording.replay()), expected)):
+            rewind()
             raise NotReplayable("a replay gave other results than the step itself", step())
     return recording
 

@@ -26,8 +26,6 @@ MISLEADING_LINES = (
     ("vllm.config.speculative", "Using custom speculative method"),
     # This is advice for a GPU's batches.
     ("vllm.config.vllm", "This may lead to suboptimal"),
-    # On a CPU with AVX-512 BF16, vLLM warns of the type of a recurrent state even if the model has no such state.
-    ("vllm.platforms.cpu", "Reset SSM cache type to float32"),
     # Our worker needs nothing preloaded.
     ("vllm.v1.worker.cpu_worker", "not found in LD_PRELOAD"),
     ("vllm.v1.worker.cpu_worker", "without Intel OpenMP in"),
@@ -68,7 +66,9 @@ def announce(host: activation.Host) -> None:
 
 
 def summarise_model(layer_counts: dict[str, int], dtype: torch.dtype) -> None:
-    layers = ", ".join(f"{count} {kind} layers" for kind, count in layer_counts.items() if count or kind != "expert")
+    layers = ", ".join(
+        f"{count} {kind} layers" for kind, count in layer_counts.items() if count or kind in ("linear", "attention")
+    )
     provider, threads = _providers.for_packing(dtype), torch.get_num_threads()
     logger.info("cpu-ops: ISA %s, provider %s, %s, %d threads", cpu_ops.active_isa(), provider, layers, threads)
 

@@ -1,6 +1,8 @@
 """The platform: vLLM's CPU platform, with our worker and kernels in place of those of its CPU build."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -10,6 +12,7 @@ from vllm.platforms.interface import CpuArchEnum
 from cpu_ops._cache_key import cache_key
 from cpu_ops._vllm_plugin import (
     activation,
+    connectors,
     engine_process,
     log,
     logger,
@@ -19,12 +22,15 @@ from cpu_ops._vllm_plugin import (
     stock_ops,
     structured_output,
 )
-from cpu_ops._vllm_plugin.attention import images
+from cpu_ops._vllm_plugin.attention import images, latent_config
 from cpu_ops._vllm_plugin.layers import batch_invariance, plain_weights
 from cpu_ops._vllm_plugin.quantization import methods
+from cpu_ops._vllm_plugin.recurrent import config as recurrent_config
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+_STOCK_BACKENDS = ("CPU_ATTN", "CPU_MLA")
 
 
 class _GenericCpuPlatform(CpuPlatform):
@@ -64,9 +70,6 @@ class CpuOpsPlatform(CpuPlatform):
             refusals.shorten_in_cli()
             return
         log.announce(activation.this_host())
-        if not stock_build.is_installed():
-            # We have no kernel for multi-head latent attention, but vLLM can expand it into ordinary attention.
-            os.environ.setdefault("VLLM_MLA_DISABLE", "1")
         # Unless this is set, SIGTERM gives the engine no time to exit. vLLM then kills it, and warns of a leak.
         os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "30")
 
@@ -76,6 +79,14 @@ class CpuOpsPlatform(CpuPlatform):
         usage = psutil.Process().memory_info()
         # On Linux, `shared` counts the mapped files, such as the checkpoint.
         return usage.rss - getattr(usage, "shared", 0)
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "cpu_ops._vllm_plugin.layers.lora.PunicaWrapper"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "cpu_ops._vllm_plugin.communicator.Communicator"
 
     @classmethod
     def get_attn_backend_cls(
@@ -89,8 +100,8 @@ class CpuOpsPlatform(CpuPlatform):
             return ", ".join(backend.validate_configuration(device_capability=None, **layer._asdict()))
 
         layer = attn_selector_config
-        ours = "cpu_ops._vllm_plugin.attention.backend.PagedAttentionBackend"
-        is_stock_wanted = selected_backend and selected_backend.name == "CPU_ATTN" and stock_build.is_installed()
+        ours = f"cpu_ops._vllm_plugin.attention.backend.{'Latent' if layer.use_mla else 'Paged'}AttentionBackend"
+        is_stock_wanted = selected_backend and selected_backend.name in _STOCK_BACKENDS and stock_build.is_installed()
         # The Triton runner builds a draft's metadata ahead of its use, and our layers hold only one step's at a time.
         must_borrow = cls._uses_triton_runner or is_stock_wanted
         missing = objections(ours, layer)
@@ -114,8 +125,11 @@ class CpuOpsPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from cpu_ops._vllm_plugin.speculation import config as speculation
 
-        patches.load("speculation_checks").apply()  # A program may build a configuration before vLLM loads plugins.
+        patches.load("runner_features").apply()  # A program may build a configuration before vLLM loads plugins.
         stock_build.check_config(vllm_config)
+        connectors.check_config(vllm_config)
+        recurrent_config.update_config(vllm_config)
+        latent_config.update_config(vllm_config)
         methods.check_config(vllm_config.model_config)
         plain_weights.check_config(vllm_config)
         batch_invariance.check_config(vllm_config)
@@ -145,6 +159,21 @@ def ranks_on_this_host(config: "VllmConfig") -> int:
     return parallel.local_world_size * max(1, replicas)
 
 
+@contextlib.contextmanager
+def _hiding_what_we_run_better(config: "VllmConfig") -> Iterator[None]:
+    """vLLM's defaults restrict latent attention, and turn compiling off for LoRA, for the sake of its own kernels."""
+    backend, lora = config.attention_config.backend, config.lora_config
+    is_stock_wanted = backend and backend.name in _STOCK_BACKENDS and stock_build.is_installed()
+    borrows = is_stock_wanted or stock_build.features_of_triton_runner(config) or connectors.obstacle(config)
+    if lora and not lora.fully_sharded_loras and not stock_build.features_of_triton_runner(config):
+        config.lora_config = None
+    try:
+        with latent_config.hidden(None if borrows else config.model_config):
+            yield
+    finally:
+        config.lora_config = lora
+
+
 def _apply_stock_defaults(config: "VllmConfig") -> None:
     """Applies vLLM's defaults for a CPU, except that a lone worker stays in the engine's process.
 
@@ -153,7 +182,8 @@ def _apply_stock_defaults(config: "VllmConfig") -> None:
     """
     parallel = config.parallel_config
     executor, preload = parallel.distributed_executor_backend, os.environ.get("LD_PRELOAD")
-    _GenericCpuPlatform.check_and_update_config(config)
+    with _hiding_what_we_run_better(config):
+        _GenericCpuPlatform.check_and_update_config(config)
     if executor == "uni" and parallel.data_parallel_size == 1:
         parallel.distributed_executor_backend = executor
         os.environ.pop("LD_PRELOAD", None)

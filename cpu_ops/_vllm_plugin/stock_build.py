@@ -3,11 +3,10 @@
 That build is the "stock build" in this package's names. It has the CPU kernels that the vLLM on PyPI lacks. To borrow
 a layer is to leave it on those kernels.
 
-A layer is borrowed by itself: its neighbours stay on our kernels. The attention back end, the MoE method and the
-quantised kernels each call `require` for the one layer that they cannot run.
+A layer is borrowed by itself: its neighbours stay on our kernels. The attention back end, the recurrent layers, the MoE
+method and the quantised kernels each call `require` for the one layer that they cannot run.
 """
 
-import importlib.metadata
 from typing import TYPE_CHECKING
 
 from cpu_ops._vllm_plugin import activation
@@ -33,24 +32,12 @@ def require(feature: str, *, triton: bool = False) -> None:
 
 def features_of_triton_runner(config: "VllmConfig") -> list[str]:
     """Returns the features of this configuration that only vLLM's Triton runner has."""
-    features = config._get_standalone_cpu_model_runner_unsupported_features()
-    # vLLM's list covers --logits-processors, but not those that are installed, which its other runner would ignore.
-    if config.model_config and config.model_config.runner_type == "generate":
-        installed = importlib.metadata.entry_points(group="vllm.logits_processors")
-        features += [f"the installed logits processor {plugin.name} ({plugin.value})" for plugin in installed]
-    return features
+    return config._get_standalone_cpu_model_runner_unsupported_features()
 
 
 def check_config(config: "VllmConfig") -> None:
     """Refuses what the configuration alone shows that we can neither run nor borrow, before any weight is read."""
     for feature in features_of_triton_runner(config):
         require(feature, triton=True)
-    if config.kv_transfer_config:
-        require("KV connectors")
-    if not (model := config.model_config):
-        return
-    if model.use_mla or hasattr(model.hf_text_config, "index_topk"):  # Sparse MLA cannot run as ordinary attention.
-        require("multi-head latent attention")
-    # `has_inner_state` describes the model's class, and is also true of a Granite 4.0 that has only attention layers.
-    if model.is_hybrid or (model.has_inner_state and model.is_attention_free):
-        require("state-space layers")
+    if config.model_config and hasattr(config.model_config.hf_text_config, "index_topk"):
+        require("sparse latent attention")

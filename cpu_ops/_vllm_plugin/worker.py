@@ -8,7 +8,19 @@ from vllm.utils.cpu_resource_utils import get_visible_memory_node
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from cpu_ops._runtime import threads
-from cpu_ops._vllm_plugin import allocator, engine_process, gguf, log, logger, memory, patches, placement, refusals
+from cpu_ops._vllm_plugin import (
+    allocator,
+    connectors,
+    engine_process,
+    gguf,
+    log,
+    logger,
+    memory,
+    patches,
+    placement,
+    refusals,
+)
+from cpu_ops._vllm_plugin.attention import impl
 from cpu_ops._vllm_plugin.layers import plain_weights
 from cpu_ops._vllm_plugin.patches import available_memory
 from cpu_ops._vllm_plugin.platform_class import CpuOpsPlatform, ranks_on_this_host
@@ -68,6 +80,12 @@ class Worker(plain_weights.WorkerOverrides, CPUWorker):
             )
         with available_memory.PATCH.applied(lambda: memory.available(nodes)):
             return super().determine_available_memory()
+
+    @refusals.shortened_in_child_process()
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        if impl.our_layers(self.vllm_config):
+            connectors.guard_against_other_layouts(self.vllm_config)
+        super().initialize_from_config(*args, **kwargs)
 
     def compile_or_warm_up_model(self) -> Any:
         with self.model_runner.warm_up_mode():

@@ -52,7 +52,7 @@ class Layer:
 
 def test_a_replay_reads_the_present_inputs_and_calls_no_op():
     layer = Layer()
-    recording = record(layer.step, layer.inputs, BufferPool(), verify=True)
+    recording = record(layer.step, layer.inputs, BufferPool(), rewind=lambda: None)
     assert (recording.calls, recording.torch_calls) == (5, [])
     [before] = [output.clone() for output in recording.outputs]
     layer.x.normal_()
@@ -113,7 +113,7 @@ def test_what_cannot_be_replayed_says_why_and_has_still_run():
     }
     for reason, step in steps.items():
         with pytest.raises(NotReplayable, match=reason) as error:
-            record(step, [x], BufferPool(), verify=True)
+            record(step, [x], BufferPool(), rewind=lambda: None)
         assert torch.equal(error.value.outputs[0], x * 2 + 1)
 
 

@@ -44,7 +44,7 @@ FAMILIES = {
     "granitemoehybrid": DENSE
     | {"layer_types": 2 * ["attention"], "num_local_experts": 0, "shared_intermediate_size": 136}
     | {"mamba_n_heads": 6, "position_embedding_type": "rope", "attention_multiplier": 0.2},
-    # Multi-head latent attention, which runs as ordinary attention, and a router that first chooses groups of experts.
+    # Multi-head latent attention, and a router that first chooses groups of experts.
     "deepseek_v3": DENSE
     | {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 48, "first_k_dense_replace": 0}
     | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 16}
@@ -71,6 +71,7 @@ def test_logprobs_match(family, tmp_path):
     model = build(family)
     result = run_engine(model, tmp_path, dtype="float32", max_model_len=512)
     assert_logprobs_match(model, result, 2e-4)
-    assert result.graph.count("paged_attention") == model.config.num_hidden_layers
+    attention = "_latent_attention" if "kv_lora_rank" in FAMILIES[family] else "paged_attention"
+    assert result.graph.count(attention) == model.config.num_hidden_layers
     assert result.graph.count("_moe") == 2 * ("num_experts_per_tok" in FAMILIES[family])
     assert not {"mm", "addmm", "bmm"} & set(result.graph.split())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from cpu_ops._cli.checks import attention, linear, moe, sampling
+from cpu_ops._cli.checks import attention, latent, linear, lora, moe, recurrent, sampling
 from cpu_ops._runtime.library import FLOAT_DTYPES
 
 
@@ -28,10 +28,15 @@ NATIVE_CHECKS = {
     "linear, separate up": Check(linear.separate_up),
     "embedding": Check(linear.embedding),
     "moe": Check(moe.moe_layers),
+    "LoRA": Check(lora.adapters),
     "write_kv_cache": Check(attention.kv_cache_writes),
     "rotary embedding": Check(attention.rotary_writes),
     "paged_attention": Check(attention.paged),
     "attention": Check(attention.dense),
+    "latent attention": Check(latent.attention),
+    "causal convolution": Check(recurrent.convolution),
+    "Mamba2": Check(recurrent.mamba2),
+    "gated delta rule": Check(recurrent.gated_delta_rule),
     "sampling": Check(sampling.draws),
     "top-k and top-p": Check(sampling.top_k_top_p, (torch.float32,)),
     "logit bias": Check(sampling.logit_bias, (torch.float32,)),

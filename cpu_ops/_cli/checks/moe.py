@@ -56,6 +56,7 @@ def moe_layers(dtype: torch.dtype) -> Iterator[float]:
             expected = Expected(terms.sum(1), terms.abs().sum(1) * 2**-22)
             yield expected.error(moe(x, ids, weights, gate_up, down, "silu"))
     yield _clamped_swiglu(dtype)
+    yield _squared_relu(dtype)
 
 
 def _clamped_swiglu(dtype: torch.dtype) -> float:
@@ -66,3 +67,10 @@ def _clamped_swiglu(dtype: torch.dtype) -> float:
     gate, up = x[:, 0].double().clamp(max=7), x[:, 1].double().clamp(-7, 7)
     expected = Expected(gate * torch.sigmoid(1.702 * gate) * (up + 1), gate.abs() * (up.abs() + 1) * 2**-20)
     return expected.error(out[:, 0])
+
+
+def _squared_relu(dtype: torch.dtype) -> float:
+    """Only MoE has this one too, and its experts have no gate."""
+    x, identity = torch.randn(500, 1, dtype=dtype), pack_experts(torch.ones(1, 1, 1, dtype=dtype))
+    out = moe(x, torch.zeros(len(x), 1, dtype=torch.int32), torch.ones(len(x), 1), identity, identity, "squared_relu")
+    return Expected(x.double().relu().square(), x.double().square() * 2**-24).error(out)

@@ -3,13 +3,16 @@
 from typing import Any, ClassVar
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from cpu_ops._ops.attention import BLOCK_MULTIPLE, MAX_HEAD_SIZE
 from cpu_ops._runtime.library import FLOAT_DTYPES
+from cpu_ops._vllm_plugin import connectors
 from cpu_ops._vllm_plugin.attention.builder import MetadataBuilder
 from cpu_ops._vllm_plugin.attention.impl import PagedAttentionImpl
+from cpu_ops._vllm_plugin.attention.latent import LatentAttentionImpl
 
 
 class PagedAttentionBackend(AttentionBackend):
@@ -64,4 +67,28 @@ class PagedAttentionBackend(AttentionBackend):
 
     @classmethod
     def supports_kv_connector(cls) -> bool:
+        return not connectors.obstacle(get_current_vllm_config())
+
+
+class LatentAttentionBackend(PagedAttentionBackend):
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "float16"]
+
+    @staticmethod
+    def get_impl_cls() -> Any:
+        return LatentAttentionImpl
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
         return False

@@ -39,7 +39,7 @@ class MetadataBuilder(AttentionMetadataBuilder):
         if self._first_cache is not self._layers[0].kv_cache:
             self._first_cache = self._layers[0].kv_cache
             for layer in self._layers:
-                layer.impl.cache = layer.kv_cache.view(layer.impl.cache.dtype)  # vLLM holds float8 as bytes.
+                layer.impl.bind(layer.kv_cache)
         for impl in self._impls:
             impl.step = step
         if self._image_passes:

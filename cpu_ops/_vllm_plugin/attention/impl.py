@@ -17,6 +17,7 @@ from vllm.v1.attention.backend import AttentionImpl
 import cpu_ops
 from cpu_ops._ops.attention import BLOCK_MULTIPLE, MAX_HEAD_SIZE
 from cpu_ops._vllm_plugin.attention import images, metadata
+from cpu_ops._vllm_plugin.attention.latent import LatentAttentionImpl
 from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
 from cpu_ops._vllm_plugin.speculation import config as speculation
 
@@ -65,6 +66,9 @@ class PagedAttentionImpl(AttentionImpl):
         self.layers_sharing_step = 1
         self.image_passes = images.passes_for_layer(config, sliding_window) if attn_type == "decoder" else []
 
+    def bind(self, kv_cache: Tensor) -> None:
+        self.cache = kv_cache.view(self.cache.dtype)  # vLLM holds float8 as bytes.
+
     def forward(
         self,
         layer: Any,
@@ -109,6 +113,12 @@ class PagedAttentionImpl(AttentionImpl):
         return output
 
 
+def our_layers(config: VllmConfig) -> dict[str, Any]:
+    """The attention layers that run on our ops, by name."""
+    known = config.compilation_config.static_forward_context.items()
+    return {k: x for k, x in known if isinstance(getattr(x, "impl", None), PagedAttentionImpl | LatentAttentionImpl)}
+
+
 def prepare_for_tracing(config: VllmConfig) -> int:
     """Makes Dynamo trace into our attention layers, and returns how many there are.
 
@@ -116,7 +126,7 @@ def prepare_for_tracing(config: VllmConfig) -> int:
     """
     known = config.compilation_config.static_forward_context.values()
     layers = [layer for layer in known if isinstance(layer, AttentionLayerBase)]
-    ours = [layer for layer in layers if isinstance(getattr(layer, "impl", None), PagedAttentionImpl)]
+    ours = list(our_layers(config).values())
     for layer in ours:
         layer.use_direct_call = True
     # Layers on another pipeline rank, or in a draft model, can make vLLM give ours different block tables.

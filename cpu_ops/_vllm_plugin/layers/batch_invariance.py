@@ -20,9 +20,11 @@ def _refuse_if_asked(cause: str) -> None:
 def broken_by_config(config: "VllmConfig") -> str | None:
     if (provider := _providers.for_packing(config.model_config.dtype)) != _providers.NATIVE:
         return f"CPU_OPS_PROVIDER={provider}, whose results depend on the batch"
-    # The sum of two ranks' values is the same in either order.
-    if config.parallel_config.tensor_parallel_size > 2:
-        return "more than 2 tensor parallel ranks, whose sum is taken in an order that depends on the batch"
+    # Across machines gloo adds the ranks up. The sum of two values is the same in either order.
+    parallel = config.parallel_config
+    spans_machines = parallel.tensor_parallel_size > parallel.local_world_size or parallel.use_ray
+    if parallel.tensor_parallel_size > 2 and spans_machines:
+        return "more than 2 tensor parallel ranks across machines, where the order of a sum depends on the batch"
     return None
 
 

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 import cpu_ops
 from cpu_ops._runtime.library import FLOAT_DTYPES
-from cpu_ops._vllm_plugin import allocator
+from cpu_ops._vllm_plugin import allocator, stock_build
 from cpu_ops._weights.formats.floating import FloatFormat
 from cpu_ops._weights.packed_weight import pack
 
@@ -85,6 +85,11 @@ def is_ours(layer: Any) -> bool:
     # `vars` keeps a LoRA wrapper from matching, since that forwards every attribute to the layer that it wraps.
     method, weight = vars(layer).get("quant_method"), getattr(layer, "weight", None)
     return type(method) in _METHODS and weight is not None and weight.dim() == 2 and weight.dtype in FLOAT_DTYPES
+
+
+def must_stay_unpacked(layer: Any) -> bool:
+    """Whether vLLM must leave a layer alone as it loads it. Only its CPU build can pack a convolution's weight."""
+    return is_ours(layer) or (layer.weight.dim() == 3 and not stock_build.is_installed())
 
 
 def _heads(model: nn.Module, config: ModelConfig) -> list[Any]:

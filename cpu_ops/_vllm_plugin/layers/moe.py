@@ -15,7 +15,13 @@ from cpu_ops._vllm_plugin.quantization import checkpoints
 from cpu_ops._weights.formats.floating import FloatFormat
 
 # From vLLM's names to those of our op.
-_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swigluoai": "clamped_swiglu"}
+_ACTIVATIONS = {
+    "silu": "silu",
+    "gelu": "gelu",
+    "gelu_tanh": "gelu_tanh",
+    "swigluoai": "clamped_swiglu",
+    "relu2_no_mul": "squared_relu",
+}
 
 # The methods whose every tensor has an entry for each row, so that gpt-oss's gate and up rows can be taken apart.
 _READ_INTERLEAVED_ROWS = ("UnquantizedFusedMoEMethod", "GptOssMxfp4MoEMethod", "ExpertsAtLoad")
@@ -82,7 +88,11 @@ class _Method:
     def unpack(self, layer: Any) -> None:
         """Undoes `_pack`, for float experts."""
         gate_up, down = layer.cpu_ops_gate_up, layer.cpu_ops_down
-        for name, packed, rows in (("w13", gate_up, 2 * down.weight.shape[1]), ("w2", down, gate_up.weight.shape[1])):
+        parts = 1 if layer.cpu_ops_activation == "squared_relu" else 2
+        for name, packed, rows in (
+            ("w13", gate_up, parts * down.weight.shape[1]),
+            ("w2", down, gate_up.weight.shape[1]),
+        ):
             padded = packed.weight.unpack().unflatten(0, (packed.experts, -1))
             for key, parameter in _parameters(layer, name).items():
                 tensor = packed.bias if key == "bias" else padded[:, :rows]

@@ -43,6 +43,16 @@ def _packed_layers(model: nn.Module) -> dict[str, Any]:
     return {name: x for name, x in packed.items() if hasattr(x, "quant_method")}
 
 
+def _refresh_derived_weights(model: nn.Module) -> None:
+    """Recurrent layers and latent attention run on copies of their parameters."""
+    layer: Any
+    for layer in model.modules():
+        if "cpu_ops_state" in vars(layer):
+            layer.cpu_ops_prepare()
+        elif "query_to_latent" in vars(layer):
+            layer.impl.pack_weights(layer)
+
+
 @contextlib.contextmanager
 def unpacked(model: nn.Module, action: str, *, repack: bool = False) -> Iterator[None]:
     """Fills the parameters of packed layers. With `repack`, what they hold at the end becomes the layers' weights."""
@@ -60,6 +70,8 @@ def unpacked(model: nn.Module, action: str, *, repack: bool = False) -> Iterator
         yield
         for layer in layers.values() if repack else ():
             layer.quant_method.process_weights_after_loading(layer)
+        if repack:
+            _refresh_derived_weights(model)
     finally:
         for parameter, data in empty:
             parameter.data = data

@@ -12,7 +12,7 @@ from cpu_ops._vllm_plugin.patches.mechanism import Patch
 IN_EVERY_PROCESS = (
     "gguf_model",  # A GGUF file can be the model.
     "model_inspection",  # A first start does not import vLLM once more, in a subprocess.
-    "speculation_checks",  # Our runner may speculate, for any request.
+    "runner_features",  # Our runner has features that the one it extends has not.
 )
 
 # The worker applies these as it starts, and they too stay.
@@ -21,17 +21,19 @@ IN_EVERY_WORKER = (
     "encoder_attention",  # Image and audio encoders use our attention.
     "float4_kernels",  # MXFP4 and NVFP4 layers use our kernel.
     "fp8_scales",  # Merged FP8 layers keep the scale of each part.
+    "latent_attention",  # Latent attention runs on our ops.
     "linear_kernel_order",  # Our quantised kernels come before vLLM's.
     "logprobs",  # Logprobs do not depend on the batch.
     "quantized_embedding",  # A quantised embedding needs no Triton.
 )
 
-# The code that needs one of these applies it for the length of a `with` block.
+# The code that needs one of these applies it, most often for the length of a `with` block.
 SCOPED = (
     "available_memory",  # A KV cache that fits is not refused.
     "kv_cache_allocation",  # The KV cache is on huge pages, which are not touched until they are used.
     "moe_kernel_search",  # A MoE method can be built although vLLM has no kernel for it.
     "moe_method",  # We choose the method of each MoE layer.
+    "nixl_handshake",  # A peer with another block layout is refused.
     "saved_graph",  # A graph that an earlier start compiled can be loaded.
     "saved_transformers_graph",  # The graph of a model on the Transformers back end is saved too.
     "skip_stock_packing",  # vLLM does not pack the layers that we are about to pack.

@@ -1,4 +1,4 @@
-"""Tells vLLM's checks that our runner speculates, and that it serves every kind of request while it does."""
+"""Tells vLLM's checks what our runner adds to theirs, and that it serves every kind of request while it speculates."""
 
 import copy
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any
 from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
 from cpu_ops._vllm_plugin.speculation import config as speculation
 
+_ALWAYS_SERVED = ("prompt embeddings", "custom logits processors")
+
 
 def _is_our_runner() -> bool:
     from vllm.platforms import current_platform
@@ -14,10 +16,10 @@ def _is_our_runner() -> bool:
     return current_platform.uses_standalone_cpu_model_runner()
 
 
-def _without_our_speculation(stock: Callable[..., list[str]]) -> Callable[..., list[str]]:
+def _without_our_features(stock: Callable[..., list[str]]) -> Callable[..., list[str]]:
     def unsupported_features(self: Any) -> list[str]:
         features = (speculation.what_we_lack(self) if x == "speculative decoding" else x for x in stock(self))
-        return [feature for feature in features if feature]
+        return [feature for feature in features if feature and feature not in _ALWAYS_SERVED]
 
     return unsupported_features
 
@@ -37,14 +39,14 @@ def _allow_min_p_and_bias(stock: Callable[..., None]) -> Callable[..., None]:
 
 
 PATCH = Patch(
-    reason="vLLM refuses speculation on the runner that ours extends. It also refuses requests that its own rejection "
-    "sampler cannot serve, but we sample every row as usual.",
+    reason="vLLM refuses speculation, prompt embeddings and custom logits processors on the runner that ours extends. "
+    "It also refuses requests that its own rejection sampler cannot serve, but we sample every row as usual.",
     way_out="vLLM asks the platform what its runner can do.",
     targets=[
         Target(
             "vllm.config:VllmConfig._get_standalone_cpu_model_runner_unsupported_features",
             "self",
-            _without_our_speculation,
+            _without_our_features,
         ),
         Target(
             "vllm.sampling_params:BeamSearchParams.configure_logprobs",

@@ -54,8 +54,12 @@ class DecodeOverrides(_VllmRunner):
         if self.replays:
             self.replaying = replay.ReplayingModel(self.called_model(), self.vllm_config)
 
-    def forget_recordings(self) -> None:
+    def forget_batch(self) -> None:
+        """Makes the next step take the long way, even if its batch is unchanged."""
         self._batch = None
+
+    def forget_recordings(self) -> None:
+        self.forget_batch()
         if self.replaying:
             self.replaying.forget()
 

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.config import CompilationMode
+from vllm.v1.worker.cpu.kv_connector import NO_OP_KV_CONNECTOR
 from vllm.v1.worker.cpu.model_runner import CPUModelRunner
 from vllm.v1.worker.cpu.sampler import CPUSampler
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from cpu_ops._runtime import settings
-from cpu_ops._vllm_plugin import log, logger
+from cpu_ops._vllm_plugin import connectors, log, logger
 from cpu_ops._vllm_plugin.attention import impl
 from cpu_ops._vllm_plugin.layers import batch_invariance, linear, moe, numa
 from cpu_ops._vllm_plugin.patches import (
@@ -23,8 +24,10 @@ from cpu_ops._vllm_plugin.patches import (
     skip_stock_packing,
 )
 from cpu_ops._vllm_plugin.quantization import at_load, configs, linear_kernels
+from cpu_ops._vllm_plugin.recurrent import loading as recurrent
 from cpu_ops._vllm_plugin.runner import fingerprint, replay, sampler
 from cpu_ops._vllm_plugin.runner.decode import DecodeOverrides
+from cpu_ops._vllm_plugin.runner.requests import RequestOverrides
 from cpu_ops._vllm_plugin.speculation.verify import SpeculationOverrides
 
 # vLLM warms up on its largest batch, which takes minutes on a CPU. A small batch compiles the same graph, but it must
@@ -39,6 +42,7 @@ class _RunnerOverrides(_VllmRunner):
     """The overrides that ModelRunner and TritonModelRunner share."""
 
     layer_counts: dict[str, int]  # How many layers of each kind run on our kernels.
+    kv_connector: Any
     max_num_tokens: int
     max_num_reqs: int
 
@@ -47,7 +51,8 @@ class _RunnerOverrides(_VllmRunner):
         batch_invariance.start_loading()
         # Quantised and MoE layers are packed during this call, each as soon as its weights have been read.
         with (
-            skip_stock_packing.PATCH.applied(linear.is_ours),
+            recurrent.building_our_layers(self.vllm_config),
+            skip_stock_packing.PATCH.applied(linear.must_stay_unpacked),
             moe_method.PATCH.applied(moe.choose_method),
             saved_transformers_graph.PATCH.applied(),
         ):
@@ -59,13 +64,19 @@ class _RunnerOverrides(_VllmRunner):
         linear_kernels.refuse_unserved_layers(model)  # Raises for a quantised layer that none of our kernels has taken.
         if isinstance(quantization := self.vllm_config.quant_config, configs.AtLoadConfig):
             at_load.quantize_embeddings(model, quantization.quantize)
+        recurrent_layers = recurrent.prepare_layers(model)
         linear_layers = linear.pack_layers(model, self.model_config)
         numa.spread_weights(model)
         attention_layers = impl.prepare_for_tracing(self.vllm_config)
 
         # Our MoE method stores each layer's packed down projection as `cpu_ops_down`.
         moe_layers = sum(hasattr(module, "cpu_ops_down") for module in model.modules())
-        self.layer_counts = {"linear": linear_layers, "attention": attention_layers, "expert": moe_layers}
+        self.layer_counts = {
+            "linear": linear_layers,
+            "attention": attention_layers,
+            "recurrent": recurrent_layers,
+            "expert": moe_layers,
+        }
         if self._can_reuse_saved_graph():
             self.vllm_config.additional_config["cpu_ops_model"] = fingerprint.of(model)
         self._log_substitutions()
@@ -88,10 +99,6 @@ class _RunnerOverrides(_VllmRunner):
 
     def _log_substitutions(self) -> None:
         """Says where the model runs differently from what its configuration or the user's flags name."""
-        if self.model_config.is_deepseek_mla and not self.model_config.use_mla:
-            logger.info(
-                "Multi-head latent attention runs as ordinary attention, whose KV cache is several times larger"
-            )
         if self.layer_counts["expert"] and (backend := self.vllm_config.kernel_config.moe_backend) != "auto":
             logger.warning("Cannot use %s MoE backend: cpu-ops runs its own MoE kernels", backend)
 
@@ -106,11 +113,14 @@ class _RunnerOverrides(_VllmRunner):
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         with skip_stock_packing.PATCH.applied(lambda layer: "cpu_ops_weight" in vars(layer)):
             super().reload_weights(*args, **kwargs)
+        recurrent.prepare_layers(self.get_model())
         numa.spread_weights(self.get_model())
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         with kv_cache_allocation.PATCH.applied():
             super().initialize_kv_cache(*args, **kwargs)
+        if (layers := impl.our_layers(self.vllm_config)) and self.kv_connector is not NO_OP_KV_CONNECTOR:
+            self.kv_connector = connectors.LayerHooks(self.kv_connector, layers)
 
     def warming_up_model(self) -> None:
         compiles = self.compilation_config.mode != CompilationMode.NONE
@@ -148,7 +158,7 @@ class _RunnerOverrides(_VllmRunner):
             self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = limits
 
 
-class ModelRunner(SpeculationOverrides, DecodeOverrides, _RunnerOverrides, StandaloneCPUModelRunner):
+class ModelRunner(SpeculationOverrides, DecodeOverrides, RequestOverrides, _RunnerOverrides, StandaloneCPUModelRunner):
     """The usual runner. It extends vLLM's Triton-free runner, and stock_ops.py supplies the ops which that calls."""
 
     sampler: CPUSampler | None
@@ -157,10 +167,11 @@ class ModelRunner(SpeculationOverrides, DecodeOverrides, _RunnerOverrides, Stand
         super().load_model(*args, **kwargs)
         if self.sampler is not None:  # Pooling models have none, and nor do pipeline ranks before the last.
             self.sampler = sampler.replacing(self.sampler, self)
+        self.serve_request_features()
 
 
 class TritonModelRunner(_RunnerOverrides, CPUModelRunner):
-    """Extends vLLM's Triton runner, for features that ModelRunner lacks, such as prompt embeddings."""
+    """Extends vLLM's Triton runner, for features that ModelRunner lacks, such as diffusion models."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         if settings.replay():

@@ -7,9 +7,11 @@ from torch import Tensor
 from vllm.config import CompilationMode, VllmConfig
 from vllm.forward_context import get_forward_context
 
+from cpu_ops._ops.recurrent import RecurrentBatch
 from cpu_ops._replay import BufferPool, NotReplayable, Recording, record
 from cpu_ops._vllm_plugin import logger
 from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
+from cpu_ops._vllm_plugin.recurrent import state
 
 # Drafts give the batches of several requests many sizes, most of which come seldom. Recording a step costs about as
 # much as this many replays save, so such a size is recorded only once it has come that often.
@@ -70,7 +72,8 @@ class ReplayingModel:
         if self._has_given_up or context.skip_compiled:
             return self._model(**arguments)
         inputs = [x for x in arguments.values() if isinstance(x, Tensor)]
-        for step in {id(x): x for x in context.attn_metadata.values() if isinstance(x, StepMetadata)}.values():
+        steps = {id(x): x for x in context.attn_metadata.values() if isinstance(x, StepMetadata | RecurrentBatch)}
+        for step in steps.values():
             inputs += vars(step).values()
 
         size = arguments["positions"].shape[-1], len(inputs[-1])  # The last one has an element for each request.
@@ -107,8 +110,9 @@ class ReplayingModel:
                 return (hidden_states,)
             return hidden_states, self._model.compute_logits(hidden_states)
 
-        # Running a step twice is harmless, since it writes the same keys and values to the same slots.
-        recording = record(step, inputs, self._pool, verify=not self._is_verified)
+        # A second run of a step writes the same keys and values to the same slots, so only recurrent states need care.
+        rewind = None if self._is_verified else state.snapshot(get_forward_context().no_compile_layers.values())
+        recording = record(step, inputs, self._pool, rewind=rewind)
         if not self._is_verified:
             self._is_verified = True
             others = ", ".join(dict.fromkeys(str(call.op) for call in recording.torch_calls))

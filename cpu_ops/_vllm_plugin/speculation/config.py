@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig, r
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import stock_build
 from cpu_ops._vllm_plugin.layers import batch_invariance
+from cpu_ops._vllm_plugin.runner import logits_processors
 
 METHOD = "cpu_ops"
 
@@ -78,8 +79,8 @@ def _obstacle(config: VllmConfig) -> str | None:
         {
             "a model that generates no text": model.runner_type == "pooling" or model.is_diffusion,
             "an encoder-decoder model": model.is_encoder_decoder,
-            "state-space layers": model.is_hybrid or model.is_attention_free,
-            "a latent KV cache": model.use_mla,
+            "recurrent layers": model.is_hybrid or model.is_attention_free,
+            "custom logits processors": logits_processors.are_used(model),  # They may keep a state of their own.
             "pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "data parallelism": parallel.data_parallel_size > 1,
             "KV connectors": config.kv_transfer_config,
@@ -96,7 +97,13 @@ def _obstacle(config: VllmConfig) -> str | None:
 def obstacle_to_draft_models(config: VllmConfig) -> str | None:
     """A draft pass gives its model only tokens and plain positions."""
     model = config.model_config
-    return _first({"LoRA": config.lora_config, "images or audio": model.supports_multimodal_inputs or model.uses_mrope})
+    return _first(
+        {
+            "LoRA": config.lora_config,
+            "images or audio": model.supports_multimodal_inputs or model.uses_mrope,
+            "prompt embeddings": model.enable_prompt_embeds,
+        }
+    )
 
 
 def what_we_lack(config: VllmConfig) -> str | None:
@@ -123,8 +130,8 @@ def update_config(config: VllmConfig) -> None:
         obstacle = obstacle or obstacle_to_draft_models(config)
     if obstacle and mode != "auto":
         raise ValueError(f"cpu-ops cannot obey CPU_OPS_SPECULATE={mode} with {obstacle}")
-    # LoRA's kernels are vLLM's, so even the drafts of other requests could change the bits of one that has an adapter.
-    if obstacle or (mode == "auto" and config.lora_config):
+    # Fully sharded LoRA runs on vLLM's kernels, where even the drafts of other requests could change a request's bits.
+    if obstacle or (mode == "auto" and config.lora_config and config.lora_config.fully_sharded_loras):
         return
     config.speculative_config = SpeculativeConfig(
         method=METHOD,
@@ -141,4 +148,4 @@ def why_off(config: VllmConfig) -> str:
     """For the log of a configuration that has no speculation."""
     if settings.speculate() == "off":
         return "CPU_OPS_SPECULATE=off"
-    return _obstacle(config) or "LoRA"
+    return _obstacle(config) or "fully sharded LoRA"
