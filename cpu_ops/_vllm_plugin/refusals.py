@@ -10,9 +10,15 @@ import multiprocessing
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
+from traceback import extract_tb
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 from cpu_ops._vllm_plugin.log import logger
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 # What the API server raises after the engine's process has logged the real cause.
 ENGINE_FAILED = "Engine core initialization failed. See root cause above."
@@ -50,4 +56,26 @@ def shortened_in_child_process() -> Iterator[None]:
         is_vllms_process = multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker"))
         if find(error) and is_vllms_process and not logger.isEnabledFor(logging.DEBUG):
             sys.tracebacklimit = 0
+        raise
+
+
+def _missing_kernel(error: BaseException) -> str | None:
+    """Says what `error` shows to be missing, if that is one of the kernels that vLLM has only for other devices."""
+    frame = extract_tb(error.__traceback__)[-1]
+    if isinstance(error, TypeError) and "'function' object is not subscriptable" in str(error):
+        return f"a Triton kernel, in {Path(frame.filename).name}"  # With no driver, vLLM leaves it a plain function.
+    if op := re.search(r"'_OpNamespace' '(_\w*C\w*)' object has no attribute '(\w+)'", str(error)):
+        return f"the op {op[1]}.{op[2]}"
+    cause = error.__cause__ or error.__context__
+    return _missing_kernel(cause) if cause and cause.__traceback__ else None
+
+
+@contextlib.contextmanager
+def of_missing_kernels(model: "ModelConfig") -> Iterator[None]:
+    """Some of vLLM's models call kernels for GPUs directly. This turns the error that follows into a refusal."""
+    try:
+        yield
+    except Exception as error:
+        if kernel := _missing_kernel(error):
+            raise ValueError(f"cpu-ops does not serve {model.architecture}: vLLM's model calls {kernel}") from error
         raise

@@ -56,7 +56,8 @@ class Worker(plain_weights.WorkerOverrides, CPUWorker):
             from cpu_ops._vllm_plugin.gguf.loader import Loader
 
             register_model_loader(gguf.LOAD_FORMAT)(Loader)
-        super().load_model(**options)
+        with refusals.of_missing_kernels(self.model_config):
+            super().load_model(**options)
         log.summarise_model(self.model_runner.layer_counts, self.model_config.dtype)
         spoken_for = self.cache_config.kv_cache_memory_bytes or 0
         self.model_runner.start_speculating(max(0, memory.available(self._memory_nodes()) - spoken_for))
@@ -65,6 +66,7 @@ class Worker(plain_weights.WorkerOverrides, CPUWorker):
         cpus = self._placement.cpus or threads.pool_cpus()
         return placement.memory_nodes(cpus, self.parallel_config.assigned_physical_gpu_ids)
 
+    @refusals.shortened_in_child_process()
     def determine_available_memory(self) -> int:
         """Returns the size of the KV cache. vLLM's method also compiles the model, by warming it up."""
         cache, nodes = self.cache_config, self._memory_nodes()
@@ -78,7 +80,10 @@ class Worker(plain_weights.WorkerOverrides, CPUWorker):
                 "The KV cache may grow to %.1f GiB, half of this worker's free memory; --kv-cache-memory-bytes sets it",
                 size / (1 << 30),
             )
-        with available_memory.PATCH.applied(lambda: memory.available(nodes)):
+        with (
+            available_memory.PATCH.applied(lambda: memory.available(nodes)),
+            refusals.of_missing_kernels(self.model_config),
+        ):
             return super().determine_available_memory()
 
     @refusals.shortened_in_child_process()
@@ -87,9 +92,11 @@ class Worker(plain_weights.WorkerOverrides, CPUWorker):
             connectors.guard_against_other_layouts(self.vllm_config)
         super().initialize_from_config(*args, **kwargs)
 
+    @refusals.shortened_in_child_process()
     def compile_or_warm_up_model(self) -> Any:
-        with self.model_runner.warm_up_mode():
+        with refusals.of_missing_kernels(self.model_config), self.model_runner.warm_up_mode():
             times = super().compile_or_warm_up_model()
+            self.model_runner.try_a_step()
         allocator.release_free_memory()
         allocator.keep_activations_mapped()
         return times

@@ -18,8 +18,8 @@ def describe(graph):
     lines, others = [], []
     for node in graph.nodes:
         name = getattr(node.target, "_opname", getattr(node.target, "__name__", ""))
-        if name.startswith("auto_functionalized") and node.args[0]._opname == "_rotary_write":
-            name = "rotary_write"
+        if name.startswith("auto_functionalized") and node.args[0]._opname != "write_kv_cache":
+            name = node.args[0]._opname.removeprefix("_")
         if getattr(node.target, "namespace", None) != "cpu_ops":
             others += [name] if node.op == "call_function" and name not in _MOVES_NO_DATA else []
             continue

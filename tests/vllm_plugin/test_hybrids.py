@@ -34,33 +34,37 @@ MAMBA = {"mamba_n_heads": 6, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_n_g
 
 # Each family's configuration, and an op that its graph must have.
 MODELS = {
-    "qwen3_next": (DENSE | DELTA | QWEN_EXPERTS, "_gated_delta_rule"),
-    "qwen3_5_text": (DENSE | DELTA, "_gated_delta_rule"),
+    "qwen3_next": (DENSE | DELTA | QWEN_EXPERTS, "gated_delta_rule"),
+    "qwen3_5_text": (DENSE | DELTA, "gated_delta_rule"),
     "granitemoehybrid": (
         DENSE
         | MAMBA
         | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 136}
         | {"position_embedding_type": "nope", "attention_multiplier": 0.2},
-        "_mamba2",
+        "mamba2",
     ),
     # vLLM reads `conv_dim` and `block_dim`, which published checkpoints have.
-    "lfm2": (DENSE | {"layer_types": ["conv", "full_attention"], "conv_dim": 96, "block_dim": 96}, "_causal_conv"),
+    "lfm2": (DENSE | {"layer_types": ["conv", "full_attention"], "conv_dim": 96, "block_dim": 96}, "causal_conv"),
     "nemotron_h": (
         {key: x for key, x in DENSE.items() if key != "num_hidden_layers"}
         | {"hybrid_override_pattern": "M*E-", "head_dim": 24, "mamba_num_heads": 4, "mamba_head_dim": 40}
         | {"ssm_state_size": 16, "n_groups": 2, "chunk_size": 16, "n_routed_experts": 4, "moe_intermediate_size": 40}
         | {"moe_shared_expert_intermediate_size": 56, "time_step_min": 1e-9},
-        "_mamba2",
+        "mamba2",
     ),
-    "mamba2": (SHAPE | {"num_heads": 6, "head_dim": 32, "n_groups": 1, "state_size": 16, "chunk_size": 16}, "_mamba2"),
-    "deepseek_v3": (FAMILIES["deepseek_v3"], "_latent_attention"),
+    "mamba2": (
+        SHAPE
+        | {"intermediate_size": 192, "num_heads": 6, "head_dim": 32, "n_groups": 1, "state_size": 16, "chunk_size": 16},
+        "mamba2",
+    ),
+    "deepseek_v3": (FAMILIES["deepseek_v3"], "latent_attention"),
     "deepseek_v2": (
         FAMILIES["deepseek_v3"]
         | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "scoring_func": "softmax"},
-        "_latent_attention",
+        "latent_attention",
     ),
 }
-RECURRENT = [family for family, (_, op) in MODELS.items() if op != "_latent_attention"]
+RECURRENT = [family for family, (_, op) in MODELS.items() if op != "latent_attention"]
 
 
 def build(family, **changes):
@@ -195,7 +199,7 @@ def test_deepseek_in_fp8_blocks(tmp_path):
 
     result = run_engine(None, tmp_path, dtype="float32", max_model_len=512)
     assert_logprobs_match(model, result, 1e-3)
-    assert "_latent_attention" in result.graph
+    assert "latent_attention" in result.graph
 
 
 @pytest.mark.parametrize(

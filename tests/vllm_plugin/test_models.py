@@ -71,7 +71,7 @@ def test_logprobs_match(family, tmp_path):
     model = build(family)
     result = run_engine(model, tmp_path, dtype="float32", max_model_len=512)
     assert_logprobs_match(model, result, 2e-4)
-    attention = "_latent_attention" if "kv_lora_rank" in FAMILIES[family] else "paged_attention"
+    attention = "latent_attention" if "kv_lora_rank" in FAMILIES[family] else "paged_attention"
     assert result.graph.count(attention) == model.config.num_hidden_layers
     assert result.graph.count("_moe") == 2 * ("num_experts_per_tok" in FAMILIES[family])
     assert not {"mm", "addmm", "bmm"} & set(result.graph.split())

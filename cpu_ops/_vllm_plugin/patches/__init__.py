@@ -25,6 +25,7 @@ IN_EVERY_WORKER = (
     "linear_kernel_order",  # Our quantised kernels come before vLLM's.
     "logprobs",  # Logprobs do not depend on the batch.
     "quantized_embedding",  # A quantised embedding needs no Triton.
+    "ungated_experts",  # Experts may have no gate.
 )
 
 # The code that needs one of these applies it, most often for the length of a `with` block.

@@ -127,6 +127,11 @@ class _RunnerOverrides(_VllmRunner):
         with self.warm_up_mode(), self._obey_enforce_eager(), log.compile_progress() if compiles else nullcontext():
             super().warming_up_model()
 
+    def try_a_step(self) -> None:
+        """Runs a model that is not compiled, so that one which lacks a kernel fails now and not at a request."""
+        if self.compilation_config.mode == CompilationMode.NONE:
+            self._dummy_run(min(_WARM_UP_REQUESTS, self.max_num_tokens))
+
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         """The first half of a step: prepares the batch and runs the model."""
         with self._obey_enforce_eager():
