@@ -4,7 +4,10 @@ import pytest
 import torch
 
 import cpu_ops
+from cpu_ops._ops.moe import pack_experts
 from cpu_ops._runtime.library import ops
+from cpu_ops._testing.latent import LatentBatch
+from cpu_ops._testing.recurrent import Scan, batch_of
 from cpu_ops._testing.samples import PagedBatch, gguf_blocks, quantized_weight
 
 
@@ -17,7 +20,19 @@ def samples(dtype):
     codes = quantized_weight(20, 9, bits=4, zero_points=True)
     codes = (codes["values"], codes["scales"], codes["zero_points"], 4, 9, 2, 0.05, 3)
     blocks = (gguf_blocks(20, 9, "NVFP4"), torch.rand(20), "NVFP4", 9, True)
+    latent = LatentBatch([(3, 20), (1, 5)], 4, 16, 8, dtype)
+    latent.cache.nan_to_num_()
+    requests, rates = batch_of([3, 1], [0, 4], [1, 0]).arguments(), (torch.randn(4), -torch.rand(4))
+    mamba, delta = (Scan(rule, 4, 2, 6, 5, dtype).tokens(4) for rule in ("mamba2", "gated_delta_rule"))
+    a, b, adapters = torch.randn(2, 4, 9, dtype=dtype), torch.randn(2, 7, 4, dtype=dtype), torch.tensor([1, -1, 0, 0])
     return {
+        "_latent_attention": [(*latent.arguments(), 8, 0.3)],
+        "_batched_linear": [(x, pack_experts(a).weight._data, 4)],
+        "_causal_conv": [(weight[:4], x[0], x[1, 0], True, torch.randn(2, 18, dtype=dtype), *requests)],
+        "_mamba2": [(*mamba.values(), *rates, torch.randn(4), torch.randn(2, 120), *requests)],
+        "_gated_delta_rule": [(*list(delta.values())[:4], *rates, delta["beta"], torch.randn(2, 120), *requests)],
+        "_add_lora": [(torch.randn(3, 10, dtype=dtype), x[0], a, b, adapters, 2)],
+        "_all_reduce": [(x, torch.zeros(4096, dtype=torch.uint8), torch.tensor([0, 1, -1], dtype=torch.int32))],
         "gguf_linear": [(x, *blocks), (x, *blocks, *epilogue)],
         "_pack_gguf": [blocks],
         "_quantize_weight": [(weight, "Q4_K", True)],

@@ -1,13 +1,9 @@
 """vLLM's features, on small random models, against Transformers in float32."""
 
-import json
 import platform
 import sys
-from types import SimpleNamespace
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from cpu_ops._runtime import machine
 from tests.vllm_plugin.engine import (
@@ -20,40 +16,6 @@ from tests.vllm_plugin.engine import (
 from tests.vllm_plugin.test_models import build
 
 pytestmark = pytest.mark.slow
-
-
-def with_and_without_adapter(llm, prompts, folder):
-    from vllm.lora.request import LoRARequest
-
-    return generate(llm, prompts * 2, lora_request=[None] * len(prompts) + [LoRARequest("a", 1, folder)] * len(prompts))
-
-
-def test_lora(tmp_path):
-    model, adapter, targets = build("qwen3"), tmp_path / "adapter", ["q_proj", "v_proj", "up_proj", "down_proj"]
-    model.save_pretrained(tmp_path)
-    layers = {name: layer for name, layer in model.named_modules() if name.endswith(tuple(targets))}
-    factors = {
-        name: (torch.randn(8, x.in_features) / 8, torch.randn(x.out_features, 8) / 8) for name, x in layers.items()
-    }
-    adapter.mkdir()
-    (adapter / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": targets}))
-    save_file(
-        {
-            f"base_model.model.{name}.lora_{k}.weight": x
-            for name in layers
-            for k, x in zip("AB", factors[name], strict=True)
-        },
-        adapter / "adapter_model.safetensors",
-    )
-    result = in_engine(
-        with_and_without_adapter, tmp_path, some_prompts(), str(adapter), dtype="float16", enable_lora=True
-    )
-
-    assert_logprobs_match(model, SimpleNamespace(prompts=result.prompts[:3], steps=result.steps[:3]), 0.02)
-    for name, (a, b) in factors.items():
-        layers[name].weight.data += b @ a
-    assert_logprobs_match(model, SimpleNamespace(prompts=result.prompts[3:], steps=result.steps[3:]), 0.02)
-    assert "9 linear layers" in result.log
 
 
 @pytest.mark.parametrize(

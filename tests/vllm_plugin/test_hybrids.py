@@ -202,14 +202,7 @@ def test_deepseek_in_fp8_blocks(tmp_path):
     assert "latent_attention" in result.graph
 
 
-@pytest.mark.parametrize(
-    ("options", "env", "words"),
-    [
-        ({"mamba_ssm_cache_dtype": "float16"}, {}, "does not serve a recurrent state in float16"),
-        ({}, {"CPU_OPS_SPECULATE": "ngram"}, "cannot obey CPU_OPS_SPECULATE=ngram with recurrent layers"),
-    ],
-)
-def test_a_setting_that_would_change_the_bits_is_refused(options, env, words, tmp_path, monkeypatch):
-    for name, value in env.items():
-        monkeypatch.setenv(name, value)
-    assert words in run_engine(build("mamba2"), tmp_path, dtype="float32", **options).log
+def test_speculation_is_refused_if_it_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("CPU_OPS_SPECULATE", "ngram")
+    log = run_engine(build("mamba2"), tmp_path, dtype="float32").log
+    assert "cannot obey CPU_OPS_SPECULATE=ngram with recurrent layers" in log

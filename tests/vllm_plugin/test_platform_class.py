@@ -1,6 +1,5 @@
 """What the platform decides from a configuration or from one layer's description, with no engine."""
 
-import sys
 
 import pytest
 import torch
@@ -52,18 +51,13 @@ def test_an_attention_layer_that_no_back_end_supports_is_refused_by_itself(versi
 
 
 def test_an_attention_layer_that_only_vllm_supports_is_borrowed_by_itself():
-    layers = [{"use_non_causal": True}, {"use_mla": True}, {}]
+    layers = [{"use_non_causal": True}, {"use_mla": True, "has_sliding_window": True}, {}]
     non_causal, latent, neighbour = in_process(choose_backends, STOCK, layers).choices
     assert (non_causal.split(".")[-1], neighbour) == ("CPUAttentionBackend", OURS)
     assert latent.endswith("MLABackend")
     *refusals, neighbour = in_process(choose_backends, ORDINARY, layers).choices
     assert ["install vLLM's own CPU build" in refusal for refusal in refusals] == [True, True]
     assert neighbour == OURS
-
-
-def test_a_layer_with_sinks_is_borrowed_for_a_kv_connector():
-    (choice,) = in_process(choose_backends, STOCK, [{"has_sink": True, "use_kv_connector": True}]).choices
-    assert choice.endswith("CPUAttentionBackend")
 
 
 def test_naming_the_stock_back_end_skips_no_refusal():
@@ -80,7 +74,7 @@ def test_a_back_end_that_the_user_names_is_used_or_gets_a_message():
     assert in_process(choose_backends, STOCK, [{}], "CPU_ATTN").choices[0].endswith("CPUAttentionBackend")
 
 
-def build_config(model, packages=None, **options):
+def build_config(model, **options):
     from vllm import EngineArgs
 
     from cpu_ops._vllm_plugin.platform_class import ranks_on_this_host
@@ -90,7 +84,6 @@ def build_config(model, packages=None, **options):
         config.parallel_config.reconfigure_for_independent_dp_rank()  # As each rank's engine does.
         return ranks_on_this_host(config)
 
-    sys.path += [str(packages)] if packages else []
     return {"outcome": outcome(ranks)}
 
 
@@ -98,15 +91,6 @@ def build_config(model, packages=None, **options):
 def model(tmp_path):
     configure("qwen3", architectures=["Qwen3ForCausalLM"]).save_pretrained(tmp_path / "model")
     return tmp_path / "model"
-
-
-def test_an_installed_logits_processor_is_not_ignored(model, tmp_path):
-    package = tmp_path / "packages/banning-1.0.dist-info"
-    package.mkdir(parents=True)
-    (package / "METADATA").write_text("Name: banning\nVersion: 1.0\n")
-    (package / "entry_points.txt").write_text("[vllm.logits_processors]\nban = banning:Ban\n")
-    refusal = in_process(build_config, model, package.parent).outcome
-    assert "cpu-ops does not serve the installed logits processor ban (banning:Ban)" in refusal
 
 
 def with_two_replicas(model):

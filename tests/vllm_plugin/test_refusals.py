@@ -10,7 +10,10 @@ from tests.vllm_plugin.test_models import build
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--enable-prompt-embeds"], "error: cpu-ops does not serve prompt embeddings by itself"),
+        (
+            ["--kv-transfer-config", '{"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}'],
+            "error: cpu-ops does not serve the KV connector LMCacheConnectorV1",
+        ),
         pytest.param(["--kv-cache-dtype", "fp8_inc"], "--kv-cache-dtype is fp8_inc, but", marks=pytest.mark.slow),
     ],
     ids=["by the API server", "by the engine"],

@@ -5,35 +5,22 @@ import re
 
 import pytest
 import torch
-import transformers
 
 from cpu_ops._vllm_plugin import stock_build
-from tests.vllm_plugin.engine import HEADS, OPTIONS, SHAPE, assert_logprobs_match, generate, run_engine, some_prompts
+from tests.vllm_plugin import test_hybrids
+from tests.vllm_plugin.engine import OPTIONS, assert_logprobs_match, generate, run_engine, some_prompts
 from tests.vllm_plugin.process import in_process
 from tests.vllm_plugin.test_platform_class import OURS, outcome, pretend_installed
 
-LATENT = {"kv_lora_rank": 512, "q_lora_rank": None, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
-MODELS = {
-    "multi-head latent attention": ("deepseek_v2", LATENT | {"num_attention_heads": 4, "first_k_dense_replace": 2}),
-    "state-space layers": (
-        "mamba2",
-        {"intermediate_size": 192, "num_heads": 6, "head_dim": 32, "n_groups": 1, "state_size": 16, "chunk_size": 16},
-    ),
-}
 
-
-@pytest.mark.parametrize("feature", MODELS)
-def test_it_is_borrowed_or_refused_with_the_way_out(feature, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_MLA_DISABLE", "0")  # Insists on the latent form. test_models.py serves the other.
-    family, shape = MODELS[feature]
-    config = transformers.AutoConfig.for_model(family, **SHAPE | shape)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    result = run_engine(model, tmp_path, dtype="float32", max_model_len=256, enforce_eager=True)
+def test_a_recurrent_state_in_float16_is_borrowed_or_refused_with_the_way_out(tmp_path):
+    model = test_hybrids.build("mamba2")
+    options = {"dtype": "float32", "max_model_len": 256, "enforce_eager": True, "mamba_ssm_cache_dtype": "float16"}
+    result = run_engine(model, tmp_path, **options)
     if stock_build.is_installed():
-        assert_logprobs_match(model, result, 2e-3)
-        assert "linear layers, 0 attention layers" in result.log
+        assert_logprobs_match(model, result, 2e-2)
     else:
-        assert f"cpu-ops does not serve {feature} by itself; install vLLM's own CPU build beside it" in result.log
+        assert re.search("does not serve a recurrent state in float16 .* install vLLM's own CPU build", result.log)
 
 
 def choose_with_and_without_sharded_sampling(version, triton):
@@ -71,15 +58,16 @@ def serve_as_if_beside_the_stock_build(folder, prompts):
     import vllm
 
     stock_build.is_installed, platform.machine = lambda: True, lambda: "aarch64"
-    return generate(vllm.LLM(folder, dtype="float32", enforce_eager=True, **OPTIONS), prompts)
+    return generate(
+        vllm.LLM(folder, dtype="float32", enforce_eager=True, mamba_ssm_cache_dtype="float16", **OPTIONS), prompts
+    )
 
 
 def test_a_hybrid_borrows_its_state_layers_and_keeps_our_attention(tmp_path):
     """On ARM, vLLM runs LFM2's convolutions as plain torch code. So they run here without its CPU build."""
-    config = transformers.Lfm2Config(**SHAPE, **HEADS, layer_types=["conv", "full_attention"])
-    config.conv_dim = config.block_dim = config.hidden_size  # vLLM reads these, which published checkpoints have.
-    model = transformers.Lfm2ForCausalLM(config).eval()
+    model = test_hybrids.build("lfm2")
     model.save_pretrained(tmp_path)
     result = in_process(serve_as_if_beside_the_stock_build, str(tmp_path), some_prompts())
     assert_logprobs_match(model, result, 2e-4)
-    assert "linear layers, 1 attention layers" in result.log
+    assert "linear layers, 1 attention layers, " in result.log
+    assert "1 recurrent layers" not in result.log

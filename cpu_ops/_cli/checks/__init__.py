@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from cpu_ops._cli.checks import attention, latent, linear, lora, moe, recurrent, sampling
+from cpu_ops._cli.checks import all_reduce, attention, latent, linear, lora, moe, recurrent, sampling
 from cpu_ops._runtime.library import FLOAT_DTYPES
 
 
@@ -37,6 +37,7 @@ NATIVE_CHECKS = {
     "causal convolution": Check(recurrent.convolution),
     "Mamba2": Check(recurrent.mamba2),
     "gated delta rule": Check(recurrent.gated_delta_rule),
+    "all-reduce": Check(all_reduce.two_ranks),
     "sampling": Check(sampling.draws),
     "top-k and top-p": Check(sampling.top_k_top_p, (torch.float32,)),
     "logit bias": Check(sampling.logit_bias, (torch.float32,)),

@@ -24,6 +24,7 @@ bool holds_lock(int file, Index rank) {
 }
 
 // `member` is [rank, ranks, file descriptor]. It is a tensor so that a saved graph does not hold the descriptor.
+// Ranks that are threads of one process give a descriptor of -1, and are taken to be alive.
 Tensor all_reduce_op(MaybeTensor given, Tensor x_tensor, const Tensor& segment_tensor, Tensor member_tensor) {
   constexpr const char* kOp = "all_reduce";
   Argument x(kOp, "x", std::move(x_tensor));
@@ -44,11 +45,12 @@ Tensor all_reduce_op(MaybeTensor given, Tensor x_tensor, const Tensor& segment_t
   if (segment.slot_bytes() < 1) memory.refuse(" has ", memory.size(0), " bytes, too few for ", segment.ranks, " ranks");
 
   Tensor out = output(kOp, std::move(given), x.shape(), x.dtype(), {&x, &memory, &member});
-  run_and_record(
-      "cpu_ops::_all_reduce", [context = current_context(), segment, dtype, file = numbers[2], from = x.bytes(),
-                               count = x.tensor().numel(), to = static_cast<std::byte*>(out.data_ptr())] {
-        all_reduce(context, segment, dtype, from, count, to, [&](Index rank) { return holds_lock(file, rank); });
-      });
+  run_and_record("cpu_ops::_all_reduce",
+                 [context = current_context(), segment, dtype, file = numbers[2], from = x.bytes(),
+                  count = x.tensor().numel(), to = static_cast<std::byte*>(out.data_ptr())] {
+                   all_reduce(context, segment, dtype, from, count, to,
+                              [&](Index rank) { return file < 0 || holds_lock(file, rank); });
+                 });
   return out;
 }
 
