@@ -71,10 +71,11 @@ def gated_delta_rule(
     beta: Tensor,
     state: Tensor,
     batch: RecurrentBatch,
+    beta_scale: float = 1.0,
 ) -> Tensor:
-    """As `mamba2`. `beta` is [tokens, heads], before its sigmoid. The op normalises the queries and keys."""
+    """As `mamba2`. `beta` is [tokens, heads], before its sigmoid and scale. The op normalises the queries and keys."""
     inputs = query, key, value, time, time_bias, decay_rate, beta
-    return ops._gated_delta_rule.default(*inputs, state, *batch.arguments())
+    return ops._gated_delta_rule.default(*inputs, state, *batch.arguments(), beta_scale)
 
 
 # Only vLLM's layers call these, and never where gradients are wanted.
@@ -85,5 +86,5 @@ def _(x: Tensor, *args: Any) -> Tensor:
 
 @fake("_mamba2", returns_floats=False)
 @fake("_gated_delta_rule", returns_floats=False)
-def _(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Tensor:
+def _(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return value.new_empty(value.shape)

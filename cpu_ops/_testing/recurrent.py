@@ -74,7 +74,7 @@ class Convolution(Layer):
 class Scan(Layer):
     """`rule` is "mamba2" or "gated_delta_rule"."""
 
-    state_dtype = torch.float32
+    state_dtype, beta_scale = torch.float32, 1.25
 
     def __init__(
         self, rule: str, heads: int, key_heads: int, key_size: int, value_size: int, dtype: torch.dtype
@@ -90,8 +90,10 @@ class Scan(Layer):
 
     def run(self, tokens: Tokens, state: Tensor, batch: RecurrentBatch) -> Tensor:
         query, key, value, time = (tokens[name] for name in ("query", "key", "value", "time"))
-        op, extra = (mamba2, self.skip) if self.is_mamba else (gated_delta_rule, tokens["beta"])
-        return op(query, key, value, time, self.time_bias, self.decay_rate, extra, state, batch)
+        inputs = query, key, value, time, self.time_bias, self.decay_rate
+        if self.is_mamba:
+            return mamba2(*inputs, self.skip, state, batch)
+        return gated_delta_rule(*inputs, tokens["beta"], state, batch, self.beta_scale)
 
     def expected(self, tokens: Tokens) -> Expected:
         values = tokens["value"].double()
@@ -101,7 +103,7 @@ class Scan(Layer):
             queries, keys = (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys))
             queries = queries / keys.shape[2] ** 0.5
         steps = F.softplus(tokens["time"].double() + self.time_bias, threshold=50)
-        gains = steps if self.is_mamba else tokens["beta"].double().sigmoid()
+        gains = steps if self.is_mamba else tokens["beta"].double().sigmoid() * self.beta_scale
 
         # `size` follows the magnitudes of all that has been added to the state, which bound its rounding errors.
         state = size = torch.zeros(values.shape[1], keys.shape[2], values.shape[2], dtype=torch.float64)

@@ -43,6 +43,8 @@ class Worker(plain_weights.WorkerOverrides, CPUWorker):
         options.setdefault("compile_threads", 4)  # vLLM would build Inductor's few C++ kernels one after another.
         _toolchain.prepare()
         patches.apply(patches.IN_EVERY_WORKER)
+        if name := patches.FOR_MODEL_TYPE.get(self.model_config.hf_config.model_type):
+            patches.load(name).apply()
         super().init_device()
         # vLLM has no hook for the runner's class, and has just built its own. That one holds no model yet.
         runner = ModelRunner if CpuOpsPlatform.uses_standalone_cpu_model_runner() else TritonModelRunner

@@ -35,8 +35,8 @@ struct ConvBlock {
 //
 //   Mamba2            update = step * value, and skip * value is added to out. Its paper calls the key B, the query C,
 //                     the value x, the time dt, the decay rate A and the skip D.
-//   gated delta rule  update = sigmoid(beta) * (value - decay * key * S). The key is first scaled to length 1, and the
-//                     query to length 1 / sqrt(key_size).
+//   gated delta rule  update = beta_scale * sigmoid(beta) * (value - decay * key * S). The key is first scaled to
+//                     length 1, and the query to length 1 / sqrt(key_size).
 enum class ScanRule : std::uint8_t { kMamba2, kGatedDelta };
 inline constexpr int kScanRules = 2;
 
@@ -50,6 +50,7 @@ struct ScanBlock {
   float time_bias = 0;
   float decay_rate = 0;  // At most 0.
   float skip = 0;
+  float beta_scale = 1;
   float* state = nullptr;             // S. The order of its elements depends on the ISA.
   const float* next_state = nullptr;  // The state that the caller will need next, to be prefetched.
   Rows<std::byte> out;                // [tokens, value_size]

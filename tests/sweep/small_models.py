@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+from tests.sweep import quirks
+
 LAYERS, VOCABULARY = 4, 256
 _MOST_PARAMETERS = 60_000_000
 
@@ -31,29 +33,6 @@ _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "num_layers")
 _SMALL = {name: value for value, names in _SIZES.items() for name in names.split()} | dict.fromkeys(
     _LAYER_COUNTS, LAYERS
 )
-
-# What else a model type needs, to be consistent or to be like its published checkpoints.
-_CONV_AND_ATTENTION = ["conv", "full_attention", "conv", "full_attention"]
-_CHANGES = {
-    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "deepseek_v2": {"num_experts_per_tok": 2},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
-    "falcon_h1": {"mamba_d_ssm": 256},
-    "granitemoehybrid": {"layer_types": 2 * ["linear_attention", "full_attention"]},
-    "hrm_text": {"num_layers_per_stack": None},
-    "hunyuan_v1_dense": {"head_dim": 32},
-    "hunyuan_v1_moe": {"head_dim": 32},
-    "lfm2": {"layer_types": _CONV_AND_ATTENTION, "conv_dim": 128, "block_dim": 128},
-    "lfm2_moe": {"layer_types": _CONV_AND_ATTENTION},
-    "mamba2": {"num_heads": 8},
-    "nemotron": {"num_key_value_heads": 2},
-    "qwen2_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]}},
-    "qwen2_vl_vision": {"depth": 1, "embed_dim": 64, "num_heads": 2},
-    "shieldgemma2": {"yes_token_index": 5, "no_token_index": 6},
-    "zamba2": {"attention_hidden_size": 256, "attention_head_dim": 64, "mamba_headdim": 32, "kv_channels": 32}
-    | {"num_key_value_heads": 4, "num_query_groups": 4, "hybrid_layer_ids": [3]},
-    "zaya": {"num_experts_per_tok": 1},
-}
 
 
 def transformers_class(architecture):
@@ -88,7 +67,7 @@ def _shrink(fields):
     if small.get("kv_lora_rank"):  # Latent attention has a key for each head, and rotates only a part of it.
         derived = {"num_key_value_heads": 4, "qk_head_dim": 48, "head_dim": 16}
         small |= {name: value for name, value in derived.items() if name in small}
-    return small | _CHANGES.get(fields.get("model_type"), {})
+    return small | quirks.CHANGES.get(fields.get("model_type"), {})
 
 
 def build(architecture):

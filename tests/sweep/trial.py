@@ -1,6 +1,5 @@
 """Tries to serve one architecture, uncompiled and in float32, and compares the results with those of Transformers."""
 
-import json
 import signal
 import tempfile
 import traceback
@@ -9,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.sweep import small_models
+from tests.sweep import checkpoints, quirks, small_models
 from tests.vllm_plugin.engine import OPTIONS, generate, logprob_errors
 
 SERVED, REFUSED, NOT_BUILT = "served", "refused", "not built"
@@ -21,24 +20,37 @@ _SECONDS = 300
 
 
 def _pooling_task(architecture):
-    if "Classification" not in architecture:
-        return "token_embed"
-    return "token_classify" if "Token" in architecture else "classify"
+    if "ForToken" in architecture or architecture == "BertForMaskedLM":
+        return "token_classify"
+    return "classify" if "Classification" in architecture else "token_embed"
 
 
-def _pooled_by_transformers(model, task, prompt):
-    if task != "token_embed":
-        return model(torch.tensor([prompt])).logits[0]
-    return getattr(model, "text_model", model.base_model)(torch.tensor([prompt])).last_hidden_state[0]
+def _run_in_transformers(model, runner, task, prompt):
+    tokens = torch.tensor([prompt])
+    if model.config.model_type == "shieldgemma2":  # vLLM gives the difference between "Yes" and "No".
+        return -model(tokens).logits[0].diff()
+    if runner == "generate" or task != "token_embed":
+        return model(tokens).logits[0]
+    if model.config.model_type == "clip":
+        return model.text_projection(model.text_model(tokens).last_hidden_state[0])
+    if model.config.model_type == "siglip":  # vLLM reverses the tokens, so that the last is where BERT's first is.
+        return model.text_model.head(model.text_model(tokens).last_hidden_state[0]).flip(0)
+    if "ForRetrieval" in type(model).__name__:
+        return model(tokens).embeddings[0]
+    return model.base_model(tokens).last_hidden_state[0]
 
 
 def _pooling_error(llm, model, task, prompts):
     import vllm
 
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-    outputs = llm.encode(requests, vllm.PoolingParams(use_activation=False), pooling_task=task)
+    outputs = llm.encode(
+        requests, vllm.PoolingParams(use_activation="ForRetrieval" in type(model).__name__), pooling_task=task
+    )
     pairs = zip(outputs, prompts, strict=True)
-    return max((x.outputs.data - _pooled_by_transformers(model, task, prompt)).abs().max() for x, prompt in pairs)
+    return max(
+        (x.outputs.data - _run_in_transformers(model, "pooling", task, prompt)).abs().max() for x, prompt in pairs
+    )
 
 
 @torch.no_grad()
@@ -48,11 +60,14 @@ def run(architecture, runner):
 
     from cpu_ops._vllm_plugin import refusals
 
+    if architecture in quirks.CANNOT_BE_BUILT:
+        return {"outcome": NOT_BUILT, "detail": quirks.CANNOT_BE_BUILT[architecture]}
     signal.alarm(_SECONDS)
     task = _pooling_task(architecture)
     # The second is cut into chunks, unless the model is an encoder.
-    prompts = [torch.randint(3, small_models.VOCABULARY, (length,)).tolist() for length in (1, 90, 17)]
+    prompts = [torch.randint(4, small_models.VOCABULARY, (length,)).tolist() for length in (1, 90, 17)]
     options = OPTIONS | {"dtype": "float32", "enforce_eager": True, "max_model_len": 128, "runner": runner}
+    options |= {"skip_tokenizer_init": False}
     if runner == "pooling":
         options |= {"max_num_batched_tokens": 128, "pooler_config": vllm.config.PoolerConfig(task=task)}
 
@@ -60,15 +75,13 @@ def run(architecture, runner):
         outcome = NOT_BUILT
         try:
             model = small_models.build(architecture)
-            _pooled_by_transformers(model, task, prompts[1]) if runner == "pooling" else model(
-                torch.tensor(prompts[1:2])
-            )
-            model.save_pretrained(folder)
-            config = Path(folder, "config.json")
-            config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [architecture]}))
+            _run_in_transformers(model, runner, task, prompts[1])
+            checkpoints.save(model, architecture, Path(folder))
 
             outcome = CRASHES
-            llm = vllm.LLM(folder, language_model_only=True, **options)
+            llm = vllm.LLM(
+                folder, language_model_only=model.config.model_type not in quirks.NEED_IMAGE_PROCESSORS, **options
+            )
 
             outcome = FAILS
             if runner == "pooling":
@@ -77,7 +90,8 @@ def run(architecture, runner):
                 error = logprob_errors(model, SimpleNamespace(**generate(llm, prompts))).max()
         except Exception as exception:
             traceback.print_exc()
-            if outcome == CRASHES and (refusal := refusals.find(exception)):
+            refusal = str(exception) if str(exception) in quirks.REFUSALS else refusals.find(exception)
+            if outcome == CRASHES and refusal:
                 return {"outcome": REFUSED, "detail": refusal}
             return {"outcome": outcome, "detail": f"{type(exception).__name__}: {' '.join(str(exception).split())}"}
     return {"outcome": SERVED if error <= TOLERANCE else WRONG, "detail": f"off by {error:.1e}"}

@@ -1,6 +1,5 @@
 """What the platform decides from a configuration or from one layer's description, with no engine."""
 
-
 import pytest
 import torch
 

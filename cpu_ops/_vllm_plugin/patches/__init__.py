@@ -25,8 +25,17 @@ IN_EVERY_WORKER = (
     "linear_kernel_order",  # Our quantised kernels come before vLLM's.
     "logprobs",  # Logprobs do not depend on the batch.
     "quantized_embedding",  # A quantised embedding needs no Triton.
+    "router_bias",  # A MoE router obeys its bias.
     "ungated_experts",  # Experts may have no gate.
 )
+
+# The worker applies these only for a model of the named type, since each imports that model's code. They stay.
+FOR_MODEL_TYPE = {
+    "gemma3n_text": "gemma3n_text",  # A text-only Gemma 3n has its embeddings for each layer.
+    "laguna": "laguna_router_bias",  # The routers' biases are loaded.
+    "longcat_flash": "zero_experts",  # Experts without weights need no Triton.
+    "phimoe": "phimoe_head_bias",  # The LM head's bias is added.
+}
 
 # The code that needs one of these applies it, most often for the length of a `with` block.
 SCOPED = (

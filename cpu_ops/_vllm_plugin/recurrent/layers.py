@@ -1,12 +1,14 @@
 """Subclasses of vLLM's recurrent layers that run on our ops. vLLM's classes still build and load the weights."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.model_executor import custom_op
+from vllm.model_executor.layers.mamba.gdn.olmo_gdn_linear_attn import OlmoHybridGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.short_conv import ShortConv
@@ -18,7 +20,7 @@ _VllmLayer: Any = object  # Tells mypy that the mixin's base classes supply the 
 
 
 class _OnOurOps(_VllmLayer):
-    """What the three layers share: a state, and a causal convolution."""
+    """What all the layers share: a state, and a causal convolution."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -76,6 +78,13 @@ class Mamba2Layer(_OnOurOps, MambaMixer2):
 
 
 class GatedDeltaLayer(_OnOurOps, QwenGatedDeltaNetAttention):
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        # With this setting beta goes up to 2. vLLM's constructor refuses it on a CPU, so it gets a copy without it.
+        has_wide_beta, config = getattr(config, "linear_allow_neg_eigval", False), copy.copy(config)
+        config.linear_allow_neg_eigval = False
+        super().__init__(config, *args, **kwargs)
+        self.beta_scale = 2.0 if has_wide_beta else 1.0
+
     def cpu_ops_prepare(self) -> None:
         super().cpu_ops_prepare()
         self.time_bias, self.decay_rate = self.dt_bias.data.float(), -self.A_log.data.float().exp()
@@ -94,15 +103,24 @@ class GatedDeltaLayer(_OnOurOps, QwenGatedDeltaNetAttention):
         state = self.cpu_ops_state
         value = value.unflatten(-1, (-1, self.head_v_dim))
         out = gated_delta_rule(
-            query, key, value, time, self.time_bias, self.decay_rate, beta, state.pages[1], state.batch
+            query, key, value, time, self.time_bias, self.decay_rate, beta, state.pages[1], state.batch, self.beta_scale
         )
         return self.out_proj(self.norm(out, output_gate.reshape(out.shape)).flatten(1))[0]
+
+
+class OlmoGatedDeltaLayer(GatedDeltaLayer, OlmoHybridGatedDeltaNetAttention):
+    """It differs only in how its weights are built."""
 
 
 @contextlib.contextmanager
 def registered() -> Iterator[None]:
     """Makes vLLM build our layers in place of its own. It is undone, since a later engine may need vLLM's."""
-    ours = {ShortConv: ShortConvLayer, MambaMixer2: Mamba2Layer, QwenGatedDeltaNetAttention: GatedDeltaLayer}
+    ours = {
+        ShortConv: ShortConvLayer,
+        MambaMixer2: Mamba2Layer,
+        QwenGatedDeltaNetAttention: GatedDeltaLayer,
+        OlmoHybridGatedDeltaNetAttention: OlmoGatedDeltaLayer,
+    }
     for stock, layer in ours.items():
         stock.register_oot(layer)
     try:

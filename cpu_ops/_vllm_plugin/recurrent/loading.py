@@ -1,6 +1,8 @@
 """The runner's part in loading recurrent layers."""
 
-from contextlib import AbstractContextManager, nullcontext
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 from vllm.config import VllmConfig
@@ -11,23 +13,28 @@ from cpu_ops._vllm_plugin.layers import batch_invariance
 from cpu_ops._vllm_plugin.recurrent.config import runs_on_our_ops
 
 
-def building_our_layers(config: VllmConfig) -> AbstractContextManager[None]:
-    if not runs_on_our_ops(config):
-        return nullcontext()  # Importing vLLM's recurrent layers would slow every start.
-    from cpu_ops._vllm_plugin.recurrent import layers
+@contextlib.contextmanager
+def building_our_layers(config: VllmConfig) -> Iterator[None]:
+    """While it lasts, vLLM builds our recurrent layers. Any other is borrowed, or refused before a weight is read."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(nn.modules.module.register_module_module_registration_hook(_borrow_unless_ours))
+        if runs_on_our_ops(config):
+            from cpu_ops._vllm_plugin.recurrent import layers  # Importing vLLM's layers would slow every start.
 
-    return layers.registered()
+            stack.enter_context(layers.registered())
+        yield
+
+
+def _borrow_unless_ours(parent: nn.Module, name: str, layer: nn.Module) -> None:
+    if isinstance(layer, MambaBase) and not hasattr(layer, "cpu_ops_state"):
+        feature = f"recurrent layers of the class {type(layer).__name__}"
+        stock_build.require(feature)
+        batch_invariance.note_borrowed_layer(feature)
 
 
 def prepare_layers(model: nn.Module) -> int:
-    """Prepares our layers' weights, and borrows or refuses the other recurrent layers. Returns how many are ours."""
-    count = 0
-    for layer in model.modules():
-        if isinstance(layer, MambaBase) and hasattr(layer, "cpu_ops_state"):
-            layer.cpu_ops_prepare()
-            count += 1
-        elif isinstance(layer, MambaBase):
-            feature = f"recurrent layers of the class {type(layer).__name__}"
-            stock_build.require(feature)
-            batch_invariance.note_borrowed_layer(feature)
-    return count
+    """Prepares the weights of our layers, and returns how many there are."""
+    layers: list[Any] = [layer for layer in model.modules() if "cpu_ops_state" in vars(layer)]
+    for layer in layers:
+        layer.cpu_ops_prepare()
+    return len(layers)

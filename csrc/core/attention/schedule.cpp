@@ -16,7 +16,9 @@ Index rows_per_block(const Context& context, const AttentionLayer& layer, Index 
   const Index row_bytes = 3 * (layer.head_size + kStateValues) * static_cast<Index>(sizeof(float));
   const Index that_fit = share_of(context.caches.l2, tuning.attention_rows_l2) / row_bytes;
   const Index that_balance = queries * layer.heads / (context.threads * kTasksPerWorker);
-  const Index rows = clamp(min(that_fit, that_balance), tuning.attention_min_rows, tuning.attention_max_rows);
+  Index rows = clamp(min(that_fit, that_balance), tuning.attention_min_rows, tuning.attention_max_rows);
+  // Each block packs a latent cache anew, so it takes at least all heads of a query. Threads then share the context.
+  if (layer.is_latent()) rows = max(rows, layer.heads);
   return round_up(rows, context.kernels(layer.dtype).gemm.mr);
 }
 

@@ -8,6 +8,10 @@ namespace {
 
 constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 
+// The slots of a packed tile. With exactly kTileTokens, its panels of values would be a multiple of 4096 bytes apart,
+// and so compete for the same sets of L1 while they are written.
+constexpr Index kPackedTileSlots = kTileTokens + kPanel;
+
 Index mask_bytes(MaskKind kind, Index query_bytes) {
   if (kind == MaskKind::kQueryDtype) return query_bytes;
   return kind == MaskKind::kFloat32 ? 4 : 1;
@@ -48,7 +52,7 @@ AttentionWorker::AttentionWorker(Arena& arena, const Context& context, const Att
       total_(arena.take<float>(max_rows * stride_)),
       partial_(arena.take<float>(max_rows * stride_)),
       dense_tile_(
-          arena.take<std::byte>(layer.cache && !layer.is_latent() ? 0 : 2 * kTileTokens * layer.head_size * bytes_)),
+          arena.take<std::byte>(layer.cache && !layer.is_latent() ? 0 : 2 * kPackedTileSlots * layer.head_size * bytes_)),
       tile_masks_(arena.take<std::byte>(layer.mask_is_per_row ? max_rows * kTileTokens * sizeof(float) : 0)) {}
 
 void AttentionWorker::run_whole(const QueryBlock& block, NextBlock next_block) {
@@ -189,7 +193,7 @@ void AttentionWorker::pack_latent_tile(Index start, Segments& segments) const {
 }
 
 BlockShape AttentionWorker::packed_tile_shape() const {
-  return {kTileTokens, layer_.head_size, layer_.head_size - layer_.value_size()};
+  return {kPackedTileSlots, layer_.head_size, layer_.head_size - layer_.value_size()};
 }
 
 Prefetch AttentionWorker::dense_tile_memory(const Heads<const std::byte>& heads, Index start, Index kv_head) const {

@@ -89,6 +89,7 @@ void scan(const Context& context, const Scan& layer, const RecurrentBatch& batch
             .time_bias = layer.time_biases[head],
             .decay_rate = layer.decay_rates[head],
             .skip = layer.skips ? layer.skips[head] : 0,
+            .beta_scale = layer.beta_scale,
             .state = state,
             .next_state = head + 1 < layer.heads ? state + head_floats : state,
             .out = {out.at(tokens.begin, head, bytes), out.token_stride},

@@ -39,6 +39,7 @@ struct Scan {
   Heads<const std::byte> times;   // [tokens, heads, 1]
   Heads<const std::byte> betas;   // The same, for the gated delta rule.
   std::byte* out = nullptr;       // [tokens, heads, value_size]
+  float beta_scale = 1;
 };
 
 inline const char* name_of(ScanRule rule) { return rule == ScanRule::kMamba2 ? "mamba2" : "gated_delta_rule"; }

@@ -37,7 +37,7 @@ struct ScanChunk {
     for (Index t = 0; t < tokens; t += V::kLanes) {
       const auto step = softplus<V>(gather(block.times, t) + block.time_bias);
       V::store(decays + t, exp<V>(step * block.decay_rate));
-      V::store(gains + t, kRule == ScanRule::kMamba2 ? step : sigmoid<V>(gather(block.betas, t)));
+      V::store(gains + t, kRule == ScanRule::kMamba2 ? step : sigmoid<V>(gather(block.betas, t)) * block.beta_scale);
     }
   }
 

@@ -80,7 +80,7 @@ Tensor causal_conv_op(MaybeTensor given, Tensor x_tensor, Tensor weight_tensor, 
 template <ScanRule kRule>
 Tensor scan_op(MaybeTensor given, Tensor query_tensor, Tensor key_tensor, Tensor value_tensor, Tensor time_tensor,
                Tensor time_bias_tensor, Tensor decay_rate_tensor, Tensor extra_tensor, const Tensor& state,
-               Tensor pages, Tensor query_start_loc, Tensor seq_lens) {
+               Tensor pages, Tensor query_start_loc, Tensor seq_lens, double beta_scale) {
   constexpr bool kIsMamba = kRule == ScanRule::kMamba2;
   const char* const op = name_of(kRule);
   StateArguments step(op, state, std::move(pages), std::move(query_start_loc), std::move(seq_lens));
@@ -135,6 +135,7 @@ Tensor scan_op(MaybeTensor given, Tensor query_tensor, Tensor key_tensor, Tensor
       .values = value.heads(),
       .times = per_token_and_head(time),
       .betas = kIsMamba ? Heads<const std::byte>() : per_token_and_head(extra),
+      .beta_scale = static_cast<float>(beta_scale),
   };
   for (Index head = 0; head < heads; ++head) {
     if (const float rate = layer.decay_rates[head]; rate > 0) {
@@ -151,18 +152,27 @@ Tensor scan_op(MaybeTensor given, Tensor query_tensor, Tensor key_tensor, Tensor
   return out;
 }
 
+Tensor mamba2_op(MaybeTensor out, Tensor query, Tensor key, Tensor value, Tensor time, Tensor time_bias,
+                 Tensor decay_rate, Tensor skip, const Tensor& state, Tensor pages, Tensor query_start_loc,
+                 Tensor seq_lens) {
+  return scan_op<ScanRule::kMamba2>(std::move(out), std::move(query), std::move(key), std::move(value), std::move(time),
+                                    std::move(time_bias), std::move(decay_rate), std::move(skip), state,
+                                    std::move(pages), std::move(query_start_loc), std::move(seq_lens), 1);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   const std::string step = "Tensor(b!) state, Tensor pages, Tensor query_start_loc, Tensor seq_lens";
   const std::string inputs = "Tensor query, Tensor key, Tensor value, Tensor time, Tensor time_bias, Tensor decay_rate";
   define_with_out<causal_conv_op>(m, "_causal_conv", "Tensor x, Tensor weight, Tensor? bias, bool silu, " + step);
-  define_with_out<scan_op<ScanRule::kMamba2>>(m, "_mamba2", inputs + ", Tensor skip, " + step);
-  define_with_out<scan_op<ScanRule::kGatedDelta>>(m, "_gated_delta_rule", inputs + ", Tensor beta, " + step);
+  define_with_out<mamba2_op>(m, "_mamba2", inputs + ", Tensor skip, " + step);
+  define_with_out<scan_op<ScanRule::kGatedDelta>>(m, "_gated_delta_rule",
+                                                  inputs + ", Tensor beta, " + step + ", float beta_scale=1.0");
 }
 
 CPU_OPS_EXPORT(causal_conv, "_causal_conv", causal_conv_op)
-CPU_OPS_EXPORT(mamba2, "_mamba2", scan_op<ScanRule::kMamba2>)
+CPU_OPS_EXPORT(mamba2, "_mamba2", mamba2_op)
 CPU_OPS_EXPORT(gated_delta_rule, "_gated_delta_rule", scan_op<ScanRule::kGatedDelta>)
 
 }  // namespace cpu_ops

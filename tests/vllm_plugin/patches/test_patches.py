@@ -13,7 +13,7 @@ from cpu_ops._vllm_plugin import patches
 from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
 from tests.vllm_plugin.process import in_process
 
-NAMES = [*patches.IN_EVERY_PROCESS, *patches.IN_EVERY_WORKER, *patches.SCOPED]
+NAMES = [*patches.IN_EVERY_PROCESS, *patches.IN_EVERY_WORKER, *patches.FOR_MODEL_TYPE.values(), *patches.SCOPED]
 MISSING = "no such name"
 
 

@@ -1,0 +1,38 @@
+"""Gives a text-only Gemma 3n its embeddings for each layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
+
+
+def _with_embeddings(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(
+        self: Any,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        inputs_embeds: Tensor | None = None,
+        per_layer_inputs: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        if per_layer_inputs is None and input_ids is not None:
+            embeddings = self.get_per_layer_input_embeddings(input_ids)
+            per_layer_inputs = embeddings.unflatten(-1, (self.config.num_hidden_layers, -1))
+        return stock(self, input_ids, positions, inputs_embeds, per_layer_inputs, **kwargs)
+
+    return forward
+
+
+PATCH = Patch(
+    reason="Only vLLM's multimodal Gemma 3n looks them up. The text model runs without them, and gives wrong results.",
+    way_out="Gemma3nForCausalLM looks them up too.",
+    targets=[
+        Target(
+            "vllm.model_executor.models.gemma3n:Gemma3nSelfDecoder.forward",
+            "self, input_ids, positions, inputs_embeds, per_layer_inputs, kwargs",
+            _with_embeddings,
+        )
+    ],
+)
