@@ -1,8 +1,8 @@
 """Times the recurrent ops and latent attention at the sizes of real models, in bfloat16.
 
 In decode, the state's bytes count twice, since they are read and written. The share is of the read bandwidth, and
-beside it stands torch's in-place scaling of the same pages. In prefill, a layer is only its two projections and its
-recurrent ops, with no MLP or norms, which would make the ops' share smaller.
+beside it stands torch's in-place scaling of the same pages. In prefill, a layer is its two projections, its recurrent
+ops, and the gated MLP or the active experts that follow, if any. Norms are left out.
 """
 
 import argparse
@@ -33,16 +33,17 @@ class Recurrent(NamedTuple):
     key_heads: int
     key_size: int
     value_size: int
+    mlp_size: int
 
     def scan(self) -> Scan:
         return Scan(self.rule, self.heads, self.key_heads, self.key_size, self.value_size, DTYPE)
 
 
 RECURRENT = {
-    "Granite 4.0 H Micro": Recurrent("mamba2", 2048, 64, 1, 128, 64),
-    "Nemotron-H 8B": Recurrent("mamba2", 4096, 128, 8, 128, 64),
-    "Qwen3.5-0.8B": Recurrent("gated_delta_rule", 1024, 16, 16, 128, 128),
-    "Qwen3-Next": Recurrent("gated_delta_rule", 2048, 32, 16, 128, 128),
+    "Granite 4.0 H Micro": Recurrent("mamba2", 2048, 64, 1, 128, 64, 8192),
+    "Nemotron-H 8B": Recurrent("mamba2", 4096, 128, 8, 128, 64, 0),
+    "Qwen3.5-0.8B": Recurrent("gated_delta_rule", 1024, 16, 16, 128, 128, 3584),
+    "Qwen3-Next": Recurrent("gated_delta_rule", 2048, 32, 16, 128, 128, 11 * 512),
 }
 LATENT_HEADS = {"DeepSeek-V2-Lite": 16, "Kimi K2": 64, "DeepSeek-V3": 128}
 
@@ -86,13 +87,20 @@ def print_prefill_share(name: str) -> None:
         calls[label] = functools.partial(
             layer.run, layer.tokens(PROMPT), layer.stale_pages(1), batch_of([PROMPT], [0], [0])
         )
-    for label, (n, k) in {"in": (channels + inner, shape.hidden_size), "out": (shape.hidden_size, inner)}.items():
+    hidden, mlp = shape.hidden_size, shape.mlp_size
+    projections = {"in": (channels + inner, hidden), "out": (hidden, inner)}
+    for label, (n, k) in (
+        projections | ({"gate and up": (2 * mlp, hidden), "down": (hidden, mlp)} if mlp else {})
+    ).items():
         weight = cpu_ops.pack_weight(torch.randn(n, k, dtype=DTYPE))
         calls[label] = functools.partial(cpu_ops.linear, torch.randn(PROMPT, k, dtype=DTYPE), weight)
     samples = take_turns({label: timed(call) for label, call in calls.items()}, ROUNDS)
     seconds = {label: statistics.median(figures["seconds"]) for label, figures in samples.items()}
-    shares = (f"{label} {seconds[label] / sum(seconds.values()):.1%}" for label in ("convolution", "recurrence"))
-    print(f"{name}, prefill of {PROMPT}: {sum(seconds.values()) * 1e3:.1f} ms; {', '.join(shares)}", flush=True)
+    ours, layer_seconds = seconds["convolution"] + seconds["recurrence"], sum(seconds.values())
+    shares = (
+        f"{ours / layer_seconds:.0%} of the layer, {ours / (ours + seconds['in'] + seconds['out']):.0%} without its MLP"
+    )
+    print(f"{name}, prefill of {PROMPT}: {ours * 1e3:.1f} ms, {shares}", flush=True)
 
 
 def latent_decode(name: str, requests: int, context: int) -> Case:

@@ -96,6 +96,9 @@ struct AttentionTile {
   Scoring scoring;
 };
 
+// The latent of DeepSeek, and of the models that follow it.
+inline constexpr BlockShape kUsualLatent = {.head_size = 576, .key_only_size = 64};
+
 struct AttentionKernels {
   Index cache_bytes;  // The size of an element of the cache.
 
@@ -115,6 +118,10 @@ struct AttentionKernels {
   // kPanel. That limit is 0 for a float8 cache, and where the ISA needs B to be packed.
   Index max_rows_in_place;
   void (*attend_in_place)(const AttentionTile&, Rows<const std::byte> keys, Rows<const std::byte> values);
+
+  // Gives the bits of `attend` too, but its segments are blocks of a cache of kUsualLatent. There must be a multiple of
+  // kPanel rows, which all attend to the whole tile. It is null where packing costs little beside the arithmetic.
+  void (*attend_latent)(const AttentionTile&);
 
   // Merges the state of later tokens into the state of the tokens before them.
   void (*merge)(float* state, const float* later, Index head_size);

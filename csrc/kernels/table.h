@@ -6,6 +6,7 @@
 #include "contract/isa.h"
 #include "kernels/attention/attend.h"
 #include "kernels/attention/attend_in_place.h"
+#include "kernels/attention/attend_latent.h"
 #include "kernels/attention/float8_block.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/pack.h"
@@ -75,6 +76,7 @@ consteval AttentionKernels attention_kernels(void (*write)(const CacheWrite&)) {
     kernels.max_rows_in_place = V::kMaxTransposingRows;
     kernels.attend_in_place = attend_in_place<V, T>;
   }
+  if constexpr (std::is_same_v<Cached, BFloat16> && LoadsPairs<V>) kernels.attend_latent = attend_latent<V>;
   return kernels;
 }
 

@@ -51,8 +51,8 @@ AttentionWorker::AttentionWorker(Arena& arena, const Context& context, const Att
       row_info_(arena.take<QueryRow>(max_rows)),
       total_(arena.take<float>(max_rows * stride_)),
       partial_(arena.take<float>(max_rows * stride_)),
-      dense_tile_(
-          arena.take<std::byte>(layer.cache && !layer.is_latent() ? 0 : 2 * kPackedTileSlots * layer.head_size * bytes_)),
+      dense_tile_(arena.take<std::byte>(
+          layer.cache && !layer.is_latent() ? 0 : 2 * kPackedTileSlots * layer.head_size * bytes_)),
       tile_masks_(arena.take<std::byte>(layer.mask_is_per_row ? max_rows * kTileTokens * sizeof(float) : 0)) {}
 
 void AttentionWorker::run_whole(const QueryBlock& block, NextBlock next_block) {
@@ -126,6 +126,10 @@ void AttentionWorker::attend_partition(const QueryBlock& block, Index partition,
     if (layer_.cache) {
       find_in_cache(block, tile.start, segments);
       find_to_prefetch(block, tile.start + kTileTokens, next_block, next);
+      if (reads_latents_in_place(tile)) {
+        kernels_.attend_latent(tile);
+        continue;
+      }
       if (layer_.is_latent()) pack_latent_tile(tile.start, segments);
     } else {
       pack_dense_tile(block, tile.start, segments);
@@ -137,12 +141,19 @@ void AttentionWorker::attend_partition(const QueryBlock& block, Index partition,
   }
 }
 
+bool AttentionWorker::sees_whole(const AttentionTile& tile) const {
+  return row_info_[tile.rows - 1].begin <= tile.start && row_info_[0].end >= tile.start + kTileTokens;
+}
+
 bool AttentionWorker::reads_in_place(const QueryBlock& block, const AttentionTile& tile) const {
   if (layer_.cache || tile.rows > kernels_.max_rows_in_place) return false;
-  const bool sees_whole_tile =
-      row_info_[tile.rows - 1].begin <= tile.start && row_info_[0].end >= tile.start + kTileTokens;
   // The GEMM tells how B is stored from its strides, which are ambiguous if the values of neighbouring tokens overlap.
-  return sees_whole_tile && layer_.head_size % kPanel == 0 && block.request->values.token_stride != 1;
+  return sees_whole(tile) && layer_.head_size % kPanel == 0 && block.request->values.token_stride != 1;
+}
+
+bool AttentionWorker::reads_latents_in_place(const AttentionTile& tile) const {
+  const bool is_usual = layer_.head_size == kUsualLatent.head_size && layer_.value_size() == value_size(kUsualLatent);
+  return is_usual && kernels_.attend_latent && sees_whole(tile) && tile.rows % kPanel == 0;
 }
 
 void AttentionWorker::find_in_cache(const QueryBlock& block, Index start, Segments& segments) const {

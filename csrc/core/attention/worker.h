@@ -33,6 +33,8 @@ class AttentionWorker {
   const std::byte* mask_of(const Request& request, Index query, Index head, Index row);
 
   [[nodiscard]] bool reads_in_place(const QueryBlock& block, const AttentionTile& tile) const;
+  [[nodiscard]] bool reads_latents_in_place(const AttentionTile& tile) const;
+  [[nodiscard]] bool sees_whole(const AttentionTile& tile) const;
 
   // Each of these three sets `segments` to where the tile that begins at token `start` is.
   void find_in_cache(const QueryBlock& block, Index start, Segments& segments) const;

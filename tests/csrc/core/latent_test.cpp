@@ -8,11 +8,10 @@ namespace cpu_ops::test {
 namespace {
 
 // Ordinary attention has tests of its own. Given the latents as both keys and values, it computes the same sums.
-void check(const Context& context, Dtype dtype, Index queries, Index length, BlockShape shape) {
-  constexpr Index kHeads = 3;
+void check(const Context& context, Dtype dtype, Index heads, Index queries, Index length, BlockShape shape) {
   const Index size = shape.head_size;
   const Index blocks = ceil_div(length, shape.size);
-  const Buffer query = Buffer::random(dtype, queries * kHeads * size);
+  const Buffer query = Buffer::random(dtype, queries * heads * size);
   const Buffer latents = Buffer::random(dtype, length * size);
   std::vector<std::int32_t> table(blocks);
   std::iota(table.rbegin(), table.rend(), 0);
@@ -28,11 +27,11 @@ void check(const Context& context, Dtype dtype, Index queries, Index length, Blo
     } else {
       write_kv_cache(context, cache, {latents.at(), size, 0}, {latents.at(), size, 0}, slots);
     }
-    const Buffer out(dtype, queries * kHeads * value_size(with));
+    const Buffer out(dtype, queries * heads * value_size(with));
     const std::int32_t starts[] = {0, static_cast<std::int32_t>(queries)};
     const std::int32_t lengths[] = {static_cast<std::int32_t>(length)};
-    paged_attention(context, {dtype, kHeads, 1, size, cache, {0.3F}, true},
-                    {queries, {query.at(), kHeads * size, size}, out.at(), starts, lengths, {table.data(), 0}, blocks});
+    paged_attention(context, {dtype, heads, 1, size, cache, {0.3F}, true},
+                    {queries, {query.at(), heads * size, size}, out.at(), starts, lengths, {table.data(), 0}, blocks});
     return out;
   };
   const Buffer out = run(shape);
@@ -44,10 +43,11 @@ void check(const Context& context, Dtype dtype, Index queries, Index length, Blo
 
 TEST(latent_attention_has_the_bits_of_ordinary_attention_to_the_latents) {
   for (const Dtype dtype : kAllDtypes) {
-    check(context, dtype, 1, 1, {16, 48, 16});
-    check(context, dtype, 5, 141, {16, 43, 6});
-    check(with_threads(context, 3), dtype, 1, quick() ? 150 : 1100, {48, 40, 8});
+    check(context, dtype, 3, 1, 1, {16, 48, 16});
+    check(context, dtype, 3, 5, 141, {16, 43, 6});
+    check(with_threads(context, 3), dtype, 3, 1, quick() ? 150 : 1100, {48, 40, 8});
   }
+  check(context, Dtype::kBFloat16, 16, 2, 170, {48, 576, 64});  // Some ISAs read its whole tiles in place.
 }
 
 }  // namespace
