@@ -35,10 +35,6 @@ def save(model, architecture, folder):
     config = json.loads((folder / "config.json").read_text())
     config |= quirks.FOR_VLLM.get(kind, {}) | {"architectures": [architecture]}
     (folder / "config.json").write_text(json.dumps(config))
-    if kind in quirks.PREFIXES:
-        old, new = quirks.PREFIXES[kind]
+    for old, new in quirks.RENAMES.get(kind, {}).items():
         tensors = load_file(folder / "model.safetensors")
-        renamed = {
-            new + name.removeprefix(old) if name.startswith(old) else name: x.clone() for name, x in tensors.items()
-        }
-        save_file(renamed, folder / "model.safetensors")
+        save_file({name.replace(old, new, 1): x.clone() for name, x in tensors.items()}, folder / "model.safetensors")

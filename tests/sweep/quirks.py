@@ -46,7 +46,18 @@ FOR_VLLM = {
     "glm4_moe_lite": {"first_k_dense_replace": 1, "topk_method": "noaux_tc"},
     "gte": {"position_embedding_type": "rope"},
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True, "qk_norm": True},
-    "kimi_linear": {"mla_use_nope": True},
+    "inkling_text": {"use_embed_norm": True, "use_global_scale": True, "sconv_kernel_size": 4}
+    | {"local_layer_ids": [0, 1, 2]},
+    "kimi_linear": {"mla_use_nope": True}
+    | {
+        "linear_attn_config": {
+            "kda_layers": [1, 2, 3],
+            "full_attn_layers": [4],
+            "head_dim": 32,
+            "num_heads": 4,
+            "short_conv_kernel_size": 4,
+        }
+    },
     "lfm2": {"conv_dim": 128, "block_dim": 128},
     "longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"},
     "mimo_v2_flash": {"hybrid_layer_pattern": [0, 1, 1, 1], "moe_layer_freq": [0, 1, 1, 1], "layernorm_epsilon": 1e-5}
@@ -60,11 +71,15 @@ FOR_VLLM = {
     "xlm-roberta": {"position_embedding_type": "absolute"},
 }
 
-# The start of a saved tensor's name, and what stands there in a published checkpoint.
-PREFIXES = {"gte": ("gte.", "new."), "shieldgemma2": ("model.model.", "")}
+# Parts of a saved tensor's name, and what stands there in the checkpoints that vLLM reads.
+RENAMES = {
+    "gte": {"gte.": "new."},
+    "olmo_hybrid": {"attention_layer_norm": "input_layernorm", "feedforward_layer_norm": "post_attention_layernorm"},
+    "shieldgemma2": {"model.model.": ""},
+}
 
 # vLLM's own refusals, which name their reason.
-REFUSALS = ("Flint requires FlashInfer attention",)
+REFUSALS = ("Flint requires FlashInfer attention", "Qwen4Exp QSA currently requires BF16")
 
 # vLLM cannot run these without their image inputs switched on.
 NEED_IMAGE_PROCESSORS = {"clip": "CLIPImageProcessor", "siglip": "SiglipImageProcessor"}
@@ -73,6 +88,7 @@ NEED_IMAGE_PROCESSORS = {"clip": "CLIPImageProcessor", "siglip": "SiglipImagePro
 _NO_PROJECTION = "the Transformers class lacks the retrieval projection of vLLM's"
 CANNOT_BE_BUILT = {
     "ColModernVBertForRetrieval": "vLLM reads the configuration of the original release, and not this port's",
+    "InklingForConditionalGeneration": "its image and audio towers do not shrink",
     "DoryForCausalLM": "Transformers reads the published layout of its weights, but cannot write it",
     "ModernVBertModel": _NO_PROJECTION,
     "UltraVBertModel": _NO_PROJECTION,

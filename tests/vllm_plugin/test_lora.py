@@ -61,7 +61,7 @@ def test_a_batch_of_mixed_adapters(family, options, tmp_path, monkeypatch):
     model = build(family, tie_word_embeddings=False)
     model.save_pretrained(tmp_path)
     merged = {None: model} | {i: save_adapter(model, x, tmp_path / str(i)) for i, x in enumerate(TARGETS)}
-    options = {"dtype": "float16", "enable_lora": True, "max_loras": 2} | options
+    options = {"dtype": "float16", "enable_lora": True, "enable_lora_embedding_modules": True, "max_loras": 2} | options
     result = in_engine(together_and_alone, tmp_path, crowd_of_prompts(), str(tmp_path), **options)
 
     for choice, prompt, steps in zip(CHOICES, result.prompts, result.steps, strict=True):

@@ -153,7 +153,8 @@ bool AttentionWorker::reads_in_place(const QueryBlock& block, const AttentionTil
 
 bool AttentionWorker::reads_latents_in_place(const AttentionTile& tile) const {
   const bool is_usual = layer_.head_size == kUsualLatent.head_size && layer_.value_size() == value_size(kUsualLatent);
-  return is_usual && kernels_.attend_latent && sees_whole(tile) && tile.rows % kPanel == 0;
+  // With more rows, packing pays. On Zen 5, reading in place is 1.34 times as fast for 16 rows, and 0.97 for 64.
+  return is_usual && kernels_.attend_latent && sees_whole(tile) && (tile.rows == kPanel || tile.rows == 2 * kPanel);
 }
 
 void AttentionWorker::find_in_cache(const QueryBlock& block, Index start, Segments& segments) const {
