@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     ranks = parser.parse_args().ranks
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_be_rank, (ranks, f"{folder}/store"), ranks)
+        torch.multiprocessing.start_processes(_be_rank, (ranks, f"{folder}/store"), ranks)
 
 
 if __name__ == "__main__":

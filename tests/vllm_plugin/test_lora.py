@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.vllm_plugin.engine import crowd_of_prompts, generate, in_engine, logprob_errors
+from tests.vllm_plugin.speculation.streams import VOCABULARY, install_liar
 from tests.vllm_plugin.test_models import build
 
 slow = pytest.mark.slow
@@ -34,14 +35,19 @@ def save_adapter(model, targets, folder):
     return merged
 
 
-def together_and_alone(llm, prompts, folder):
+def together_alone_and_with_drafts(llm, prompts, folder):
     from vllm.lora.request import LoRARequest
 
     adapters = [None if i is None else LoRARequest(str(i), i + 1, f"{folder}/{i}") for i in CHOICES]
     together = generate(llm, prompts, lora_request=adapters)
     llm.reset_prefix_cache()
     alone = [generate(llm, [prompt], lora_request=x)["steps"][0] for prompt, x in zip(prompts, adapters, strict=True)]
-    return together | {"alone": alone}
+
+    sequences = [[*prompt, *(token for token, _ in steps)] for prompt, steps in zip(prompts, alone, strict=True)]
+    llm.collective_rpc(install_liar, args=(sequences,))
+    with_drafts = generate(llm, prompts, lora_request=adapters)["steps"]
+    (accepted,) = [x.value for x in llm.get_metrics() if x.name == "vllm:spec_decode_num_accepted_tokens"]
+    return together | {"alone": alone, "with_drafts": with_drafts, "accepted": accepted}
 
 
 @pytest.mark.parametrize(
@@ -58,15 +64,17 @@ def together_and_alone(llm, prompts, folder):
 )
 def test_a_batch_of_mixed_adapters(family, options, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    model = build(family, tie_word_embeddings=False)
+    model = build(family, tie_word_embeddings=False, vocab_size=VOCABULARY)
     model.save_pretrained(tmp_path)
     merged = {None: model} | {i: save_adapter(model, x, tmp_path / str(i)) for i, x in enumerate(TARGETS)}
     options = {"dtype": "float16", "enable_lora": True, "enable_lora_embedding_modules": True, "max_loras": 2} | options
-    result = in_engine(together_and_alone, tmp_path, crowd_of_prompts(), str(tmp_path), **options)
+    options |= {"disable_log_stats": False}
+    result = in_engine(together_alone_and_with_drafts, tmp_path, crowd_of_prompts(), str(tmp_path), **options)
 
     for choice, prompt, steps in zip(CHOICES, result.prompts, result.steps, strict=True):
         request = SimpleNamespace(prompts=[prompt], steps=[steps])
         assert logprob_errors(merged[choice], request).max() < (0.15 if "quantization" in options else 0.02)
         assert choice is None or logprob_errors(model, request).max() > 0.3
-    assert result.steps == result.alone
+    assert result.steps == result.alone == result.with_drafts
+    assert result.accepted > 4  # The request with no adapter has room for no more.
     assert ("Decode steps are replayed" in result.log) == ("enforce_eager" not in options)

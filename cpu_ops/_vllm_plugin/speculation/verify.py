@@ -139,8 +139,9 @@ class SpeculationOverrides(_VllmRunner):
             rows.tolist(), *(x[rows].tolist() for x in columns), strict=True
         ):
             room = min(self._scheduled.num_spec_tokens_to_schedule, min(limit, self.max_model_len) - length - 1)
-            # LoRA's kernels are vLLM's, whose bits depend on the batch.
-            if room > 0 and computed >= prefill and not (self.lora_config and self.lora_state.lora_ids[row]):
+            # Fully sharded LoRA runs on vLLM's kernels, whose bits depend on the batch.
+            is_sharded = self.lora_config and self.lora_config.fully_sharded_loras and self.lora_state.lora_ids[row]
+            if room > 0 and computed >= prefill and not is_sharded:
                 drafts.append(Draft(row, length, room))
         return drafts
 

@@ -115,7 +115,7 @@ class Liar:
         return [draw.randrange(VOCABULARY) if draw.random() < 0.2 else token for token in guesses]
 
 
-def _install_liar(worker, sequences):
+def install_liar(worker, sequences):
     worker.model_runner.speculator = Liar(worker.model_runner.req_states.all_token_ids.numpy(), sequences)
 
 
@@ -139,7 +139,7 @@ def _greedy_drafts(worker):
 
 def _serve_streams(llm, seeds, known_sequences):
     if known_sequences:
-        llm.collective_rpc(_install_liar, args=(known_sequences,))
+        llm.collective_rpc(install_liar, args=(known_sequences,))
     llm.collective_rpc(_note_greedy_drafts)
     answers, sequences = {}, []
     for seed in seeds:

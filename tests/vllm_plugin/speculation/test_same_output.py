@@ -44,7 +44,9 @@ def test_our_drafters(mode, least_share, folder, plain):
 
 
 @slow
-@pytest.mark.parametrize("family", ["gemma2", "granitemoe"], ids=["a sliding window", "experts"])
+@pytest.mark.parametrize(
+    "family", ["gemma2", "granitemoe", "deepseek_v3"], ids=["a sliding window", "experts", "latent attention"]
+)
 def test_other_models(family, tmp_path):
     save_model(tmp_path, family)
     options = {"num_gpu_blocks_override": 24}  # Each kind of layer takes blocks of its own.
