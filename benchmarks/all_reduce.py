@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import spawn
 
 from benchmarks.server import LOOPBACK_ONLY
 from cpu_ops._ops.all_reduce import SharedAllReduce
@@ -46,7 +47,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     ranks = parser.parse_args().ranks
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(_be_rank, (ranks, f"{folder}/store"), ranks)
+        spawn(_be_rank, (ranks, f"{folder}/store"), ranks)
 
 
 if __name__ == "__main__":
