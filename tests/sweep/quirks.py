@@ -25,6 +25,7 @@ CHANGES = {
     "longcat_flash": {"zero_expert_num": 4, "num_layers": 2},
     "mamba2": {"num_heads": 8},
     "nemotron": {"num_key_value_heads": 2},
+    "olmo_hybrid": {"linear_num_key_heads": 4},  # Transformers saves its convolution in three parts of equal size.
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
     "qwen2_vl_text": {"rope_parameters": _MROPE},
     "qwen2_vl_vision": {"depth": 1, "embed_dim": 64, "num_heads": 2},
@@ -47,7 +48,8 @@ FOR_VLLM = {
     "gte": {"position_embedding_type": "rope"},
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True, "qk_norm": True},
     "inkling_text": {"use_embed_norm": True, "use_global_scale": True, "sconv_kernel_size": 4}
-    | {"local_layer_ids": [0, 1, 2]},
+    | {"local_layer_ids": [0, 1, 2], "q_bias": False, "o_bias": False, "use_gate_bias": True, "norm_after_topk": True}
+    | {"gate_activation": "sigmoid", "shared_expert_sink": True, "final_logit_softcapping": None},
     "kimi_linear": {"mla_use_nope": True}
     | {
         "linear_attn_config": {
@@ -79,7 +81,14 @@ RENAMES = {
 }
 
 # vLLM's own refusals, which name their reason.
-REFUSALS = ("Flint requires FlashInfer attention", "Qwen4Exp QSA currently requires BF16")
+REFUSALS = ("Flint requires FlashInfer attention", "Custom model state from Qwen4ExpForCausalLM is not supported")
+
+# Options of the engine. vLLM does not build these two in float32, and Transformers cannot write Inkling's published
+# layout. Both are refused, so their weights do not matter.
+ENGINE_OPTIONS = {
+    "InklingForCausalLM": {"dtype": "bfloat16", "load_format": "dummy"},
+    "Qwen4ExpForCausalLM": {"dtype": "bfloat16"},
+}
 
 # vLLM cannot run these without their image inputs switched on.
 NEED_IMAGE_PROCESSORS = {"clip": "CLIPImageProcessor", "siglip": "SiglipImageProcessor"}

@@ -67,7 +67,7 @@ def run(architecture, runner):
     # The second is cut into chunks, unless the model is an encoder.
     prompts = [torch.randint(4, small_models.VOCABULARY, (length,)).tolist() for length in (1, 90, 17)]
     options = OPTIONS | {"dtype": "float32", "enforce_eager": True, "max_model_len": 128, "runner": runner}
-    options |= {"skip_tokenizer_init": False}
+    options |= {"skip_tokenizer_init": False} | quirks.ENGINE_OPTIONS.get(architecture, {})
     if runner == "pooling":
         options |= {"max_num_batched_tokens": 128, "pooler_config": vllm.config.PoolerConfig(task=task)}
 
@@ -90,7 +90,7 @@ def run(architecture, runner):
                 error = logprob_errors(model, SimpleNamespace(**generate(llm, prompts))).max()
         except Exception as exception:
             traceback.print_exc()
-            refusal = str(exception) if str(exception) in quirks.REFUSALS else refusals.find(exception)
+            refusal = str(exception) if str(exception).startswith(quirks.REFUSALS) else refusals.find(exception)
             if outcome == CRASHES and refusal:
                 return {"outcome": REFUSED, "detail": refusal}
             return {"outcome": outcome, "detail": f"{type(exception).__name__}: {' '.join(str(exception).split())}"}

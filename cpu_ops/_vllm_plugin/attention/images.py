@@ -16,7 +16,7 @@ as that much later than they are. A window that is as much wider then starts at 
 
 import itertools
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -40,21 +40,12 @@ class ImagePass:
 def update_config(config: "VllmConfig") -> None:
     """Makes vLLM give us every image, and each in one step."""
     model = config.model_config
-    if model and model.hf_config.model_type == "colpali":
-        _make_bidirectional(model.hf_config.vlm_config.text_config)
     if model and model.is_mm_prefix_lm and config.scheduler_config.is_multimodal_model:
         # If a chunk of the prompt ended inside an image, its tokens could not see the rest of that image.
         config.scheduler_config.disable_chunked_mm_input = True
         # Without this, vLLM does not report an image that is longer than the window, which would then be causal.
         model.hf_text_config.mm_prefix_clamp_sliding_window = True
         _make_room_for_one_item(config)
-
-
-def _make_bidirectional(text_config: Any) -> None:
-    """In ColPali all tokens see each other, text too. vLLM schedules it as an encoder, but builds causal layers."""
-    if text_config.model_type != "gemma":
-        raise ValueError(f"cpu-ops does not serve ColPali on {text_config.model_type}, which vLLM runs only causally")
-    text_config.is_causal = False
 
 
 def _make_room_for_one_item(config: "VllmConfig") -> None:

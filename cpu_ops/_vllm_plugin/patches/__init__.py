@@ -31,6 +31,7 @@ IN_EVERY_WORKER = (
 
 # The worker applies these only for a model of the named type, since each imports that model's code. They stay.
 FOR_MODEL_TYPE = {
+    "colpali": "colpali_bias",  # The last projection has its bias.
     "gemma3n_text": "gemma3n_text",  # A text-only Gemma 3n has its embeddings for each layer.
     "laguna": "laguna_router_bias",  # The routers' biases are loaded.
     "longcat_flash": "zero_experts",  # Experts without weights need no Triton.

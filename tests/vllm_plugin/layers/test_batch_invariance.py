@@ -41,22 +41,23 @@ def test_an_uncompiled_model_gives_the_same_bits_in_any_batch(name, tmp_path):
     assert result.plain_weights == model.get_input_embeddings().weight.numel()
 
 
-def _configure(folder, ranks):
+def _configure(folder, options):
     from vllm.engine.arg_utils import EngineArgs
 
-    EngineArgs(
-        str(folder), dtype="float32", skip_tokenizer_init=True, tensor_parallel_size=ranks
-    ).create_engine_config()
+    EngineArgs(str(folder), dtype="float32", skip_tokenizer_init=True, **options).create_engine_config()
     return {}
 
 
 @pytest.mark.parametrize(
-    ("provider", "ranks", "cause"),
-    [("zentorch", 1, "CPU_OPS_PROVIDER=zentorch"), ("auto", 4, "more than 2 tensor parallel ranks")],
+    ("provider", "options", "cause"),
+    [
+        ("zentorch", {}, "CPU_OPS_PROVIDER=zentorch"),
+        ("auto", {"tensor_parallel_size": 4, "nnodes": 2}, "more than 2 tensor parallel ranks across machines"),
+    ],
 )
-def test_what_depends_on_the_batch_is_refused(provider, ranks, cause, tmp_path, monkeypatch):
+def test_what_depends_on_the_batch_is_refused(provider, options, cause, tmp_path, monkeypatch):
     if provider == "zentorch":
         pytest.importorskip("zentorch")
     monkeypatch.setenv("CPU_OPS_PROVIDER", provider)
     write_float(tmp_path)
-    assert f"cpu-ops cannot obey VLLM_BATCH_INVARIANT=1 with {cause}" in in_process(_configure, tmp_path, ranks).log
+    assert f"cpu-ops cannot obey VLLM_BATCH_INVARIANT=1 with {cause}" in in_process(_configure, tmp_path, options).log

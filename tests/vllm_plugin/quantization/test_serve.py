@@ -40,6 +40,7 @@ def dequantized(folder, dtype):
     return model
 
 
+@pytest.mark.slow
 def test_logprobs_are_about_as_close_to_the_dequantised_model_as_its_own_in_bfloat16(folder):
     prompt = AutoTokenizer.from_pretrained(MODEL).encode(json.__doc__)[:150]
     with serve(str(folder), [], folder / "log") as server:
