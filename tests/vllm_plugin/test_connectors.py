@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 import urllib.error
 
@@ -107,7 +108,9 @@ def test_nixl_moves_blocks_to_a_peer_with_the_same_layout_and_to_no_other(tmp_pa
     with start("prefill") as prefill:
         with start("decode") as decode:
             answer = split(prefill, decode, prompts[0])
-        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] >= 96
+            with decode.open("/metrics") as metrics:
+                received = re.search(r"external_prefix_cache_hits_total\S* (\d+)", metrics.read().decode())
+        assert int(received[1]) >= 96
         assert tokens_of(answer) == greedy_tokens(model, prompts[0])
         with start("other", CPU_OPS_ISA="portable") as other, contextlib.suppress(urllib.error.HTTPError):
             split(prefill, other, prompts[1])

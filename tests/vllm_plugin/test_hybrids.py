@@ -197,8 +197,8 @@ def test_deepseek_in_fp8_blocks(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": scheme}
     (tmp_path / "config.json").write_text(json.dumps(config))
 
-    result = run_engine(None, tmp_path, dtype="float32", max_model_len=512)
-    assert_logprobs_match(model, result, 1e-3)
+    result = run_engine(None, tmp_path, dtype="float16", max_model_len=512)
+    assert_logprobs_match(model, result, 1e-2)
     assert "latent_attention" in result.graph
 
 

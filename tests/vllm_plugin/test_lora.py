@@ -53,8 +53,8 @@ def together_alone_and_with_drafts(llm, prompts, folder):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("qwen3", {}),
-        pytest.param("llama", {}, marks=slow),
+        ("llama", {}),
+        pytest.param("qwen3", {}, marks=slow),
         pytest.param("qwen3", {"quantization": "cpu_int8"}, marks=slow),
         pytest.param("qwen3", {"enforce_eager": True}, marks=slow),
         pytest.param("qwen3", {"max_loras": 1}, marks=slow),

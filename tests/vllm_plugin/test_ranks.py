@@ -32,16 +32,22 @@ def test_four_ranks_give_the_same_bits_in_any_crowd(tmp_path):
     assert "4 tensor parallel ranks add up through shared memory" in result.log
 
 
+def shared_memory_of(process):
+    """The names by inode. A semaphore is mapped under another name than the one that it keeps."""
+    maps = [line.split() for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines()]
+    return {int(fields[4]): fields[5] for fields in maps if fields[5:] and fields[5].startswith("/dev/shm/")}
+
+
 def test_when_a_rank_dies_the_server_says_so_ends_and_leaves_no_shared_memory(tmp_path):
     build("qwen3").save_pretrained(tmp_path)
-    before = set(Path("/dev/shm").iterdir())
     flags = [*FLAGS, "--tensor-parallel-size=2", "--enforce-eager"]
     with serve(str(tmp_path), flags, tmp_path / "log", env=SHARING_CORES) as server:
         root = psutil.Process(server.pid)
         processes = [root, *root.children(recursive=True)]
         ranks = [x for x in processes if "Worker" in " ".join(x.cmdline())]
         assert len(ranks) == 2
-        assert all("cpu-ops-" in Path(f"/proc/{rank.pid}/maps").read_text() for rank in ranks)
+        assert all(any("cpu-ops-" in name for name in shared_memory_of(rank).values()) for rank in ranks)
+        inodes = {inode for process in processes for inode in shared_memory_of(process)}
         with server.open("/v1/completions", prompt=[5], max_tokens=250, ignore_eos=True, stream=True) as stream:
             stream.readline()
             ranks[1].send_signal(signal.SIGKILL)
@@ -50,7 +56,7 @@ def test_when_a_rank_dies_the_server_says_so_ends_and_leaves_no_shared_memory(tm
         with pytest.raises(urllib.error.URLError):
             complete(server, [5])
     assert "died unexpectedly" in server.log.read_text()
-    assert set(Path("/dev/shm").iterdir()) <= before
+    assert [entry.name for entry in os.scandir("/dev/shm") if entry.inode() in inodes] == []
 
 
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])

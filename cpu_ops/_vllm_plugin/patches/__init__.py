@@ -24,6 +24,7 @@ IN_EVERY_WORKER = (
     "latent_attention",  # Latent attention runs on our ops.
     "linear_kernel_order",  # Our quantised kernels come before vLLM's.
     "logprobs",  # Logprobs do not depend on the batch.
+    "lora_embedding",  # Each token gets the embedding of its own adapter.
     "quantized_embedding",  # A quantised embedding needs no Triton.
     "router_bias",  # A MoE router obeys its bias.
     "ungated_experts",  # Experts may have no gate.
