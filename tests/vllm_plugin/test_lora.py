@@ -2,6 +2,7 @@
 
 import copy
 import json
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -67,7 +68,9 @@ def test_a_batch_of_mixed_adapters(family, options, tmp_path, monkeypatch):
     model = build(family, tie_word_embeddings=False, vocab_size=VOCABULARY)
     model.save_pretrained(tmp_path)
     merged = {None: model} | {i: save_adapter(model, x, tmp_path / str(i)) for i, x in enumerate(TARGETS)}
-    options = {"dtype": "float16", "enable_lora": True, "enable_lora_embedding_modules": True, "max_loras": 2} | options
+    options = {"dtype": "float16", "enable_lora": True, "max_loras": 2} | options
+    if not version("vllm").startswith("0.34"):  # There it is always on.
+        options |= {"enable_lora_embedding_modules": True}
     options |= {"disable_log_stats": False}
     result = in_engine(together_alone_and_with_drafts, tmp_path, crowd_of_prompts(), str(tmp_path), **options)
 

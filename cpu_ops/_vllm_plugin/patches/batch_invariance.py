@@ -43,6 +43,7 @@ PATCH = Patch(
             "vllm.model_executor.models.deepencoder:linear_batch_invariant",
             "input, weight, bias",
             lambda stock: cpu_ops.linear,
+            only_in="0.35",
         ),
     ],
 )

@@ -37,7 +37,7 @@ PATCH = Patch(
                 (f"{_METHODS}.modelopt", "ModelOptLinearMethod"),
             )
             for target in (
-                Target(f"{module}:init_nvfp4_linear_kernel", "use_a16, act_dtype", _our_kernel),
+                Target(f"{module}:init_nvfp4_linear_kernel", "use_a16, act_dtype", _our_kernel, only_in="0.35"),
                 Target(f"{module}:{method}.process_weights_after_loading", "self, layer", _straight_to_kernel),
             )
         ),

@@ -18,7 +18,8 @@ class Target:
             A test compares them with the installed vLLM.
         replace: Takes vLLM's own value (named `stock` in the patches), followed by the arguments of `Patch.applied`,
             and returns our value.
-        only_in: The one supported version of vLLM that has the name, if the other needs no replacement.
+        only_in: The one supported version of vLLM that has the name with those parameters. In the other, the name is
+            replaced if it exists.
     """
 
     path: str

@@ -26,7 +26,8 @@ _MODEL_METHODS = (
     "MTPSpeculatorConfig",
 )
 
-# The options of --speculative-config that we do not serve, with the values that leave them unused.
+# The options of --speculative-config that we do not serve, with the values that leave them unused. vLLM 0.34
+# lacks one of them.
 _UNUSED_OPTIONS = {
     "rejection_sample_method": "standard",
     "enable_adaptive_verification": False,
@@ -113,7 +114,7 @@ def what_we_lack(config: VllmConfig) -> str | None:
         return None
     if method_of(spec) not in (*NGRAM_METHODS, *_MODEL_METHODS):
         return f"speculative decoding by {spec.custom_method or spec.method}"
-    cause = _obstacle(config) or _first({name: getattr(spec, name) != x for name, x in _UNUSED_OPTIONS.items()})
+    cause = _obstacle(config) or _first({name: getattr(spec, name, x) != x for name, x in _UNUSED_OPTIONS.items()})
     if not cause and has_draft_checkpoint(config):
         has_own_ranks = spec.draft_tensor_parallel_size != config.parallel_config.tensor_parallel_size
         cause = obstacle_to_draft_models(config) or _first({"draft_tensor_parallel_size": has_own_ranks})

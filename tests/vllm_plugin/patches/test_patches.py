@@ -25,9 +25,10 @@ def read_signatures():
     """Gives each patch's targets as (path, the parameters that it expects, those that vLLM has)."""
 
     def parameters(target):
-        stock = getattr(*target.locate(), MISSING)
-        if stock is MISSING:
-            return target.parameters if target.only_in and not version("vllm").startswith(target.only_in) else MISSING
+        if target.only_in and not version("vllm").startswith(target.only_in):
+            return target.parameters
+        if (stock := getattr(*target.locate(), MISSING)) is MISSING:
+            return MISSING
         return ", ".join(inspect.signature(stock).parameters) if callable(stock) else None
 
     targets = {name: patches.load(name).targets for name in NAMES}
