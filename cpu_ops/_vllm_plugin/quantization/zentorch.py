@@ -24,7 +24,8 @@ def _is_safe() -> bool:
 def _build(kernel: Any, config: Any, *names: Any) -> Any:
     """Returns an instance of `kernel`, or None if that does not take such a layer."""
     with zen_platform.PATCH.applied(False):
-        return kernel(config, *names) if kernel.is_supported()[0] and kernel.can_implement(config)[0] else None
+        is_supported = not hasattr(kernel, "is_supported") or kernel.is_supported()[0]  # vLLM 0.34 lacks it for int4.
+        return kernel(config, *names) if is_supported and kernel.can_implement(config)[0] else None
 
 
 def int8_kernel(ours: Any) -> Any:
