@@ -89,17 +89,16 @@ def print_prefill_share(name: str) -> None:
         )
     hidden, mlp = shape.hidden_size, shape.mlp_size
     projections = {"in": (channels + inner, hidden), "out": (hidden, inner)}
-    for label, (n, k) in (
-        projections | ({"gate and up": (2 * mlp, hidden), "down": (hidden, mlp)} if mlp else {})
-    ).items():
+    if mlp:
+        projections |= {"gate and up": (2 * mlp, hidden), "down": (hidden, mlp)}
+    for label, (n, k) in projections.items():
         weight = cpu_ops.pack_weight(torch.randn(n, k, dtype=DTYPE))
         calls[label] = functools.partial(cpu_ops.linear, torch.randn(PROMPT, k, dtype=DTYPE), weight)
     samples = take_turns({label: timed(call) for label, call in calls.items()}, ROUNDS)
     seconds = {label: statistics.median(figures["seconds"]) for label, figures in samples.items()}
-    ours, layer_seconds = seconds["convolution"] + seconds["recurrence"], sum(seconds.values())
-    shares = (
-        f"{ours / layer_seconds:.0%} of the layer, {ours / (ours + seconds['in'] + seconds['out']):.0%} without its MLP"
-    )
+    ours = seconds["convolution"] + seconds["recurrence"]
+    layer_seconds, mixer_seconds = sum(seconds.values()), ours + seconds["in"] + seconds["out"]
+    shares = f"{ours / layer_seconds:.0%} of the layer, {ours / mixer_seconds:.0%} without its MLP"
     print(f"{name}, prefill of {PROMPT}: {ours * 1e3:.1f} ms, {shares}", flush=True)
 
 
