@@ -17,7 +17,7 @@ from transformers import AutoConfig
 
 from benchmarks import gguf_files
 from benchmarks.server import NO_SPECULATION, OUR_VLLM, serve
-from benchmarks.serving import llama_cpp, report, vllm_server, workloads
+from benchmarks.serving import llama_cpp, openvino_genai, report, streaming, vllm_server, workloads
 from cpu_ops import active_isa, pack_weight
 from cpu_ops._cli.timing.roofline import Roofline, claim_cores
 from cpu_ops._cli.timing.rounds import Contestant, Figures, settle, take_turns
@@ -25,7 +25,7 @@ from cpu_ops._runtime import machine
 
 MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.3-2b-instruct")
 
-Engine = vllm_server.Engine | llama_cpp.Engine
+Engine = streaming.Engine | llama_cpp.Engine
 
 
 def start_engines(model: str, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Engine]:
@@ -35,6 +35,8 @@ def start_engines(model: str, arguments: argparse.Namespace, stack: contextlib.E
     servers = {report.OURS: (ours, OUR_VLLM, ["--dtype", "bfloat16"])}
     for dtype in arguments.stock_dtype if arguments.stock else ():
         servers[f"Stock vLLM, {dtype}"] = (model, arguments.stock, vllm_server.stock_flags(dtype))
+    if arguments.stock_zen:
+        servers["Stock vLLM with zentorch"] = (model, arguments.stock_zen, vllm_server.stock_flags("bfloat16"))
     engines: dict[str, Engine] = {}
     for name, (served, command, flags) in servers.items():
         server = serve(served, [*vllm_server.FLAGS, *flags], scratch / f"{name}.log", command, NO_SPECULATION)
@@ -45,6 +47,10 @@ def start_engines(model: str, arguments: argparse.Namespace, stack: contextlib.E
         engines[f"llama.cpp, {kind}"] = llama_cpp.Engine(arguments.llama_cpp, file, threads)
         if arguments.ik_llama_cpp:
             engines[f"ik_llama.cpp, {kind}"] = llama_cpp.Engine(arguments.ik_llama_cpp, file, threads, "-rtr")
+    if arguments.openvino:
+        kind = arguments.gguf or "F16"
+        file = gguf_files.make(arguments.llama_cpp, model, kind)
+        engines[f"OpenVINO GenAI, {kind}"] = stack.enter_context(openvino_genai.start(arguments.openvino, file))
     return engines
 
 
@@ -94,9 +100,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=90, help="after which a workload gets no more rounds")
     parser.add_argument("--stock", metavar="COMMAND", help="a shell command that runs vLLM's own CPU build")
     parser.add_argument("--stock-dtype", nargs="+", default=["float32", "bfloat16"], help="each is a server")
+    parser.add_argument("--stock-zen", metavar="COMMAND", help="as --stock, in an environment that has zentorch too")
     parser.add_argument("--llama-cpp", type=Path, metavar="CHECKOUT", help=f"its source, with {llama_cpp.PROGRAM}")
     parser.add_argument("--llama-cpp-type", nargs="+", default=["bf16", "f16"])
     parser.add_argument("--ik-llama-cpp", type=Path, metavar="CHECKOUT", help="likewise; it runs the same files")
+    parser.add_argument("--openvino", type=Path, metavar="PYTHON", help="one with openvino-genai; for Llamas alone")
     parser.add_argument("--gguf", metavar="TYPE", help="cpu-ops and both of those run a file of a type such as Q4_K_M")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="JSON of every round; models in it are not run again")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the results to this file")
@@ -104,8 +112,8 @@ def main() -> None:
     for checkout in filter(None, (arguments.llama_cpp, arguments.ik_llama_cpp)):
         if not (checkout / llama_cpp.PROGRAM).is_file():
             parser.error(f"there is no {checkout / llama_cpp.PROGRAM}; build that target first")
-    if (arguments.gguf or arguments.ik_llama_cpp) and not arguments.llama_cpp:
-        parser.error("--gguf and --ik-llama-cpp need --llama-cpp, whose converter makes the files")
+    if (arguments.gguf or arguments.ik_llama_cpp or arguments.openvino) and not arguments.llama_cpp:
+        parser.error("--gguf, --ik-llama-cpp and --openvino need --llama-cpp, whose converter makes the files")
 
     claim_cores()
     kept = arguments.keep
