@@ -13,7 +13,7 @@ INSTALL := .venv/bin/uv pip install --python .venv/bin/python --compile-bytecode
 PYTEST := OMP_WAIT_POLICY=passive .venv/bin/pytest --numprocesses 2 --dist loadfile
 CXX_SOURCES := CMakeLists.txt $(shell find csrc)
 
-.PHONY: install serve wheel test test-all test-isas test-foreign test-foreign-serving test-compilers lint
+.PHONY: install serve wheel test test-all test-isas test-foreign test-foreign-serving test-compilers lint compare-vllm
 
 install: .venv/.installed
 
@@ -48,6 +48,10 @@ test-foreign-serving: install
 test-compilers: .venv/.dependencies
 	$(INSTALL) ziglang
 	.venv/bin/python -m tests.isas.compilers
+
+# VLLM is a version, a wheel or a folder. See docs/internals/new-vllm.md.
+compare-vllm: install
+	.venv/bin/python -m tests.upstream $(VLLM) $(ARGS)
 
 lint: install
 	.venv/bin/ruff check .

@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.server import LOOPBACK_ONLY, NO_SPECULATION
 from benchmarks.turns import answer_turns, compare
 
-DEFAULTS = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 28, "max_model_len": 1024}
+DEFAULTS: dict[str, Any] = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 28, "max_model_len": 1024}
 
 
 def _run_contestant(options: dict[str, Any], prompt: int, steps: int) -> None:

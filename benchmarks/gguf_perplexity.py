@@ -28,12 +28,9 @@ FROM_CHECKPOINT = {"bfloat16": None, "cpu_int8": "cpu_int8", "cpu_int4": "cpu_in
 
 
 def _weight_bytes(model: Any) -> int:
-    layers = (vars(module).get("cpu_ops_weight") for module in model.modules())
-    packed = {part for x in layers if x is not None for part in (x if isinstance(x, tuple) else [x])}
-    experts = [
-        vars(x)[name].weight for x in model.modules() for name in ("cpu_ops_gate_up", "cpu_ops_down") if name in vars(x)
-    ]
-    return sum(weight.nbytes for weight in (*packed, *experts, *model.parameters()))
+    from cpu_ops._vllm_plugin.layers.base import parts_by_weight
+
+    return sum(weight.nbytes for weight in (*parts_by_weight(model), *model.parameters()))
 
 
 def _windows(model: str, count: int) -> list[list[int]]:
@@ -50,12 +47,12 @@ def _ours(model: str, quantization: str | None, windows: list[list[int]]) -> tup
     os.environ.update(LOOPBACK_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
     import vllm
 
-    options = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 28, "max_model_len": 2 * WINDOW}
-    llm = vllm.LLM(model, quantization=quantization, max_num_batched_tokens=WINDOW, **options)
-    prompts = [{"prompt_token_ids": window} for window in windows]
+    options: Any = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 28, "max_model_len": 2 * WINDOW}
+    llm = vllm.LLM(model, max_num_batched_tokens=WINDOW, **options | {"quantization": quantization})
+    outputs: Any = llm.generate(windows, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     logprobs = [
         output.prompt_logprobs[i][output.prompt_token_ids[i]].logprob
-        for output in llm.generate(prompts, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+        for output in outputs
         for i in range(WINDOW // 2 + 1, WINDOW)
     ]
     return llm.apply_model(_weight_bytes)[0], math.exp(-sum(logprobs) / len(logprobs))

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from benchmarks.server import LOOPBACK_ONLY, NO_SPECULATION
 from benchmarks.turns import answer_turns, compare
@@ -38,16 +39,16 @@ def _run_contestant(model: str, adapter: str, quantization: str | None) -> None:
     import vllm
     from vllm.lora.request import LoRARequest
 
-    options = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 30, "max_model_len": 1024}
+    options: Any = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 30, "max_model_len": 1024}
     options |= {"enable_lora": True, "max_loras": ADAPTERS, "max_lora_rank": RANK} if adapter else {}
-    llm = vllm.LLM(model, skip_tokenizer_init=True, quantization=quantization, **options)
+    llm = vllm.LLM(model, skip_tokenizer_init=True, **options | {"quantization": quantization})
 
     def step_times(requests: int, prompt: int, steps: int) -> list[float]:
         sampling = vllm.SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False)
         adapters = (
             [LoRARequest(str(i % ADAPTERS), 1 + i % ADAPTERS, adapter) for i in range(requests)] if adapter else None
         )
-        llm.enqueue([{"prompt_token_ids": list(range(prompt))}] * requests, sampling, adapters, use_tqdm=False)
+        llm.enqueue([list(range(prompt))] * requests, sampling, adapters, use_tqdm=False)
         times = []
         while llm.llm_engine.has_unfinished_requests():
             start = time.perf_counter()

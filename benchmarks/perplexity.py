@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 from benchmarks.quantize import formats, quantize
 from benchmarks.server import LOOPBACK_ONLY
@@ -16,7 +17,7 @@ CACHES = ("fp8_e4m3", "fp8_e5m2")
 WINDOW = 512
 
 
-def _measure(model: str, cache: str, windows: int) -> float:
+def _measure(model: str, cache: Any, windows: int) -> float:
     os.environ.update(LOOPBACK_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     import vllm
 
@@ -24,10 +25,11 @@ def _measure(model: str, cache: str, windows: int) -> float:
         model, enforce_eager=True, kv_cache_dtype=cache, kv_cache_memory_bytes=1 << 28, max_model_len=2 * WINDOW
     )
     texts = (llm.get_tokenizer().encode(topics[name]) for name in sorted(topics))
-    prompts = [{"prompt_token_ids": tokens[:WINDOW]} for tokens in texts if len(tokens) >= WINDOW][:windows]
+    prompts = [tokens[:WINDOW] for tokens in texts if len(tokens) >= WINDOW][:windows]
+    outputs: Any = llm.generate(prompts, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     logprobs = [
         step[token].logprob
-        for output in llm.generate(prompts, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+        for output in outputs
         for token, step in zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
     ]
     return math.exp(-sum(logprobs) / len(logprobs))

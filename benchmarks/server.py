@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ LOOPBACK_ONLY = {
 }
 # Random tokens make a model repeat itself, and drafts of that would flatter us.
 NO_SPECULATION = {"CPU_OPS_SPECULATE": "off"}
+VLLM_IS_READY = "Application startup complete"
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,14 @@ class Server:
     log: Path
     start_seconds: float
 
-    def open(self, route: str, **body: Any) -> Any:
+    def open(self, route: str, headers: Mapping[str, str] | None = None, /, **body: Any) -> Any:
         url = f"http://127.0.0.1:{self.port}{route}"
         data = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json", **(headers or {})})
         return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600)
 
-    def post(self, route: str, **body: Any) -> Any:
-        with self.open(route, **body) as response:
+    def post(self, route: str, headers: Mapping[str, str] | None = None, /, **body: Any) -> Any:
+        with self.open(route, headers, **body) as response:
             return json.load(response)
 
     def engine_peak_bytes(self) -> int:
@@ -61,36 +62,47 @@ def serve(
 ) -> contextlib.AbstractContextManager[Server]:
     """`vllm` is a shell command, so it can activate another environment first."""
     command = f"{vllm} {shlex.join(['serve', model, *arguments])}"
-    return run(command, "Application startup complete", log, env, max_start_seconds)
+    return run(command, VLLM_IS_READY, log, env, max_start_seconds)
+
+
+def run(
+    command: str, ready: str, log: Path, env: Mapping[str, str] | None = None, max_start_seconds: float = 1200
+) -> contextlib.AbstractContextManager[Server]:
+    """Gives a server's command its --host and --port, and yields once its output has the words `ready`."""
+
+    def start(address: list[str]) -> int:
+        words, environment = (
+            ["bash", "-c", " ".join([command, *address])],
+            {**os.environ, **LOOPBACK_ONLY, **(env or {})},
+        )
+        with log.open("w") as output:
+            return subprocess.Popen(words, stdout=output, stderr=output, env=environment, start_new_session=True).pid
+
+    return watch(start, ready, log, max_start_seconds)
+
+
+def _has_ended(process: psutil.Process, seconds: float) -> bool:
+    return not psutil.wait_procs([process], seconds)[1]
 
 
 @contextlib.contextmanager
-def run(
-    command: str, ready: str, log: Path, env: Mapping[str, str] | None = None, max_start_seconds: float = 1200
+def watch(
+    start: Callable[[list[str]], int], ready: str, log: Path, max_start_seconds: float = 1200
 ) -> Iterator[Server]:
-    """Gives a server's command its --host and --port, and yields once its output has the words `ready`."""
+    """`start` takes the flags for an address, and returns the id of a process that leads a session of its own."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command += f" --host 127.0.0.1 --port {port}"
-    start = time.monotonic()
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            ["bash", "-c", command],
-            stdout=output,
-            stderr=output,
-            env={**os.environ, **LOOPBACK_ONLY, **(env or {})},
-            start_new_session=True,
-        )
+    started = time.monotonic()
+    process = psutil.Process(start(["--host", "127.0.0.1", "--port", str(port)]))
     try:
-        while ready not in (text := log.read_text(errors="replace")):
-            if process.poll() is not None or time.monotonic() > start + max_start_seconds:
-                raise RuntimeError(f"`{command}` did not start:\n{text[-20000:]}")
-            time.sleep(0.5)
+        while ready not in log.read_text(errors="replace"):
+            if _has_ended(process, 0.5) or time.monotonic() > started + max_start_seconds:
+                raise RuntimeError(f"the server did not start:\n{log.read_text(errors='replace')[-20000:]}")
         time.sleep(0.5)
-        yield Server(process.pid, port, log, time.monotonic() - start)
+        yield Server(process.pid, port, log, time.monotonic() - started)
     finally:
         for request in (signal.SIGTERM, signal.SIGKILL):
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, request)
-                process.wait(20)
+                _has_ended(process, 20)

@@ -15,6 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
+from typing import Any
 
 from benchmarks.server import LOOPBACK_ONLY, NO_SPECULATION
 from benchmarks.turns import answer_turns, compare
@@ -38,7 +39,7 @@ class StepTimer:
         os.environ.update(LOOPBACK_ONLY | NO_SPECULATION, VLLM_ENABLE_V1_MULTIPROCESSING="0")
         import vllm
 
-        options = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 29, "max_model_len": 1024}
+        options: Any = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 29, "max_model_len": 1024}
         self._llm = vllm.LLM(model, skip_tokenizer_init=True, **options)
 
     def forget_recordings(self) -> None:
@@ -50,7 +51,7 @@ class StepTimer:
 
         engine = self._llm.llm_engine
         sampling = vllm.SamplingParams(temperature=0, max_tokens=2 * steps + 8, ignore_eos=True, detokenize=False)
-        self._llm.enqueue([{"prompt_token_ids": list(range(prompt))}] * requests, sampling, use_tqdm=False)
+        self._llm.enqueue([list(range(prompt))] * requests, sampling, use_tqdm=False)
         for _ in range(4):  # These take the prompts, and record the step.
             engine.step()
         whole = statistics.median(self._step_seconds() for _ in range(steps))

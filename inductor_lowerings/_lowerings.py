@@ -13,15 +13,10 @@ from torch._inductor import ir, lowering
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
-from cpu_ops._runtime.library import ops
+from cpu_ops._runtime.library import graph_ops, ops
 from inductor_lowerings._fx.graph import aten, is_call, only_user
 from inductor_lowerings._fx.strides import strides_matter
 
-_LOWERED = (
-    *(ops._linear, ops._batched_linear, ops._moe, ops._unpack_rows, ops._add_lora),
-    *(ops.attention, ops.paged_attention, ops.write_kv_cache, ops._rotary_write, ops._latent_attention),
-    *(ops._causal_conv, ops._mamba2, ops._gated_delta_rule, ops._all_reduce),
-)
 _C_TYPES = {"Tensor": "AtenTensorHandle", "int": "int64_t", "float": "double", "bool": "bool", "ScalarType": "int32_t"}
 
 # Compiled code is not linked with our library, whose path differs from one machine to the next. It looks each function
@@ -86,9 +81,8 @@ class _Call(ir.ExternKernel):
         if V.graph.cpp_wrapper:
             self._call_c(wrapper, f"cpu_ops_{name}", out)
         else:
-            function = f"torch.ops.cpu_ops._{name}_out.default" if out else self.python_kernel_name
             operands = [*out, *(wrapper.val_to_arg_str(operand) for _, operand in self._arguments())]
-            wrapper.writeline(f"{function}({', '.join(operands)})")
+            wrapper.writeline(f"torch.ops.{graph_ops()[self.op_overload]}({', '.join(operands)})")
 
     def _call_c(self, wrapper: Any, function: str, out: list[str]) -> None:
         types, operands = ["AtenTensorHandle" for _ in out], [f'"{ops._release()}"', *out]
@@ -149,5 +143,5 @@ def _lower(op: Any, when: Callable[[], bool], *args: Any, **kwargs: Any) -> Any:
 
 
 def register(when: Callable[[], bool]) -> None:
-    for op in (packet.default for packet in _LOWERED):
+    for op in graph_ops():
         lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(_lower, op, when))

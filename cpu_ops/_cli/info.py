@@ -12,7 +12,7 @@ from cpu_ops import _providers
 from cpu_ops._cli.output import print_json, print_table
 from cpu_ops._runtime import machine, threads
 from cpu_ops._runtime.library import ops
-from cpu_ops._vllm_plugin import activation
+from cpu_ops._vllm_plugin.platform import activation
 
 
 def _version(distribution: str) -> str | None:

@@ -14,6 +14,7 @@ from cpu_ops._providers.base import Fusion, Provider, check_arguments, op_like, 
 from cpu_ops._runtime.forks import serial_after_fork
 from cpu_ops._runtime.library import FLOAT_DTYPES, ops
 from cpu_ops._runtime.linear_args import PLAIN, LinearArgs
+from cpu_ops._runtime.settings import SettingError
 
 
 class _Blocks(NamedTuple):
@@ -39,13 +40,13 @@ def _blocks_for_installed_triton() -> _Blocks:
     if triton and triton.knobs.runtime.interpret:
         return _INTERPRETED
     if not triton or "cpu" not in triton.backends.backends:
-        raise ValueError(
+        raise SettingError(
             "CPU_OPS_PROVIDER is 'triton', but there is no Triton with a CPU back end; "
             "install Triton-CPU, or use one of: auto, native"
         )
     # Triton-CPU has the GPU back ends too, and prefers a GPU if it finds one.
     if (backend := triton.runtime.driver.active.get_current_target().backend) != "cpu":
-        raise ValueError(
+        raise SettingError(
             f"CPU_OPS_PROVIDER is 'triton', but Triton has chosen its back end {backend!r}; "
             "set TRITON_DEFAULT_BACKEND=cpu"
         )

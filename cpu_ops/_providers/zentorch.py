@@ -40,7 +40,7 @@ def is_installed() -> bool:
 @functools.cache
 def _safe_dtypes(prepacks: bool) -> tuple[torch.dtype, ...]:
     if not is_installed():
-        raise ValueError(
+        raise settings.SettingError(
             "CPU_OPS_PROVIDER is 'zentorch', which needs an x86 CPU with AVX2 and the `zen` extra of cpu-ops; "
             "install that, or use one of: auto, native"
         )

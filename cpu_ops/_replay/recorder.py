@@ -11,17 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from cpu_ops._replay import inductor
 from cpu_ops._replay.pool import BufferPool
 from cpu_ops._replay.recording import Recording, TorchCall
-from cpu_ops._runtime.library import FAKES, ops
-
-# The ops that can leave a prepared call in the step, by the name of the form that is given its result's memory.
-_OUT_FORMS = {
-    name: f"_{name.lstrip('_')}_out"
-    for name in (
-        *("_linear", "_batched_linear", "_moe", "_unpack_rows", "paged_attention", "_latent_attention"),
-        *("_causal_conv", "_mamba2", "_gated_delta_rule", "_all_reduce"),
-    )
-}
-_PREPARED = {*_OUT_FORMS.values(), "_rotary_write_out", "write_kv_cache", "_add_lora"}
+from cpu_ops._runtime.library import FAKES, graph_ops, ops
 
 # An op of any other library might read more than its arguments. vLLM's opaque layers do: they look the batch up.
 _SELF_CONTAINED = {"aten", "prims", "inductor", "_c10d_functional", "cpu_ops", "zentorch"}
@@ -120,15 +110,14 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = op._opname if op.namespace == "cpu_ops" else ""
-        if self.obstacle or name == "_step_add_kernel":
+        if self.obstacle or op is ops._step_add_kernel.default:
             return op(*args, **kwargs)
-        if name in _OUT_FORMS:
-            out = self._in_pool(FAKES[name](*args, **kwargs))
-            self._run_prepared(getattr(ops, _OUT_FORMS[name]).default, (out, *args), kwargs)
-            return out
-        if name in _PREPARED:
+        if op in graph_ops().values():
             return self._run_prepared(op, args, kwargs)
+        if op in graph_ops():
+            out = self._in_pool(FAKES[op._opname](*args, **kwargs))
+            self._run_prepared(graph_ops()[op], (out, *args), kwargs)
+            return out
         return self._add_torch_call(op, args, kwargs, op(*args, **kwargs))
 
     def _run_prepared(self, op: Any, args: Any, kwargs: Any) -> None:

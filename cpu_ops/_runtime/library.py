@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -70,6 +71,28 @@ def use_isa(name: str) -> Iterator[None]:
         yield
     finally:
         ops._select_isa(before)
+
+
+def schemas() -> dict[str, Any]:
+    """The schema of each op that has been defined so far, by its name."""
+    names = (x.removeprefix("cpu_ops::") for x in torch._C._dispatch_get_all_op_names() if x.startswith("cpu_ops::"))
+    return {name: getattr(ops, name).default._schema for name in sorted(names)}
+
+
+@functools.cache
+def graph_ops() -> dict[Any, Any]:
+    """Maps each op that compiled graphs and recordings call to its form that allocates nothing.
+
+    Those are the ops that have a C function (csrc/torch/support/c_call.h). One that returns a tensor has an `_out`
+    form, which takes that tensor first. Any other is that form itself.
+    """
+    library, forms = ctypes.CDLL(str(PATH)), {}
+    for name, schema in schemas().items():
+        stem = name.lstrip("_")
+        is_public_twin = name == stem and hasattr(ops, f"_{stem}")  # `linear` is rewritten to `_linear`.
+        if hasattr(library, f"cpu_ops_{stem}") and not is_public_twin:
+            forms[getattr(ops, name).default] = getattr(ops, f"_{stem}_out" if schema.returns else name).default
+    return forms
 
 
 _python_ops = torch.library.Library("cpu_ops", "FRAGMENT")

@@ -3,10 +3,14 @@
 import os
 
 
+class SettingError(ValueError):
+    """Says in one sentence why a setting cannot be obeyed."""
+
+
 def _choice(variable: str, *valid: str) -> str:
     value = os.environ.get(variable) or valid[0]
     if value not in valid:
-        raise ValueError(f"{variable} is {value!r}, but takes one of: {', '.join(valid)}")
+        raise SettingError(f"{variable} is {value!r}, but takes one of: {', '.join(valid)}")
     return value
 
 

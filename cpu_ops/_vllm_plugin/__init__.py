@@ -1,41 +1,46 @@
-"""vLLM's two entry points. They run while vLLM is still choosing its platform, so this module must not import vLLM."""
+"""The vLLM plugin. Each room imports only those below it, and any may import the modules beside this one.
 
-import importlib
+    platform/      taking over, defaults, the table of what goes with what, the log
+    worker/        the process, threads, memory, ranks, connectors
+    runner/        the runner, with its replayer and sampler
+    speculation/   drafting tokens, and verifying them
+    checkpoints/   GGUF, quantised checkpoints, quantising at load
+    layers/        linear, MoE, LoRA, attention, recurrent
+    patches/       every change to vLLM
+
+vLLM imports this module while it is still choosing its platform, so it must not import vLLM.
+"""
+
 import logging
-import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from cpu_ops._runtime import settings
-from cpu_ops._vllm_plugin import activation, log, patches
-from cpu_ops._vllm_plugin.log import logger
+import torch
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
-def platform() -> str | None:
-    """Returns the path of our platform class, or None to leave the choice to vLLM."""
-    try:
-        if activation.reason_to_stand_aside(activation.this_host()):
-            return None
-    except ValueError:
-        # A setting is invalid. vLLM would swallow the error here and then find no platform, so `register` raises it.
-        pass
-    log.drop_misleading_lines()
-    # vLLM takes an empty list to mean that Ray will reveal a GPU later, and then calls Triton kernels that have no
-    # driver. "-1" hides every GPU just the same, without that meaning.
-    if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
-        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-    return "cpu_ops._vllm_plugin.platform_class.CpuOpsPlatform"
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# A child of vLLM's logger has vLLM's handlers, level and format.
+logger = logging.getLogger("vllm.cpu_ops")
 
 
-def register() -> None:
-    """Runs in every process of vLLM, whichever platform it has chosen."""
-    host = activation.this_host()
-    if reason := activation.reason_to_stand_aside(host):
-        surprising = settings.vllm_forced_to_stock_cpu() or (host.version_mismatch and settings.vllm() == "auto")
-        logger.log(logging.WARNING if surprising else logging.INFO, "cpu-ops stands aside: %s", reason)
-        return
-    if host.version_mismatch:
-        logger.warning("%s; if it fails, set CPU_OPS_VLLM=off", host.version_mismatch)
-    patches.apply(patches.IN_EVERY_PROCESS)
-    importlib.import_module(f"{__name__}.quantization.configs")
+def follows(*paths: str) -> Callable[[_Function], _Function]:
+    """Marks a function that must keep in step with the source of these "module:name"s, for `make compare-vllm`."""
+    return lambda function: function
 
 
-__all__ = ["logger", "platform", "register"]
+def dtype_of(model: "ModelConfig") -> torch.dtype:
+    """vLLM's type also allows a name such as "auto", which it has resolved before we see it."""
+    return cast(torch.dtype, model.dtype)
+
+
+class Wrapper:
+    """Stands in for one of vLLM's objects, whose attributes show through."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped = wrapped
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.wrapped, name)

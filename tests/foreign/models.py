@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 
-from tests.vllm_plugin.quantization.test_checkpoints import EXPERTS, write_dense
+from tests.vllm_plugin.checkpoints.test_checkpoints import EXPERTS, write_dense
 from tests.vllm_plugin.test_models import build
 
 

@@ -14,8 +14,8 @@ TESTS = [
     "tests/prepack",
     "tests/stored",
     "tests/inductor_lowerings/test_any_cpu.py",
-    "tests/vllm_plugin/test_runner_ops.py",
-    "tests/vllm_plugin/test_stock_ops.py",
+    "tests/vllm_plugin/runner/test_runner_ops.py",
+    "tests/vllm_plugin/patches/test_missing_ops.py",
 ]
 
 

@@ -112,6 +112,28 @@ def test_an_exported_program_runs(isa):
     assert torch.equal(program.module()(x), hidden @ int4_weight().T / 2)
 
 
+@torch.no_grad()
+def test_a_quantised_prepacked_module_opens_with_the_values_of_its_state_dict(isa):
+    module = torch.load(FOLDER / "prepacked_int4_module.pt", weights_only=False)
+    weight = torch.load(FOLDER / "prepacked_int4_state_dict.pt")["0.weight"]
+    assert 0.01 < (weight - pattern(4, 256, period=13)).abs().max() < 0.03
+    assert torch.equal(module[0].weight.clone(), weight)
+    torch.testing.assert_close(module(torch.eye(256)), weight.T, rtol=1e-3, atol=0)
+
+
+@pytest.mark.native
+def test_a_checkpoint_from_save_sharded_state_is_served():
+    """It is a Granite MoE with tied embeddings. These are the results of the engine that saved it."""
+    from tests.vllm_plugin.engine import generate, in_engine
+
+    options = {"load_format": "sharded_state", "dtype": "float32", "enforce_eager": True}
+    tokens, logprobs = zip(
+        *in_engine(generate, FOLDER / "sharded_state", [[3, 1, 4, 1, 5]], **options).steps[0], strict=True
+    )
+    assert tokens == (20,) * 6
+    assert logprobs == pytest.approx([-1.882623, -0.280908, -0.281155, -0.276613, -0.266581, -0.262523], abs=1e-5)
+
+
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pt*")), ids=lambda path: path.name)
 def test_a_file_names_no_source_file(path):
     """torch stores its archives uncompressed, and `torch.export` puts stack traces in them unless they are removed."""

@@ -5,23 +5,21 @@ import pytest
 from tests.sweep import trial
 from tests.vllm_plugin.process import in_process
 
-slow = pytest.mark.slow
-
 
 @pytest.mark.parametrize(
     ("architecture", "runner"),
     [
         ("Ernie4_5_MoeForCausalLM", "generate"),
-        pytest.param("ColPaliForRetrieval", "pooling", marks=slow),
-        pytest.param("Gemma3nForCausalLM", "generate", marks=slow),
-        pytest.param("LagunaForCausalLM", "generate", marks=slow),
-        pytest.param("LongcatFlashForCausalLM", "generate", marks=slow),
-        pytest.param("OlmoHybridForCausalLM", "generate", marks=slow),
-        pytest.param("PhiMoEForCausalLM", "generate", marks=slow),
+        ("ColPaliForRetrieval", "pooling"),
+        ("Gemma3nForCausalLM", "generate"),
+        ("LagunaForCausalLM", "generate"),
+        ("LongcatFlashForCausalLM", "generate"),
+        ("OlmoHybridForCausalLM", "generate"),
+        ("PhiMoEForCausalLM", "generate"),
     ],
 )
 def test_a_mended_architecture_is_right(architecture, runner):
-    result = in_process(trial.run, architecture, runner)
+    result = in_process(trial.run, architecture, runner, True)
     assert result.outcome == trial.SERVED, result.detail
 
 
@@ -29,10 +27,17 @@ def test_a_mended_architecture_is_right(architecture, runner):
     ("architecture", "reason"),
     [
         ("DeepseekV32ForCausalLM", "sparse latent attention"),
-        pytest.param("KimiLinearForCausalLM", "recurrent layers of the class", marks=slow),
+        ("KimiLinearForCausalLM", "recurrent layers of the class"),
     ],
 )
 def test_a_refusal_names_its_reason(architecture, reason):
-    result = in_process(trial.run, architecture, "generate")
+    result = in_process(trial.run, architecture, "generate", True)
     assert result.outcome == trial.REFUSED, result.detail
     assert reason in result.detail
+
+
+@pytest.mark.parametrize(
+    ("eager", "report"), [(False, (True, "compiled, replayed")), (True, (False, "not compiled, not replayed"))]
+)
+def test_it_tells_how_a_model_ran(eager, report):
+    assert trial.how_it_ran(in_process(trial.run, "GPT2LMHeadModel", "generate", eager).log, "generate") == report

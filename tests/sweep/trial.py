@@ -1,4 +1,4 @@
-"""Tries to serve one architecture, uncompiled and in float32, and compares the results with those of Transformers."""
+"""Tries to serve one architecture in float32, and compares the results with those of Transformers."""
 
 import signal
 import tempfile
@@ -53,12 +53,22 @@ def _pooling_error(llm, model, task, prompts):
     )
 
 
+def how_it_ran(log, runner):
+    """Returns whether the log shows a model on the fast path, and words for that. Pooling has no steps to replay."""
+    is_compiled = "AOT compil" in log and "is not compiled" not in log  # vLLM has saved a graph, or loaded one.
+    is_replayed = "Decode steps are replayed" in log and "Decode steps are not replayed" not in log
+    words = "compiled" if is_compiled else "not compiled"
+    if runner == "pooling":
+        return is_compiled, words
+    return is_compiled and is_replayed, f"{words}, {'replayed' if is_replayed else 'not replayed'}"
+
+
 @torch.no_grad()
-def run(architecture, runner):
+def run(architecture, runner, eager=False):
     """Returns the `outcome`, and its `detail`. `runner` is "generate" or "pooling"."""
     import vllm
 
-    from cpu_ops._vllm_plugin import refusals
+    from cpu_ops._vllm_plugin import refusal
 
     if architecture in quirks.CANNOT_BE_BUILT:
         return {"outcome": NOT_BUILT, "detail": quirks.CANNOT_BE_BUILT[architecture]}
@@ -66,7 +76,7 @@ def run(architecture, runner):
     task = _pooling_task(architecture)
     # The second is cut into chunks, unless the model is an encoder.
     prompts = [torch.randint(4, small_models.VOCABULARY, (length,)).tolist() for length in (1, 90, 17)]
-    options = OPTIONS | {"dtype": "float32", "enforce_eager": True, "max_model_len": 128, "runner": runner}
+    options = OPTIONS | {"dtype": "float32", "enforce_eager": eager, "max_model_len": 128, "runner": runner}
     options |= {"skip_tokenizer_init": False} | quirks.ENGINE_OPTIONS.get(architecture, {})
     if runner == "pooling":
         options |= {"max_num_batched_tokens": 128, "pooler_config": vllm.config.PoolerConfig(task=task)}
@@ -90,8 +100,8 @@ def run(architecture, runner):
                 error = logprob_errors(model, SimpleNamespace(**generate(llm, prompts))).max()
         except Exception as exception:
             traceback.print_exc()
-            refusal = str(exception) if str(exception).startswith(quirks.REFUSALS) else refusals.find(exception)
-            if outcome == CRASHES and refusal:
-                return {"outcome": REFUSED, "detail": refusal}
+            reason = exception if str(exception).startswith(quirks.REFUSALS) else refusal.within(exception)
+            if outcome == CRASHES and reason:
+                return {"outcome": REFUSED, "detail": str(reason)}
             return {"outcome": outcome, "detail": f"{type(exception).__name__}: {' '.join(str(exception).split())}"}
     return {"outcome": SERVED if error <= TOLERANCE else WRONG, "detail": f"off by {error:.1e}"}

@@ -31,9 +31,10 @@ SAMPLINGS = [
 ]
 
 
-def in_engine(job, folder, *arguments, env=None, launcher=(), **options):
+def in_engine(job, folder, *arguments, env=None, afresh=False, launcher=(), **options):
     """Calls `job(llm, *arguments)`, which returns a dict. The result has its entries, the `graph` and the `log`."""
-    return in_process(with_engine, job, str(folder), arguments, OPTIONS | options, env=env, launcher=launcher)
+    how = {"env": env, "afresh": afresh, "launcher": launcher}
+    return in_process(with_engine, job, str(folder), arguments, OPTIONS | options, **how)
 
 
 def generate(llm, prompts, **request):

@@ -20,9 +20,9 @@ from tests.vllm_plugin.engine import (
     generate_each,
     with_engine,
 )
+from tests.vllm_plugin.platform.test_platform_class import build_config
 from tests.vllm_plugin.process import in_process
 from tests.vllm_plugin.test_models import configure
-from tests.vllm_plugin.test_platform_class import build_config
 
 
 def serve_as(architecture, folder, prompts):

@@ -8,9 +8,9 @@ import transformers
 from expecttest import assert_expected_inline
 
 import cpu_ops
-from benchmarks.server import serve
 from cpu_ops._runtime import machine
 from tests.vllm_plugin.engine import HEADS, SHAPE, assert_logprobs_match, run_engine
+from tests.vllm_plugin.process import serve
 
 
 def granite():
@@ -58,7 +58,6 @@ stock: add copy_ mean mul pow rsqrt""",
     )
 
 
-@pytest.mark.slow
 def test_qwen3_is_fused(tmp_path):
     graph = compiled_graph(
         transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SHAPE, **HEADS, head_dim=24)), tmp_path
@@ -105,7 +104,6 @@ stock: add copy_ mean mul pow rsqrt""",
     )
 
 
-@pytest.mark.slow
 def test_what_we_cannot_serve_is_refused_at_start_up(tmp_path):
     result = run_engine(granite(), tmp_path, kv_cache_dtype="fp8_inc", enforce_eager=True)
     assert "--kv-cache-dtype is fp8_inc, but cpu-ops takes auto" in result.log

@@ -15,8 +15,6 @@ from tests.vllm_plugin.engine import (
 )
 from tests.vllm_plugin.test_models import build
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize(
     ("family", "options"),

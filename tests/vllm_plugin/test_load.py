@@ -14,7 +14,7 @@ from tests.vllm_plugin.test_models import build
 VOCABULARY = 256
 
 
-@pytest.fixture(scope="module", params=["llama", pytest.param("granitemoe", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["llama", "granitemoe"])
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("load")
     build(request.param).save_pretrained(folder)

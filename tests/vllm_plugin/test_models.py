@@ -66,11 +66,7 @@ def build(family, **changes):
     return model
 
 
-# Each of these is much like another family here, or is also served by another quick test.
-_SLOW = ("deepseek_v3", "gemma3_text", "granite", "mistral", "mixtral", "qwen2", "qwen3")
-
-
-@pytest.mark.parametrize("family", [pytest.param(x, marks=pytest.mark.slow if x in _SLOW else ()) for x in FAMILIES])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_match(family, tmp_path):
     model = build(family)
     result = run_engine(model, tmp_path, dtype="float32", max_model_len=512)

@@ -66,8 +66,9 @@ def test_it_answers_a_chat(server):
 
 def test_logprobs_are_as_close_to_float32_as_those_of_transformers_in_bfloat16(server):
     prompt = AutoTokenizer.from_pretrained(MODEL).encode(__doc__ + STORY + json.__doc__)[:300]  # Two chunks.
-    choice = complete(server, prompt, logprobs=0, echo=True, return_token_ids=True, ignore_eos=True)
-    tokens = torch.tensor([prompt + choice["token_ids"]])
+    choice = complete(server, prompt, logprobs=0, echo=True, return_tokens_as_token_ids=True, ignore_eos=True)
+    tokens = torch.tensor([[int(x.removeprefix("token_id:")) for x in choice["logprobs"]["tokens"]]])
+    assert tokens[0, :-16].tolist() == prompt
 
     @torch.inference_mode()
     def logprobs(dtype):

@@ -21,7 +21,7 @@ from cpu_ops._ops.moe import moe, pack_experts
 from cpu_ops._ops.pack import pack_blocks
 from cpu_ops._runtime.library import ops
 from cpu_ops._testing.samples import FORMATS, PagedBatch, gguf_blocks, quantized_weight
-from cpu_ops._vllm_plugin.activation import this_host
+from cpu_ops._vllm_plugin.platform.activation import this_host
 from cpu_ops._weights.packed_weight import pack
 
 ROWS = (1, 2, 4, 8, 16, 64, 512)

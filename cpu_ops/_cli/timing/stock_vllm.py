@@ -1,7 +1,9 @@
 """Calls the kernels of vLLM's own CPU build, so that they can be timed beside ours."""
 
 import importlib
+import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -9,9 +11,14 @@ from cpu_ops._cli.timing.roofline import cycling
 from cpu_ops._testing.samples import PagedBatch
 
 
+def _backend() -> Any:
+    os.environ["CPU_OPS_VLLM"] = "off"  # Our plugin would leave that build's kernels unloaded.
+    return importlib.import_module("vllm.v1.attention.backends.cpu_attn")
+
+
 def attention(batch: PagedBatch, copies: range) -> Callable[[], object]:
     """Returns a call on the next copy of the cache. Scheduling is not timed, since vLLM does it once for all layers."""
-    backend = importlib.import_module("vllm.v1.attention.backends.cpu_attn")
+    backend = _backend()
     blocks, kv_heads, block_size, _ = batch.cache.shape
     _, heads, head_size = batch.query.shape
     dtype, table = batch.query.dtype, batch.block_table.clamp(min=0)
@@ -56,7 +63,7 @@ def attention(batch: PagedBatch, copies: range) -> Callable[[], object]:
 
 def moe_layers(gate_up: torch.Tensor, down: torch.Tensor, copies: range) -> list[Callable[..., object]]:
     """Returns a function of x, the expert ids and the routing weights, for each copy of the experts."""
-    stock = importlib.import_module("vllm.v1.attention.backends.cpu_attn").ops
+    stock = _backend().ops
     isa = "amx" if torch.cpu._is_amx_tile_supported() and down.dtype == torch.bfloat16 else "vec"
 
     def layer() -> Callable[..., object]:

@@ -4,7 +4,6 @@ import functools
 import itertools
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear, UnquantizedLinearMethod
@@ -14,6 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin.layers import linear, moe
+from cpu_ops._vllm_plugin.layers.base import free
 from cpu_ops._weights import recipes
 from cpu_ops._weights.formats.grouped import GroupedFormat
 from cpu_ops._weights.packed_weight import PackedWeight
@@ -36,9 +36,9 @@ class LinearAtLoad(OnlineLinearBase):
         if layer.weight.numel() == 0:
             return  # It is already packed.
         if linear.vllm_reads_weight(layer):
-            layer.cpu_ops_weight = None
+            linear.attach([layer])
             return
-        is_qkv = isinstance(layer, QKVParallelLinear) and len(layer.logical_widths) == 3
+        is_qkv = len(layer.logical_widths) == 3 and issubclass(type(layer), QKVParallelLinear)
         names = ["q_proj", "k_proj", "v_proj"] if is_qkv else [self._name]
         types = [recipes.type_of_layer(self._quantize, name, layer.input_size) for name in names]
         widths = layer.logical_widths if is_qkv else [len(layer.weight)]
@@ -49,15 +49,15 @@ class LinearAtLoad(OnlineLinearBase):
         parts = layer.weight.data.split([width for _, width in runs])
         weights = tuple(_quantize(part, type_name) for part, (type_name, _) in zip(parts, runs, strict=True))
         del parts
-        layer.cpu_ops_weight = weights[0] if len(weights) == 1 else weights
-        linear.free_weight(layer)
+        linear.attach([layer], *weights)
+        free(layer.weight)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear.apply(layer, x, bias)
+        return layer.cpu_ops.forward(layer, x, bias)
 
 
 class ExpertsAtLoad(OnlineMoEMethodBase):
-    """`moe.choose_method` supplies the methods that run the layer, and `checkpoints` calls `packer`."""
+    """experts.py supplies the methods that load and run the layer, and its reader calls `packer`."""
 
     def __init__(self, quantize: str, config: Any) -> None:
         super().__init__(config)
@@ -69,9 +69,7 @@ class ExpertsAtLoad(OnlineMoEMethodBase):
         return functools.partial(_quantize, type_name=recipes.type_of_layer(self._quantize, name, self.moe.hidden_dim))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        raise ValueError(
-            f"cpu-ops cannot quantise the experts of {layer.layer_name}, since it does not run them itself"
-        )
+        raise NotImplementedError
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -85,13 +83,8 @@ def method_for(quantize: str, layer: nn.Module, prefix: str) -> Any:
 
 def quantize_embeddings(model: nn.Module, quantize: str) -> None:
     """Quantises the embeddings and LM heads. They come last, since vLLM decides only after loading which are tied."""
-    owners: dict[torch.nn.Parameter, list[Any]] = {}
-    for layer in model.modules():
-        for parameter in layer.parameters(recurse=False):
-            owners.setdefault(parameter, []).append(layer)
-    for parameter, layers in owners.items():
-        if parameter.dim() == 2 and all(isinstance(x, VocabParallelEmbedding) and linear.is_ours(x) for x in layers):
-            weight = _quantize(parameter, recipes.type_of_layer(quantize, "lm_head", parameter.shape[1]))
-            for layer in layers:
-                layer.cpu_ops_weight = weight
-            linear.free_weight(layers[0])
+    for owners in linear.owners_of_weights(model):
+        if all(isinstance(x, VocabParallelEmbedding) and linear.is_unquantized(x) for x in owners):
+            weight = owners[0].weight
+            linear.attach(owners, _quantize(weight, recipes.type_of_layer(quantize, "lm_head", weight.shape[1])))
+            free(weight)

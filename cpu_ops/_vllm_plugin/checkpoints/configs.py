@@ -12,7 +12,7 @@ from cpu_ops._runtime.library import FLOAT_DTYPES
 class AtLoadConfig(QuantizationConfig):
     quantize: ClassVar[str]  # As in `pack_weight`.
 
-    def get_name(self) -> str:
+    def get_name(self) -> Any:
         return f"cpu_{self.quantize}"
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
@@ -31,7 +31,7 @@ class AtLoadConfig(QuantizationConfig):
         return cls()
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        from cpu_ops._vllm_plugin.quantization import at_load
+        from cpu_ops._vllm_plugin.checkpoints import at_load
 
         return at_load.method_for(self.quantize, layer, prefix)
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from cpu_ops._ops.pack import pack_blocks
 from cpu_ops._runtime import settings
+from cpu_ops._vllm_plugin.refusal import Refusal
 from cpu_ops._weights.packed_weight import PackedWeight
 
 
@@ -34,7 +35,7 @@ def pack_nvfp4(codes: Tensor, scales: Tensor, row_scales: Tensor) -> PackedWeigh
     """Takes uint8 [N, K / 2], the E4M3 scales [N, K / 16], and a factor for each row [N, 1]."""
     scales = scales.view(torch.uint8)
     if scales.numel() and scales.max() >= 0x7F:  # GGUF's type would read those as zero, or drop their sign.
-        raise ValueError("cpu-ops found an NVFP4 scale that is NaN or negative, so the checkpoint is damaged")
+        raise Refusal("cpu-ops found an NVFP4 scale that is NaN or negative, so the checkpoint is damaged")
     padding = -scales.shape[1] % 4  # A block has four groups.
     groups = F.pad(_split_halves(codes, 16), (0, 0, 0, padding))
     blocks = torch.cat([F.pad(scales, (0, padding)).unflatten(1, (-1, 4)), groups.view(len(codes), -1, 32)], 2)

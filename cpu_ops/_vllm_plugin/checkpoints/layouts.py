@@ -1,16 +1,12 @@
 """Reads the layouts in which vLLM holds quantised checkpoints, as arguments for packing."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cpu_ops._runtime import settings
-from cpu_ops._vllm_plugin.quantization import float4, ops
 
-
-def _signed(packed: Tensor, axis: int, bits: int) -> Tensor:
+def signed(packed: Tensor, axis: int, bits: int) -> Tensor:
     """Unpacks the unsigned fields of int32 words along `axis`, lowest bits first, and centres them as int8."""
     fields = packed.movedim(axis, -1).contiguous().view(torch.uint8)
     if bits == 4:
@@ -23,7 +19,7 @@ def unpack_integers(packed: Any, bits: int) -> Tensor:
 
     compressed-tensors and GPTQ use different axes, which each parameter names. vLLM has already reordered AWQ's fields.
     """
-    return _signed(packed.data, packed.packed_dim, bits).movedim(packed.output_dim, 0)
+    return signed(packed.data, packed.packed_dim, bits).movedim(packed.output_dim, 0)
 
 
 def mixed_precision(values: Any, scales: Any, zero_points: Any, config: Any) -> dict[str, Any]:
@@ -46,105 +42,8 @@ def scale_of_each_row(scales: Tensor, widths: list[int]) -> Tensor:
     return scales.expand(sum(widths)).contiguous()[:, None]
 
 
-# The positional and the keyword arguments of `pack_experts`.
-_Experts = tuple[list[Any], dict[str, Any]]
-
-
-def _grouped_experts(values: Tensor, scales: Tensor, zero_points: Tensor | None, bits: int) -> _Experts:
-    activations = "int8" if bits == 4 and settings.int4_takes_int8() else "float"
-    block = (1, values.shape[2] // scales.shape[2])
-    return [values, scales, zero_points], {"bits": bits, "block": block, "activations": activations}
-
-
-def _w8a8_experts(method: Any, projection: str, tensors: dict[str, Tensor]) -> _Experts:
-    activations = "int8" if method.input_quant.symmetric else "int8_asymmetric"
-    return [tensors["weight"], tensors["weight_scale"]], {"bits": 8, "activations": activations}
-
-
-def _wna16_experts(method: Any, projection: str, tensors: dict[str, Tensor]) -> _Experts:
-    bits = method.num_bits
-    if bits not in (4, 8):
-        raise ValueError(f"cpu-ops takes integers of 4 or 8 bits, but these experts have {bits}")
-    zero_points = None if method.symmetric else _signed(tensors["weight_zero_point"], 1, bits)
-    return _grouped_experts(_signed(tensors["weight_packed"], 2, bits), tensors["weight_scale"], zero_points, bits)
-
-
-def _gptq_experts(method: Any, projection: str, tensors: dict[str, Tensor]) -> _Experts:
-    bits = method.quant_config.quant_type.size_bits
-    return _grouped_experts(_signed(tensors["qweight"], 1, bits).mT, tensors["scales"].mT, None, bits)
-
-
-def _awq_experts(method: Any, projection: str, tensors: dict[str, Tensor]) -> _Experts:
-    def read(name: str) -> Tensor:
-        """AWQ stores the eight columns of a word in the order 0, 2, 4, 6, 1, 3, 5, 7."""
-        return _signed(tensors[name], 2, 4).unflatten(2, (-1, 2, 4)).mT.flatten(2).mT
-
-    zero_points = read("qzeros") if method.quant_config.zero_point else None
-    return _grouped_experts(read("qweight"), tensors["scales"].mT, zero_points, 4)
-
-
-def _by_row(scales: Tensor, rows: int) -> Tensor:
-    """Returns [experts, N, groups]. An expert may have one scale, one for each of gate and up, or one for each row."""
-    scales = scales.reshape(len(scales), -1, scales.shape[2] if scales.dim() == 3 else 1)
-    return scales.repeat_interleave(rows // scales.shape[1], 1)
-
-
-def _fp8_experts(method: Any, projection: str, tensors: dict[str, Tensor]) -> _Experts:
-    values, scales = tensors["weight"], tensors.get("weight_scale_inv", tensors.get("weight_scale"))
-    assert scales is not None
-    rows = values.shape[1]
-    # With tensor parallelism, vLLM may have cut the checkpoint's blocks smaller.
-    if not (block := getattr(method, "scale_block_size", method.weight_block_size)):
-        return [values, _by_row(scales, rows)], {"bits": 8}
-    parts = 2 if projection == "w13" else 1  # Gate and up each start a new block.
-    scales = scales.unflatten(1, (parts, -1)).repeat_interleave(block[0], 2)[:, :, : rows // parts].flatten(1, 2)
-    return [values, scales.float()], {"bits": 8, "block": (1, block[1])}
-
-
-def _fp8_at_load(block: tuple[int | None, int | None]) -> Callable[[Any, str, dict[str, Tensor]], _Experts]:
-    """`block` is what shares a scale, where None is all of an expert's axis."""
-
-    def read(method: Any, projection: str, tensors: dict[str, Tensor]) -> _Experts:
-        weights = tensors["weight"]
-        height, width = (size or whole for size, whole in zip(block, weights.shape[1:], strict=True))
-        values, scales = zip(*(ops.quantize_to_fp8(weight, height, width) for weight in weights), strict=True)
-        return [torch.stack(values), torch.stack(scales)], {"bits": 8, "block": (1, width)}
-
-    return read
-
-
-def _mxfp4_experts(method: Any, projection: str, tensors: dict[str, Tensor]) -> _Experts:
-    return [tensors.get("weight_packed", tensors.get("weight")), tensors["weight_scale"]], {"packer": float4.pack_mxfp4}
-
-
-def _nvfp4_experts(method: Any, projection: str, tensors: dict[str, Tensor]) -> _Experts:
-    codes, global_scales = nvfp4_tensors(tensors)
-    return [codes, tensors["weight_scale"], _by_row(global_scales, codes.shape[1])], {"packer": float4.pack_nvfp4}
-
-
 def nvfp4_tensors(tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The codes and the global scales. compressed-tensors stores the scales' reciprocals, and ModelOpt the scales."""
     if "weight_packed" in tensors:
         return tensors["weight_packed"], 1 / tensors["weight_global_scale"]
     return tensors["weight"], tensors["weight_scale_2"]
-
-
-# A reader for each MoE method, by its name. A reader takes the method, "w13" for gate and up or "w2" for down, and that
-# projection's tensors, each with the experts as its first axis, and named without that prefix.
-EXPERT_READERS: dict[str, Callable[[Any, str, dict[str, Tensor]], _Experts]] = {
-    "UnquantizedFusedMoEMethod": lambda method, projection, tensors: ([tensors["weight"]], {}),
-    "ExpertsAtLoad": lambda method, projection, tensors: ([tensors["weight"]], {"packer": method.packer(projection)}),
-    "CompressedTensorsW8A8Int8MoEMethod": _w8a8_experts,
-    "CompressedTensorsWNA16MoEMethod": _wna16_experts,
-    "AutoGPTQMoEMethod": _gptq_experts,
-    "AutoAWQMoEMethod": _awq_experts,
-    "Fp8MoEMethod": _fp8_experts,
-    "CompressedTensorsW8A8Fp8MoEMethod": _fp8_experts,
-    "Fp8PerTensorOnlineMoEMethod": _fp8_at_load((None, None)),
-    "Fp8PtpcOnlineMoEMethod": _fp8_at_load((1, None)),
-    "Fp8PerBlockOnlineMoEMethod": _fp8_at_load((128, 128)),
-    "GptOssMxfp4MoEMethod": _mxfp4_experts,
-    "CompressedTensorsW4A4Mxfp4MoEMethod": _mxfp4_experts,
-    "CompressedTensorsW4A4Nvfp4MoEMethod": _nvfp4_experts,
-    "ModelOptNvFp4FusedMoE": _nvfp4_experts,
-}

@@ -6,14 +6,28 @@ On other CPUs they die of an illegal instruction or return NaN. So we check the 
 from typing import Any
 
 import torch
-from vllm.model_executor.kernels.linear import ZentorchInt8ScaledMMLinearKernel, ZentorchWNA16LinearKernel
+from torch import Tensor
+from vllm.model_executor.kernels.linear import ZentorchInt8LinearKernel, ZentorchWNA16LinearKernel
 
 import cpu_ops
 from cpu_ops import _providers
 from cpu_ops._vllm_plugin import logger
+from cpu_ops._vllm_plugin.layers.base import OurLayer
 from cpu_ops._vllm_plugin.patches import zen_platform
 
 _failed: set[type] = set()
+
+
+class ZentorchLinear(OurLayer):
+    """Its weight stays in the module's parameters, in zentorch's layout."""
+
+    kind, can_unpack = "linear", False
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+
+    def forward(self, module: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self._kernel.apply_weights(module, x, bias)
 
 
 def _is_safe() -> bool:
@@ -24,12 +38,11 @@ def _is_safe() -> bool:
 def _build(kernel: Any, config: Any, *names: Any) -> Any:
     """Returns an instance of `kernel`, or None if that does not take such a layer."""
     with zen_platform.PATCH.applied(False):
-        is_supported = not hasattr(kernel, "is_supported") or kernel.is_supported()[0]  # vLLM 0.34 lacks it for int4.
-        return kernel(config, *names) if is_supported and kernel.can_implement(config)[0] else None
+        return kernel(config, *names) if kernel.is_supported()[0] and kernel.can_implement(config)[0] else None
 
 
 def int8_kernel(ours: Any) -> Any:
-    return _build(ZentorchInt8ScaledMMLinearKernel, ours.config, ours.layer_param_names) if _is_safe() else None
+    return _build(ZentorchInt8LinearKernel, ours.config, ours.layer_param_names) if _is_safe() else None
 
 
 def int4_kernel(ours: Any, layer: Any, activations: str) -> Any:
@@ -41,7 +54,7 @@ def int4_kernel(ours: Any, layer: Any, activations: str) -> Any:
 
 
 def takes_over(kernel: Any, layer: Any, ours: cpu_ops.PackedWeight) -> bool:
-    """Lets the kernel pack the layer, and returns whether its result for a random input agrees with ours."""
+    """Lets the kernel pack the layer, and attaches it if its result for a random input agrees with ours."""
     if type(kernel) in _failed:
         return False
     x = torch.randn(3, ours.shape[1], generator=torch.Generator().manual_seed(0), dtype=torch.bfloat16)
@@ -50,6 +63,7 @@ def takes_over(kernel: Any, layer: Any, ours: cpu_ops.PackedWeight) -> bool:
         with zen_platform.PATCH.applied(ours._quantizes_activations):
             kernel.process_weights_after_loading(layer)
         if (kernel.apply_weights(layer, x).float() - expected).norm() <= 0.03 * expected.norm():
+            layer.cpu_ops = ZentorchLinear(kernel)
             return True
         reason = "it gave wrong numbers"
     except RuntimeError as error:

@@ -1,1 +1,1 @@
-"""Puts the linear layers, LM heads and MoE layers of a vLLM model on our kernels."""
+"""The layers of a vLLM model that run on our ops. docs/internals/adding-a-layer.md says how to add a kind."""

@@ -1,6 +1,6 @@
 """Puts a loaded model's linear layers and LM head on our kernels, with each weight in memory once."""
 
-import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,57 +11,63 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 import cpu_ops
 from cpu_ops._runtime.library import FLOAT_DTYPES
-from cpu_ops._vllm_plugin import allocator, stock_build
+from cpu_ops._vllm_plugin.layers.base import OurLayer, free, ours
 from cpu_ops._weights.formats.floating import FloatFormat
-from cpu_ops._weights.packed_weight import pack
+from cpu_ops._weights.packed_weight import PackedWeight, pack
 
 
-def vllm_reads_weight(layer: nn.Module) -> bool:
-    """vLLM marks the layers whose `weight` other code reads, such as MLA's `kv_b_proj`."""
-    return getattr(layer, "_cpu_skip_gemm_dispatch", False)
+class Linear(OurLayer):
+    """A linear layer, an LM head or an embedding. Modules that are tied share one.
 
-
-def free_weight(layer: Any) -> None:
-    """Frees the plain weight as soon as it is packed, so that loading holds only one layer twice at a time."""
-    layer.weight.data = torch.empty(0, 0, dtype=layer.weight.dtype)
-    allocator.release_free_memory()
-
-
-def apply(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-    """`layer.cpu_ops_weight` is the packed weight, or None if it stays plain.
-
-    If the parts of a merged layer have different types, it is a tuple of weights, whose rows follow each other.
+    Attributes:
+        weights: Usually one. There are none if the weight stays plain, and several if the parts of a merged layer have
+            different types. Their rows then follow each other.
     """
-    weight = layer.cpu_ops_weight
-    if not isinstance(weight, tuple):
-        return cpu_ops.linear(x, layer.weight if weight is None else weight, bias)
-    biases = [None] * len(weight) if bias is None else bias.split([part.shape[0] for part in weight])
-    return torch.cat([cpu_ops.linear(x, *part) for part in zip(weight, biases, strict=True)], -1)
+
+    kind = "linear"
+
+    def __init__(self, module: Any, *weights: PackedWeight) -> None:
+        self.weights = weights
+        # zentorch's layout has no inverse, and we let it drop the plain values. Nor has quantising.
+        formats = [weight._format for weight in weights]
+        self.can_unpack = len(weights) < 2 and all(type(x) is FloatFormat and x.provider != "zentorch" for x in formats)
+        # A task of a gated MLP reads the same columns of the gate half and of the up half.
+        sizes = getattr(module, "output_partition_sizes", [])
+        self._parts = 2 if len(weights) == 1 and len(sizes) == 2 and sizes[0] == sizes[1] else 1
+
+    def forward(self, module: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+        if len(self.weights) < 2:
+            return cpu_ops.linear(x, self.weights[0] if self.weights else module.weight, bias)
+        biases = [None] * len(self.weights) if bias is None else bias.split([x.shape[0] for x in self.weights])
+        return torch.cat([cpu_ops.linear(x, *part) for part in zip(self.weights, biases, strict=True)], -1)
+
+    def packed_weights(self) -> Iterator[tuple[PackedWeight, int]]:
+        return ((weight, self._parts) for weight in self.weights)
+
+    def unpack(self, module: Any) -> None:
+        if module.weight.numel() == 0:  # Otherwise it has stayed plain, or a tied module has filled it.
+            module.weight.data = self.weights[0].unpack()
+
+    def pack(self, module: Any) -> None:
+        if self.weights and module.weight.numel() > 0:
+            self.weights = (_pack(module),)
+
+
+def _pack(module: Any) -> PackedWeight:
+    """An embedding or a head may have to give single rows of its weight."""
+    weight = pack(module.weight, for_linear_only=isinstance(module.quant_method, UnquantizedLinearMethod))
+    free(module.weight)
+    return weight
 
 
 class _Method:
-    """What we override in vLLM's methods."""
+    """What we override in vLLM's methods for unquantised layers."""
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return apply(layer, x, bias)
+        return layer.cpu_ops.forward(layer, x, bias)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """Packs a reloaded weight. It updates the PackedWeight in place, since tied layers share that object."""
-        if layer.cpu_ops_weight is not None and layer.weight.numel() > 0:
-            vars(layer.cpu_ops_weight).update(vars(layer.cpu_ops_pack(layer.weight)))
-            free_weight(layer)
-
-    def can_unpack(self, layer: Any) -> bool:
-        """zentorch's layout has no inverse, and we let it drop the plain values. Nor has quantising."""
-        weight = layer.cpu_ops_weight
-        if not isinstance(weight, cpu_ops.PackedWeight):
-            return weight is None
-        return isinstance(weight._format, FloatFormat) and weight._format.provider != "zentorch"
-
-    def unpack(self, layer: Any) -> None:
-        """Fills `layer.weight` again, unless it stayed plain or a tied layer has already done so."""
-        if layer.weight.numel() == 0:
-            layer.weight.data = layer.cpu_ops_weight.unpack()
+        layer.cpu_ops.pack(layer)
 
 
 class LinearMethod(_Method, UnquantizedLinearMethod):
@@ -69,27 +75,43 @@ class LinearMethod(_Method, UnquantizedLinearMethod):
 
 
 class EmbeddingMethod(_Method, UnquantizedEmbeddingMethod):
-    """For an LM head, and for an embedding that is tied to it."""
+    """For an embedding or an LM head."""
 
     def embedding(self, layer: Any, input_: Tensor) -> Tensor:
-        if layer.cpu_ops_weight is None:
+        if not layer.cpu_ops.weights:
             return super().embedding(layer, input_)
-        return layer.cpu_ops_weight._rows(input_.flatten()).view(*input_.shape, layer.embedding_dim)
+        return layer.cpu_ops.weights[0]._rows(input_.flatten()).view(*input_.shape, layer.embedding_dim)
 
 
-_METHODS = {UnquantizedLinearMethod: LinearMethod, UnquantizedEmbeddingMethod: EmbeddingMethod}
+_METHODS: dict[type, type] = {UnquantizedLinearMethod: LinearMethod, UnquantizedEmbeddingMethod: EmbeddingMethod}
 
 
-def is_ours(layer: Any) -> bool:
-    """Whether a layer is an unquantised linear layer or embedding. Checking its method finds every subclass."""
-    # `vars` keeps a LoRA wrapper from matching, since that forwards every attribute to the layer that it wraps.
-    method, weight = vars(layer).get("quant_method"), getattr(layer, "weight", None)
+def is_unquantized(module: Any) -> bool:
+    """Whether it is a linear layer or an embedding that still has vLLM's method. Checking that finds every subclass."""
+    method, weight = vars(module).get("quant_method"), getattr(module, "weight", None)
     return type(method) in _METHODS and weight is not None and weight.dim() == 2 and weight.dtype in FLOAT_DTYPES
 
 
-def must_stay_unpacked(layer: Any) -> bool:
-    """Whether vLLM must leave a layer alone as it loads it. Only its CPU build can pack a convolution's weight."""
-    return is_ours(layer) or (layer.weight.dim() == 3 and not stock_build.is_installed())
+def vllm_reads_weight(module: nn.Module) -> bool:
+    """vLLM marks the layers whose `weight` other code reads, such as MLA's `kv_b_proj`."""
+    return getattr(module, "_cpu_skip_gemm_dispatch", False)
+
+
+def owners_of_weights(model: nn.Module) -> list[list[Any]]:
+    """For the weight of each unquantised layer, all modules that have it. An embedding comes before any other."""
+    owners: dict[nn.Parameter, list[Any]] = {}
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            owners.setdefault(parameter, []).append(module)
+    weights = dict.fromkeys(module.get_parameter("weight") for module in model.modules() if is_unquantized(module))
+    return [sorted(owners[weight], key=lambda module: not hasattr(module, "embedding_dim")) for weight in weights]
+
+
+def attach(modules: list[Any], *weights: PackedWeight) -> None:
+    """Makes modules that are tied run on these weights."""
+    layer = Linear(modules[0], *weights)
+    for module in modules:
+        module.cpu_ops = layer
 
 
 def _heads(model: nn.Module, config: ModelConfig) -> list[Any]:
@@ -100,33 +122,18 @@ def _heads(model: nn.Module, config: ModelConfig) -> list[Any]:
     return [layer for layer in model.modules() if getattr(layer, "org_vocab_size", None) == config.get_vocab_size()][:1]
 
 
-def pack_layers(model: nn.Module, config: ModelConfig) -> int:
-    """Packs the unquantised layers, and returns how many linear layers and heads now run on our kernels.
-
-    A weight that other code reads stays plain, and runs on the kernel for plain weights.
-    """
-    owners: dict[int, list[Any]] = {}
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            owners.setdefault(id(parameter), []).append(module)
+def pack_layers(model: nn.Module, config: ModelConfig) -> None:
+    """Packs the unquantised layers. A weight that other code reads stays plain, and runs on the kernel for those."""
     heads = _heads(model, config)
-
-    # Layers that have a quantisation method are already packed.
-    count = sum("cpu_ops_weight" in vars(module) and not is_ours(module) for module in model.modules())
-    layer: Any
-    for layer in filter(is_ours, model.modules()):
-        tied = owners[id(layer.weight)]
-        is_linear = isinstance(layer.quant_method, UnquantizedLinearMethod)
-        if not hasattr(layer, "cpu_ops_weight"):
+    for owners in owners_of_weights(model):
+        modules = list(filter(is_unquantized, owners))
+        is_head = any(module in heads for module in modules)
+        is_linear = any(isinstance(module.quant_method, UnquantizedLinearMethod) for module in modules)
+        if not ours(modules[0]):
             # For logits in another dtype, vLLM reads the head's weight itself.
-            wanted = config.head_dtype == config.dtype if any(owner in heads for owner in tied) else is_linear
-            only_we_read_it = all(is_ours(owner) and not vllm_reads_weight(owner) for owner in tied)
-            packer = functools.partial(pack, for_linear_only=is_linear and len(tied) == 1)
-            packed = packer(layer.weight) if wanted and only_we_read_it else None
-            for owner in tied:
-                owner.cpu_ops_weight, owner.cpu_ops_pack = packed, packer
-            if packed is not None:
-                free_weight(layer)
-        layer.quant_method = _METHODS[type(layer.quant_method)]()
-        count += is_linear or layer in heads
-    return count
+            is_wanted = config.head_dtype == config.dtype if is_head else is_linear
+            only_we_read_it = modules == owners and not any(map(vllm_reads_weight, modules))
+            attach(modules, *([_pack(modules[0])] if is_wanted and only_we_read_it else []))
+        for module in modules:
+            module.cpu_ops.kind = "linear" if is_head or is_linear else "embedding"
+            module.quant_method = _METHODS[type(module.quant_method)]()

@@ -1,4 +1,7 @@
-"""Loads the bias of ColPali's last projection."""
+"""Loads the bias of ColPali's last projection. vLLM builds the projection without one, and skips the checkpoint's.
+
+Way out: ColPaliModel builds the projection with a bias.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
+from cpu_ops._vllm_plugin.patches.mechanism import Patch
 
 
 def _with_room_for_the_bias(stock: Callable[..., set[str]]) -> Callable[..., set[str]]:
@@ -19,10 +22,4 @@ def _with_room_for_the_bias(stock: Callable[..., set[str]]) -> Callable[..., set
     return load_weights
 
 
-PATCH = Patch(
-    reason="vLLM builds the projection without a bias, and skips the checkpoint's.",
-    way_out="ColPaliModel builds the projection with a bias.",
-    targets=[
-        Target("vllm.model_executor.models.colpali:ColPaliModel.load_weights", "self, weights", _with_room_for_the_bias)
-    ],
-)
+PATCH = Patch({"vllm.model_executor.models.colpali:ColPaliModel.load_weights": _with_room_for_the_bias})

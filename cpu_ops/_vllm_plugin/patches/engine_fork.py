@@ -1,32 +1,37 @@
-"""Makes `vllm serve` fork its engine process, which then need not import torch and vLLM a second time."""
+"""Makes the `vllm` command fork its engine's process, which then need not import torch and vLLM a second time.
+
+On a CPU vLLM sets "spawn", over whatever the user has set. A program that uses vLLM as a library keeps that, since it
+may have threads and locks that we know nothing of.
+Way out: CpuPlatform leaves the method alone for a lone worker.
+"""
 
 import os
 import sys
-from pathlib import Path
-
-import psutil
 
 from cpu_ops._runtime import forks
 
 _METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
-_parent: int | None = None  # The process that has asked for its engine to be forked.
+_command: int | None = None  # The process of the `vllm` command, unless its user has chosen a method.
 
 
-def prefer_fork() -> None:
-    """Overrides the "spawn" that vLLM sets on a CPU, unless the user has set a method.
+def allow() -> None:
+    """Called in the `vllm` command."""
+    import psutil
 
-    A program that uses vLLM as a library keeps "spawn", since it may have threads and locks that we know nothing of.
-    """
-    global _parent
-    is_server = Path(sys.argv[0]).name == "vllm" and sys.argv[1:2] == ["serve"]
-    # vLLM has by now overwritten the variable, but Linux still has the environment with which the process started.
-    if is_server and sys.platform == "linux" and _METHOD not in psutil.Process().environ():
+    global _command
+    # vLLM has by now set the variable, but Linux still has the environment with which the process started.
+    if sys.platform == "linux" and _METHOD not in psutil.Process().environ():
+        _command = os.getpid()
+
+
+def prefer() -> None:
+    """Called for a lone worker, after vLLM's defaults."""
+    if _command:
         os.environ[_METHOD] = "fork"
-        _parent = _parent or os.getpid()
 
 
 def adopt_threads() -> None:
     """In the forked engine, lets our ops use OpenMP directly. vLLM has ended OpenMP's threads before the fork."""
-    if _parent == os.getppid():
+    if _command == os.getppid():
         forks.trust_openmp()

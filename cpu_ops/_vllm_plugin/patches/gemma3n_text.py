@@ -1,11 +1,15 @@
-"""Gives a text-only Gemma 3n its embeddings for each layer."""
+"""Gives a text-only Gemma 3n its embeddings for each layer.
+
+Only vLLM's multimodal Gemma 3n looks them up. The text model runs without them, and gives wrong results.
+Way out: Gemma3nForCausalLM looks them up too.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
+from cpu_ops._vllm_plugin.patches.mechanism import Patch
 
 
 def _with_embeddings(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,14 +29,4 @@ def _with_embeddings(stock: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-PATCH = Patch(
-    reason="Only vLLM's multimodal Gemma 3n looks them up. The text model runs without them, and gives wrong results.",
-    way_out="Gemma3nForCausalLM looks them up too.",
-    targets=[
-        Target(
-            "vllm.model_executor.models.gemma3n:Gemma3nSelfDecoder.forward",
-            "self, input_ids, positions, inputs_embeds, per_layer_inputs, kwargs",
-            _with_embeddings,
-        )
-    ],
-)
+PATCH = Patch({"vllm.model_executor.models.gemma3n:Gemma3nSelfDecoder.forward": _with_embeddings})

@@ -1,11 +1,15 @@
-"""Loads the bias with which Laguna's routers choose their experts."""
+"""Loads the bias with which Laguna's routers choose their experts.
+
+The checkpoint names it as a part of the experts, whose loader drops it. vLLM then refuses the checkpoint.
+Way out: LagunaModel maps the name to that of the router's parameter.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
-from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
+from cpu_ops._vllm_plugin.patches.mechanism import Patch
 
 _BIAS = "e_score_correction_bias"
 _Weights = Iterable[tuple[str, Tensor]]
@@ -28,8 +32,4 @@ def _with_biases(stock: Callable[..., set[str]]) -> Callable[..., set[str]]:
     return load_weights
 
 
-PATCH = Patch(
-    reason="The checkpoint names it as a part of the experts, whose loader drops it. vLLM then refuses the checkpoint.",
-    way_out="LagunaModel maps the name to that of the router's parameter.",
-    targets=[Target("vllm.model_executor.models.laguna:LagunaModel.load_weights", "self, weights", _with_biases)],
-)
+PATCH = Patch({"vllm.model_executor.models.laguna:LagunaModel.load_weights": _with_biases})

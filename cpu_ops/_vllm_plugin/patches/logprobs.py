@@ -1,9 +1,14 @@
-"""Computes logprobs and ranks with torch's eager ops, whose result for a row does not depend on the batch."""
+"""Computes logprobs and ranks with torch's eager ops, whose result for a row does not depend on the batch.
+
+vLLM compiles these functions once for one row and once for several, and the two kernels add in different orders. The
+sampler and the prompt logprobs both call them as module globals, so no subclass can replace them.
+Way out: they become methods of the sampler, or stop being compiled.
+"""
 
 import torch
 from torch import Tensor
 
-from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
+from cpu_ops._vllm_plugin.patches.mechanism import Patch, with_value
 
 
 def _logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
@@ -15,11 +20,8 @@ def _ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
 
 
 PATCH = Patch(
-    reason="vLLM compiles these functions once for one row and once for several, and the two kernels add in different "
-    "orders. The sampler and the prompt logprobs both call them as module globals, so no subclass can replace them.",
-    way_out="They become methods of the sampler, or stop being compiled.",
-    targets=[
-        Target("vllm.v1.worker.cpu.logprob:compute_token_logprobs", "logits, token_ids", lambda stock: _logprobs),
-        Target("vllm.v1.worker.cpu.logprob:_compute_token_ranks", "logits, token_ids", lambda stock: _ranks),
-    ],
+    {
+        "vllm.v1.worker.cpu.logprob:compute_token_logprobs": with_value(_logprobs),
+        "vllm.v1.worker.cpu.logprob:_compute_token_ranks": with_value(_ranks),
+    }
 )

@@ -3,71 +3,50 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Target:
-    """One name that a patch replaces.
-
-    Attributes:
-        path: "module:name", or "module:object.name".
-        parameters: The names of vLLM's parameters, as in "layer, remove_weight", or None if it is not a function.
-            A test compares them with the installed vLLM.
-        replace: Takes vLLM's own value (named `stock` in the patches), followed by the arguments of `Patch.applied`,
-            and returns our value.
-        only_in: The one supported version of vLLM that has the name with those parameters. In the other, the name is
-            replaced if it exists.
-    """
-
-    path: str
-    parameters: str | None
-    replace: Callable[..., Any]
-    only_in: str | None = None
-
-    def locate(self) -> tuple[Any, str]:
-        """Returns the object that holds the name, and the name."""
-        module, attributes = self.path.split(":")
-        *owners, name = attributes.split(".")
-        return functools.reduce(getattr, owners, importlib.import_module(module)), name
-
-    def install(self, *arguments: Any) -> Callable[[], None]:
-        """Returns a function that undoes the replacement. Raises AttributeError if vLLM no longer has the name."""
-        owner, name = self.locate()
-        if self.only_in and not hasattr(owner, name):
-            return lambda: None
-        stock, is_own = getattr(owner, name), name in vars(owner)
-        setattr(owner, name, self.replace(stock, *arguments))
-        # A name that came from a class or from `__getattr__` must go on doing so.
-        return lambda: setattr(owner, name, stock) if is_own else delattr(owner, name)
+# Takes vLLM's own value, named `stock` in the patches, and then the arguments of `apply`. Returns our value.
+Replace = Callable[..., Any]
 
 
-@dataclass
+def with_value(value: Any) -> Replace:
+    return lambda stock, *arguments: value
+
+
+def returning(result: Any) -> Replace:
+    """Replaces a function by one that does nothing but return `result`."""
+    return with_value(lambda *args, **kwargs: result)
+
+
 class Patch:
-    """A set of replacements that serve one purpose.
+    """Replacements that serve one purpose. Each is of a "module:name" or a "module:Class.name"."""
 
-    Attributes:
-        reason: What goes wrong without the patch, and why no hook of vLLM's will do.
-        way_out: The change to vLLM that would let us delete the patch.
-    """
+    def __init__(self, targets: dict[str, Replace]) -> None:
+        self.targets = targets
+        self._is_permanent = False
 
-    reason: str
-    way_out: str
-    targets: Sequence[Target]
-    _is_permanent: bool = field(default=False, init=False)
-
-    def apply(self) -> None:
+    def apply(self, *arguments: Any) -> None:
         """Applies the patch for good. A second engine in the same process does not apply it again."""
         if not self._is_permanent:
-            for target in self.targets:
-                target.install()
+            for path, replace in self.targets.items():
+                _install(path, replace, arguments)
             self._is_permanent = True
 
     @contextlib.contextmanager
     def applied(self, *arguments: Any) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            for target in self.targets:
-                undo.callback(target.install(*arguments))
+            for path, replace in self.targets.items():
+                undo.callback(_install(path, replace, arguments))
             yield
+
+
+def _install(path: str, replace: Replace, arguments: tuple[Any, ...]) -> Callable[[], None]:
+    """Returns a function that undoes the replacement. Raises AttributeError if vLLM no longer has the name."""
+    module, attributes = path.split(":")
+    *owners, name = attributes.split(".")
+    owner = functools.reduce(getattr, owners, importlib.import_module(module))
+    before = dict(vars(owner))
+    setattr(owner, name, replace(getattr(owner, name), *arguments))
+    # A name that came from a base class or from `__getattr__` must go on doing so.
+    return lambda: setattr(owner, name, before[name]) if name in before else delattr(owner, name)

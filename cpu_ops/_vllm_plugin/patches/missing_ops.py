@@ -1,28 +1,25 @@
-"""Supplies the ops that vLLM expects to find in `torch.ops._C`, which its own (stock) CPU build would define."""
+"""Supplies the ops that vLLM expects to find in `torch.ops._C`, which its own CPU build would define.
+
+Way out: vLLM's runner and layers fall back to torch code, or ask the platform for these ops.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cpu_ops._runtime.library import fake, ops
-from cpu_ops._vllm_plugin.quantization.ops import static_scaled_fp8_quant
+from cpu_ops._ops import runner
+from cpu_ops._runtime.library import ops
 
-# vLLM's runner calls each of these as `_C.NAME_cpu`. We implement it in C++, as `cpu_ops::_NAME`.
-RUNNER_OPS = (
-    "apply_logit_bias",
-    "combine_sampled_and_draft_tokens",
-    "compute_slot_mapping",
-    "gather_block_table",
-    "get_prompt_logprobs_token_ids",
-    "gumbel_sample",
-    "post_update",
-    "prepare_mrope_positions",
-    "prepare_pos_seq_lens",
-    "prepare_prefill_inputs",
-)
+
+def static_scaled_fp8_quant(out: Tensor, x: Tensor, scale: Tensor, group_shape: list[int] | None = None) -> None:
+    """Writes `x / scale` to the FP8 tensor `out`. vLLM calls this to quantise a plain weight as it loads."""
+    if scale.numel() != 1:
+        raise ValueError(f"cpu-ops quantises to FP8 with one scale for the tensor, but got {list(scale.shape)} scales")
+    limit = torch.finfo(out.dtype).max
+    divisor = scale.item() or 1.0  # A weight of zeros has a scale of 0.
+    out.copy_(x.to(torch.float32, copy=True).div_(divisor).clamp_(-limit, limit))
 
 
 def _gated(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -60,11 +57,10 @@ def _with_out_argument(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor
     return op
 
 
-def define_missing() -> None:
-    for name in RUNNER_OPS:
-        # Alias our op in the namespace. Defining a second op that calls it would add a trip through Python.
-        if not hasattr(torch.ops._C, f"{name}_cpu"):
-            setattr(torch.ops._C, f"{name}_cpu", getattr(ops, f"_{name}"))
+def apply() -> None:
+    for name in runner.NAMES:
+        # vLLM calls our `_NAME` as `NAME_cpu`. It is an alias, since a second op would add a trip through Python.
+        setattr(torch.ops._C, f"{name[1:]}_cpu", getattr(ops, name))
     for name, function in _ACTIVATIONS.items():
         _define(name, "(Tensor(a!) out, Tensor input) -> ()", _with_out_argument(function))
     # vLLM's own top-k and top-p code calls these on ARM and Power.
@@ -75,20 +71,3 @@ def define_missing() -> None:
     _define("static_scaled_fp8_quant", signature, static_scaled_fp8_quant)
     # vLLM's version binds all memory to one NUMA node. Ours does nothing, since our threads may span several nodes.
     _define("init_cpu_memory_env", "(SymInt[] node_ids) -> ()", lambda node_ids: None)
-
-
-# Only the runner's ops that return a tensor need a fake. The others write to their arguments.
-@fake("_gumbel_sample", returns_floats=False)
-def _(logits: Tensor, *args: object) -> Tensor:
-    return logits.new_empty(logits.shape[0], dtype=torch.int64)
-
-
-@fake("_get_prompt_logprobs_token_ids", returns_floats=False)
-def _(num_tokens: int, query_start_loc: Tensor, *args: object) -> Tensor:
-    return query_start_loc.new_empty(num_tokens, dtype=torch.int64)
-
-
-@fake("_combine_sampled_and_draft_tokens", returns_floats=False)
-def _(input_ids: Tensor, *args: Any) -> Tensor:
-    *_, num_logits, _num_new_sampled_tokens = args
-    return input_ids.new_empty(num_logits, dtype=torch.int64)

@@ -1,9 +1,14 @@
-"""Makes vLLM's CPU router obey the bias with which some models choose their experts, as its GPU routers do."""
+"""Makes vLLM's CPU router obey the bias with which some models choose their experts, as its GPU routers do.
+
+With softmax scores and no groups of experts, as in ERNIE 4.5, the router leaves the bias out and so picks the wrong
+experts. Its path for groups has the bias, so we give it one group.
+Way out: CPURouter applies the bias on every path.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
-from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
+from cpu_ops._vllm_plugin.patches.mechanism import Patch
 
 
 def _with_bias(stock: Callable[..., None]) -> Callable[..., None]:
@@ -18,17 +23,4 @@ def _with_bias(stock: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
-PATCH = Patch(
-    reason="With softmax scores and no groups of experts, as in ERNIE 4.5, the router leaves the bias out and so picks "
-    "the wrong experts. Its path for groups has the bias, so we give it one group.",
-    way_out="CPURouter applies the bias on every path.",
-    targets=[
-        Target(
-            "vllm.model_executor.layers.fused_moe.router.cpu_router:CPURouter.__init__",
-            "self, top_k, global_num_experts, use_grouped_topk, num_expert_group, topk_group, renormalize, "
-            "scoring_func, routed_scaling_factor, e_score_correction_bias, custom_routing_function, "
-            "hash_indices_table, eplb_state",
-            _with_bias,
-        )
-    ],
-)
+PATCH = Patch({"vllm.model_executor.layers.fused_moe.router.cpu_router:CPURouter.__init__": _with_bias})

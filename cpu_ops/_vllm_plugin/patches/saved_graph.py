@@ -1,4 +1,10 @@
-"""Lets vLLM save a compiled graph, and load the one that an earlier start saved."""
+"""Lets vLLM save a compiled graph, and load the one that an earlier start saved.
+
+vLLM calls `finalize_loading` on the graph that it has loaded, but only graphs of its GPU back end have that method.
+And torch pickles a function by its name, which fails for one under a decorator, as the `forward` of every model of
+Transformers is. Either way, every start compiles again.
+Way out: vLLM calls `finalize_loading` only on its own back end's graphs, and torch pickles decorated functions.
+"""
 
 import functools
 import importlib
@@ -6,7 +12,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
+from cpu_ops._vllm_plugin.patches.mechanism import Patch
 
 
 def _add_finalize_loading(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,14 +49,8 @@ def _pickle_decorated_functions(stock: Callable[..., Any]) -> Callable[..., Any]
 
 
 PATCH = Patch(
-    reason="vLLM calls `finalize_loading` on the graph that it has loaded, but only graphs of its GPU back end have "
-    "that method. And torch pickles a function by its name, which fails for one under a decorator, as the `forward` "
-    "of every model of Transformers is. Either way, every start compiles again.",
-    way_out="vLLM calls `finalize_loading` only on its own back end's graphs, and torch pickles decorated functions.",
-    targets=[
-        Target("torch.compiler:load_compiled_function", "file, f_globals, external_data", _add_finalize_loading),
-        Target(
-            "torch._dynamo.aot_compile:AOTCompilePickler.reducer_override", "self, obj", _pickle_decorated_functions
-        ),
-    ],
+    {
+        "torch.compiler:load_compiled_function": _add_finalize_loading,
+        "torch._dynamo.aot_compile:AOTCompilePickler.reducer_override": _pickle_decorated_functions,
+    }
 )

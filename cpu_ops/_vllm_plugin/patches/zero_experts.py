@@ -1,16 +1,21 @@
-"""Routes tokens for LongCat, some of whose experts have no weights and only return their input."""
+"""Routes tokens for LongCat, some of whose experts have no weights and only return their input.
+
+vLLM has this router only as CUDA and Triton kernels.
+Way out: ZeroExpertRouter has a form in plain torch.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
+from cpu_ops._vllm_plugin.patches.mechanism import Patch, with_value
+from cpu_ops._vllm_plugin.refusal import not_served
 
 
 def _compute_routing(self: Any, hidden_states: Tensor, router_logits: Tensor, *args: Any, **kwargs: Any) -> Any:
     if (self.zero_expert_type, self.scoring_func) != ("identity", "softmax"):
-        raise ValueError(f"cpu-ops does not serve {self.zero_expert_type} experts with {self.scoring_func} scores")
+        raise not_served(f"{self.zero_expert_type} experts with {self.scoring_func} scores")
     scores = router_logits.float().softmax(-1)
     ids = (scores + self.e_score_correction_bias).topk(self.top_k).indices
     weights = scores.gather(1, ids)
@@ -20,14 +25,6 @@ def _compute_routing(self: Any, hidden_states: Tensor, router_logits: Tensor, *a
     return weights.masked_fill(is_identity, 0), ids.masked_fill(is_identity, 0).to(torch.int32)
 
 
-PATCH = Patch(
-    reason="vLLM has this router only as CUDA and Triton kernels.",
-    way_out="ZeroExpertRouter has a form in plain torch.",
-    targets=[
-        Target(
-            "vllm.model_executor.layers.fused_moe.router.zero_expert_router:ZeroExpertRouter._compute_routing",
-            "self, hidden_states, router_logits, indices_type, input_ids",
-            lambda stock: _compute_routing,
-        )
-    ],
-)
+_ROUTER = "vllm.model_executor.layers.fused_moe.router.zero_expert_router:ZeroExpertRouter"
+
+PATCH = Patch({f"{_ROUTER}._compute_routing": with_value(_compute_routing)})

@@ -3,6 +3,8 @@
 import functools
 import importlib.metadata
 import importlib.util
+import shlex
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import torch
 
 from cpu_ops._runtime import machine, settings
 
-SUPPORTED_VLLM = ("0.34", "0.35")
+SUPPORTED_VLLM = "0.36"  # With its patch releases.
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,14 @@ class Host:
 
     @property
     def version_mismatch(self) -> str | None:
-        if ".".join((self.vllm_version or "").split(".")[:2]) in SUPPORTED_VLLM:
+        """Says what is wrong with the installed version, and ends with the command that mends it."""
+        if f"{self.vllm_version}.".startswith(f"{SUPPORTED_VLLM}."):
             return None
-        return f"vLLM is {self.vllm_version}, and cpu-ops is made for {' and '.join(SUPPORTED_VLLM)}"
+        if "+empty" in (self.vllm_version or ""):  # pip would replace it by 9 GB for GPUs.
+            remedy = f"in the checkout of cpu-ops, run {shlex.join(['scripts/install-serving', sys.prefix])}"
+        else:
+            remedy = f"run {shlex.join([sys.executable, '-m', 'pip', 'install', f'vllm=={SUPPORTED_VLLM}.*'])}"
+        return f"cpu-ops is made for vLLM {SUPPORTED_VLLM}, but this is {self.vllm_version}; {remedy}"
 
 
 def _has_other_plugin() -> bool:
@@ -79,11 +86,9 @@ def reason_to_stand_aside(host: Host) -> str | None:
         return "CPU_OPS_VLLM is off"
     if settings.vllm_forced_to_stock_cpu():
         return "VLLM_TARGET_DEVICE=cpu makes vLLM skip every platform plugin; unset it"
-    if setting == "on":
-        return None
-    if host.version_mismatch:
-        reason = host.version_mismatch
-    elif host.accelerator and host.can_use_accelerator:
+    if host.version_mismatch or setting == "on":
+        return host.version_mismatch
+    if host.accelerator and host.can_use_accelerator:
         reason = f"this host has an accelerator ({host.accelerator})"
     elif host.amx and host.has_stock_cpu_build:
         reason = "this CPU has AMX, which vLLM's own CPU build uses"

@@ -1,47 +1,99 @@
-"""Says which of vLLM's quantisation methods we serve, and refuses the others at start-up unless we can borrow them."""
+"""Refuses what the configuration alone shows that we cannot serve, before any weight is read."""
 
-from typing import TYPE_CHECKING, Any
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
 
-from cpu_ops._vllm_plugin import stock_build
+from vllm import envs
+from vllm.config import ModelConfig, VllmConfig
+from vllm.config.quantization import resolve_quantization_config
 
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
+from cpu_ops._vllm_plugin.checkpoints import AT_LOAD
+from cpu_ops._vllm_plugin.layers.recurrent import has_state
+from cpu_ops._vllm_plugin.platform.compatibility import BATCH_INVARIANCE, HEAD_DTYPE, KV_CONNECTOR, LORA, require
+from cpu_ops._vllm_plugin.refusal import Refusal, not_served
+from cpu_ops._vllm_plugin.worker import connectors
 
 _FOR_CHECKPOINTS = (
     *("compressed-tensors", "fp8", "gpt_oss_mxfp4", "modelopt_fp4"),
     *("gptq", "auto_gptq", "gptq_marlin", "awq", "auto_awq", "awq_marlin"),
 )
-# These quantise a plain checkpoint as it loads. vLLM calls its own online quantisation.
+# These quantise a plain checkpoint as it loads. vLLM calls that online quantisation.
 _ONLINE = ("fp8_per_tensor", "fp8_per_channel", "fp8_per_block")
-AT_LOAD = ("cpu_int8", "cpu_int4")
+_WHAT_QUANTISES = f"(it quantises a plain checkpoint only with {', '.join(AT_LOAD + _ONLINE)})"
+
+# vLLM imports these only when a request needs them, and on Power they are usually missing.
+_GRAMMAR_LIBRARIES = {"guidance": "llguidance", "outlines": "outlines_core"}
 
 
-def check_config(model: "ModelConfig | None") -> None:
-    """Checks what the names alone show. `linear_kernels.refuse_unserved_layers` checks each layer once it is loaded."""
-    if not model:
+def refuse(config: VllmConfig) -> None:
+    model = config.model_config
+    for what in (*_features(config), *_recurrent_states(config), *_connectors(config), *_quantization(model)):
+        raise not_served(what)
+    if envs.VLLM_BATCH_INVARIANT:
+        require(BATCH_INVARIANCE, config, "VLLM_BATCH_INVARIANT=1")
+    if config.kv_transfer_config:
+        require(KV_CONNECTOR, config, "--kv-transfer-config")
+    if config.lora_config:
+        require(LORA, config, "--enable-lora")
+    if model.runner_type == "generate" and model.head_dtype != model.dtype:
+        require(HEAD_DTYPE, config, f"a head_dtype of {model.head_dtype}")
+    if model.quantization_config and model.quantization in AT_LOAD:
+        raise Refusal(f"cpu-ops takes no --quantization-config with --quantization {model.quantization}")
+    backend = config.structured_outputs_config.backend
+    if (library := _GRAMMAR_LIBRARIES.get(backend)) and not importlib.util.find_spec(library):
+        raise Refusal(
+            f"cpu-ops cannot use the {backend} back end for structured output, since {library} is not installed; "
+            "install it, or use xgrammar"
+        )
+
+
+def _features(config: VllmConfig) -> Iterator[str]:
+    yield from config._get_standalone_cpu_model_runner_unsupported_features()
+    if hasattr(config.model_config.hf_text_config, "index_topk"):
+        yield "sparse latent attention"
+    if config.weight_transfer_config:
+        yield "--weight-transfer-config, which writes to weights that it has packed (call reload_weights instead)"
+    if config.model_share_config:
+        yield "--model-share-config, which copies parameters that it has emptied"
+    if not isinstance(config.additional_config, dict):
+        yield "an additional_config that is not a dict"
+
+
+def _recurrent_states(config: VllmConfig) -> Iterator[str]:
+    """A state that is rounded between steps would make a result depend on where its prompt was cut."""
+    cache, model = config.cache_config, config.model_config
+    if not has_state(model):
         return
+    if cache.mamba_ssm_cache_dtype not in ("auto", "float32"):
+        yield f"a recurrent state in {cache.mamba_ssm_cache_dtype} (--mamba-ssm-cache-dtype float32 is served)"
+    if cache.mamba_cache_dtype != "auto" and f"torch.{cache.mamba_cache_dtype}" != str(model.dtype):
+        yield f"--mamba-cache-dtype {cache.mamba_cache_dtype} for a model in {model.dtype}"
+    if cache.use_replayssm:
+        yield "--use-replayssm"
+
+
+def _connectors(config: VllmConfig) -> Iterator[str]:
+    for transfer in connectors.each_of(config):
+        name, known = transfer.kv_connector, connectors.MOVE_WHOLE_BLOCKS
+        if name not in known or transfer.kv_connector_module_path:
+            yield f"the KV connector {name} (only {', '.join(known)} are known to move whole blocks)"
+        if transfer.enable_permute_local_kv:
+            yield "enable_permute_local_kv, which reorders the inside of a block"
+        if name in connectors.NIXL and not transfer.get_from_extra_config("enforce_handshake_compat", True):
+            yield "enforce_handshake_compat=false, which lets in a peer with another block layout"
+
+
+def _quantization(model: ModelConfig) -> Iterator[str]:
+    """Checks what the names alone show. Each layer is checked again once it is built."""
     if model.quantization not in (None, "online", *_FOR_CHECKPOINTS, *_ONLINE, *AT_LOAD):
-        if model.model_arch_config.quantization_config:
-            stock_build.require(f"checkpoints quantised with {model.quantization}")
-        else:
-            _refuse_online(f"--quantization {model.quantization}")
-    if model.quantization_config:
-        if model.quantization in AT_LOAD:
-            raise ValueError(f"cpu-ops takes no --quantization-config with --quantization {model.quantization}")
-        for scheme in _other_online_schemes(model.quantization_config):
-            _refuse_online(f"--quantization-config with {scheme}")
-
-
-def _other_online_schemes(arguments: Any) -> list[str]:
-    """Returns the schemes that we lack among those asked for linear layers. MoE layers are checked as they load."""
-    from vllm.config.quantization import resolve_quantization_config
-
-    ours = [None, *(resolve_quantization_config(name, None).linear.weight for name in _ONLINE)]
-    schemes = [arguments.linear, *(arguments.targets or {}).values()]  # A target has a scheme or a scheme's name.
-    return [str(x) for x in schemes if x and (x not in _ONLINE if isinstance(x, str) else x.weight not in ours)]
-
-
-def _refuse_online(option: str) -> None:
-    if not stock_build.is_installed():
-        ours = ", ".join(AT_LOAD + _ONLINE)
-        raise ValueError(f"cpu-ops does not serve {option}; it can quantise a plain checkpoint only with {ours}")
+        if model.is_quantized:
+            yield f"checkpoints quantised with {model.quantization}"
+        yield f"--quantization {model.quantization} {_WHAT_QUANTISES}"
+    asked: Any = model.quantization_config
+    if asked:
+        ours: list[Any] = [resolve_quantization_config(name, None) for name in _ONLINE]
+        weights = [None, *(x.linear.weight for x in ours)]
+        for scheme in (asked.linear, *(asked.targets or {}).values()):  # A target has a scheme or a scheme's name.
+            if scheme and (scheme not in _ONLINE if isinstance(scheme, str) else scheme.weight not in weights):
+                yield f"--quantization-config with {scheme} {_WHAT_QUANTISES}"

@@ -1,1 +1,1 @@
-"""Our subclasses of vLLM's model runner and sampler."""
+"""The model runner, with its replayer and its sampler. docs/internals/decode-step.md follows a step through them."""

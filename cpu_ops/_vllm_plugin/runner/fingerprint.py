@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cpu_ops import PackedWeight
+from cpu_ops._vllm_plugin.layers.base import OurLayer
 
 
 def _constants(value: object) -> Iterator[object]:
@@ -18,6 +19,9 @@ def _constants(value: object) -> Iterator[object]:
         yield value.shape, value.dtype
     elif isinstance(value, PackedWeight):
         yield value._signature()
+    elif isinstance(value, OurLayer):
+        yield type(value).__qualname__
+        yield from _constants(vars(value))
     elif isinstance(value, dict):
         for key in sorted(key for key in value if isinstance(key, str)):
             yield key

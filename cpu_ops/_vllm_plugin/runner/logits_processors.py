@@ -3,9 +3,11 @@
 import importlib.metadata
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor
+
+from cpu_ops._vllm_plugin import follows
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -31,6 +33,7 @@ def are_used(model: "ModelConfig") -> bool:
     return bool(model.logits_processors or (model.runner_type == "generate" and installed))
 
 
+@follows("vllm.v1.worker.gpu.sample.logits_processor:LogitsProcRequestState")
 def build(config: "VllmConfig", requests: Any) -> list[Any]:
     """`requests` is the runner's table of requests."""
     from vllm.v1.worker.gpu.sample.logits_processor import build_custom_logits_processors
@@ -39,8 +42,5 @@ def build(config: "VllmConfig", requests: Any) -> list[Any]:
         x: _HostAndDevice(getattr(requests, x)) for x in ("all_token_ids", "prompt_len", "prefill_len", "total_len")
     }
     sizes = {name: getattr(requests, name) for name in ("device", "max_num_reqs", "vocab_size")}
-    model = config.model_config
-    is_pooling = model.runner_type == "pooling"
-    return build_custom_logits_processors(
-        config, SimpleNamespace(**tensors, **sizes), is_pooling, model.logits_processors or ()
-    )
+    model, states = config.model_config, cast(Any, SimpleNamespace(**tensors, **sizes))
+    return build_custom_logits_processors(config, states, model.runner_type == "pooling", model.logits_processors or ())

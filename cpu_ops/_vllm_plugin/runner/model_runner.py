@@ -1,184 +1,250 @@
-"""The model runner, which loads the model and runs each step. docs/internals/decode-step.md follows a step through."""
+"""The model runner. It extends vLLM's Triton-free one, and owns a replayer, a speculator and a sampler."""
 
+import contextlib
+import functools
+import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
-from vllm.config import CompilationMode
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
 from vllm.v1.worker.cpu.kv_connector import NO_OP_KV_CONNECTOR
-from vllm.v1.worker.cpu.model_runner import CPUModelRunner
-from vllm.v1.worker.cpu.sampler import CPUSampler
+from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from cpu_ops._runtime import settings
-from cpu_ops._vllm_plugin import connectors, log, logger
-from cpu_ops._vllm_plugin.attention import impl
-from cpu_ops._vllm_plugin.layers import batch_invariance, linear, moe, numa
-from cpu_ops._vllm_plugin.patches import (
-    kv_cache_allocation,
-    moe_method,
-    saved_graph,
-    saved_transformers_graph,
-    skip_stock_packing,
-)
-from cpu_ops._vllm_plugin.quantization import at_load, configs, linear_kernels
-from cpu_ops._vllm_plugin.recurrent import loading as recurrent
-from cpu_ops._vllm_plugin.runner import fingerprint, replay, sampler
-from cpu_ops._vllm_plugin.runner.decode import DecodeOverrides
-from cpu_ops._vllm_plugin.runner.requests import RequestOverrides
-from cpu_ops._vllm_plugin.speculation.verify import SpeculationOverrides
+from cpu_ops._vllm_plugin import decisions, logger
+from cpu_ops._vllm_plugin.patches import saved_graph
+from cpu_ops._vllm_plugin.runner import compilation, fingerprint, loading, logits_processors, prompt_embeddings
+from cpu_ops._vllm_plugin.runner.connector_hooks import ConnectorHooks
+from cpu_ops._vllm_plugin.runner.recordings import ReplayingModel, log_no_replay
+from cpu_ops._vllm_plugin.runner.replayer import Replayer
+from cpu_ops._vllm_plugin.runner.sampler import Draw, Sampler
+from cpu_ops._vllm_plugin.speculation import checkpoints, choice, verify
+from cpu_ops._vllm_plugin.speculation.drafts import FinishedStep, Target
+from cpu_ops._vllm_plugin.speculation.speculators import Speculator
 
 # vLLM warms up on its largest batch, which takes minutes on a CPU. A small batch compiles the same graph, but it must
 # not be tiny, because Inductor decides from the first batch which of its own loops are worth threads.
 _WARM_UP_TOKENS = 64
 _WARM_UP_REQUESTS = 2
 
-_VllmRunner: Any = object  # Tells mypy that the mixin's base classes supply the members that it uses.
 
+class ModelRunner(StandaloneCPUModelRunner):
+    sampler: Sampler | None  # Pooling models have none, and nor do pipeline ranks before the last.
 
-class _RunnerOverrides(_VllmRunner):
-    """The overrides that ModelRunner and TritonModelRunner share."""
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
+        self.replayer: Replayer | None = None
+        self.speculator: Speculator | None = None
+        self._called_model: Any = None  # What a step calls: the model, or a wrapper round it.
+        self._draft_checkpoint: checkpoints.CheckpointDrafter | None = None
+        self._custom_processors: list[Any] = []
+        self._scheduled = SchedulerOutput.make_empty()
+        self._sampled: tuple[InputBatch, Tensor] | None = None  # The latest step, until drafts have been made for it.
+        self._drafted_at = 0.0
 
-    layer_counts: dict[str, int]  # How many layers of each kind run on our kernels.
-    kv_connector: Any
-    max_num_tokens: int
-    max_num_reqs: int
+    # Starting
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        """Lets vLLM build the model and read its weights, and then moves its layers to our kernels."""
-        batch_invariance.start_loading()
-        # Quantised and MoE layers are packed during this call, each as soon as its weights have been read.
-        with (
-            recurrent.building_our_layers(self.vllm_config),
-            skip_stock_packing.PATCH.applied(linear.must_stay_unpacked),
-            moe_method.PATCH.applied(moe.choose_method),
-            saved_transformers_graph.PATCH.applied(),
-        ):
+        config = self.vllm_config
+        with loading.building(config):
             super().load_model(*args, **kwargs)
-            self.load_draft_model()
-        model, draft = self.get_model(), self.get_draft_model()
-        if draft is not None:  # Pack the two together, since a draft model may share weights with its target.
-            model = nn.ModuleList([model, draft])
-        linear_kernels.refuse_unserved_layers(model)  # Raises for a quantised layer that none of our kernels has taken.
-        if isinstance(quantization := self.vllm_config.quant_config, configs.AtLoadConfig):
-            at_load.quantize_embeddings(model, quantization.quantize)
-        recurrent_layers = recurrent.prepare_layers(model)
-        linear_layers = linear.pack_layers(model, self.model_config)
-        numa.spread_weights(model)
-        attention_layers = impl.prepare_for_tracing(self.vllm_config)
+            self._called_model = compilation.compiled(self.model, config)
+            replays = self._can_replay()
+            self._draft_checkpoint = checkpoints.load(self._as_target(replays))
+        if self._draft_checkpoint:
+            self._called_model = self._draft_checkpoint.wrap_target(self._called_model)
+        # A draft model may share weights with its target, so the two are packed together.
+        models = nn.ModuleList([self.model, draft]) if (draft := self.get_draft_model()) else self.model
+        loading.take_over(models, config)
+        decisions.graph_keys(config)["cpu_ops_model"] = fingerprint.of(models)
 
-        # Our MoE method stores each layer's packed down projection as `cpu_ops_down`.
-        moe_layers = sum(hasattr(module, "cpu_ops_down") for module in model.modules())
-        self.layer_counts = {
-            "linear": linear_layers,
-            "attention": attention_layers,
-            "recurrent": recurrent_layers,
-            "expert": moe_layers,
-        }
-        if self._can_reuse_saved_graph():
-            self.vllm_config.additional_config["cpu_ops_model"] = fingerprint.of(model)
-        self._log_substitutions()
+        if self.sampler and replays:
+            self.replayer = Replayer(self, self._called_model, self.sampler)
+        if self.is_last_pp_rank and logits_processors.are_used(self.model_config):
+            self._custom_processors = logits_processors.build(config, self.req_states)
+        if self.sampler:
+            self.sampler.logits_processors += self._custom_processors
+        if self.model_config.enable_prompt_embeds:
+            prompt_embeddings.enable(self)
 
-    def load_draft_model(self) -> None:
-        """vLLM's Triton runner has loaded its own."""
+    def _can_replay(self) -> bool:
+        if not settings.replay() or self.is_pooling_model:
+            return False
+        if cause := decisions.of(self.vllm_config)["against_replay"]:
+            log_no_replay(f"of {cause}")
+        elif not (is_compiled := compilation.is_compiled(self._called_model)):
+            log_no_replay("the model is not compiled")
+        return not cause and is_compiled
+
+    def _as_target(self, replays: bool) -> Target:
+        replaying = functools.partial(ReplayingModel, config=self.vllm_config, kind="Draft") if replays else None
+        return Target(self, self._called_model, replaying, Draw)
 
     def start_speculating(self, free_bytes: int) -> None:
         """Called once the model is loaded. `free_bytes` is the memory that is not yet spoken for."""
+        if not self.is_pooling_model:
+            self.speculator = choice.choose(self._as_target(bool(self.replayer)), self._draft_checkpoint, free_bytes)
 
-    @contextmanager
-    def compiling_draft(self) -> Iterator[None]:
-        """vLLM would give a draft's graph the key of its target's, if their configurations and classes were alike."""
-        keys = self.vllm_config.additional_config if self._can_reuse_saved_graph() else {}
-        keys["cpu_ops_draft"] = True
-        try:
-            yield
-        finally:
-            del keys["cpu_ops_draft"]
-
-    def _log_substitutions(self) -> None:
-        """Says where the model runs differently from what its configuration or the user's flags name."""
-        if self.layer_counts["expert"] and (backend := self.vllm_config.kernel_config.moe_backend) != "auto":
-            logger.warning("Cannot use %s MoE backend: cpu-ops runs its own MoE kernels", backend)
-
-    def _can_reuse_saved_graph(self) -> bool:
-        """A saved graph is safe to load only if its key includes the model's fingerprint.
-
-        The fingerprint gets into the key through `additional_config`, unless the user has made that something other
-        than a dict.
-        """
-        return isinstance(self.vllm_config.additional_config, dict)
-
-    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        with skip_stock_packing.PATCH.applied(lambda layer: "cpu_ops_weight" in vars(layer)):
-            super().reload_weights(*args, **kwargs)
-        recurrent.prepare_layers(self.get_model())
-        numa.spread_weights(self.get_model())
-
-    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
-        with kv_cache_allocation.PATCH.applied():
-            super().initialize_kv_cache(*args, **kwargs)
-        if (layers := impl.our_layers(self.vllm_config)) and self.kv_connector is not NO_OP_KV_CONNECTOR:
-            self.kv_connector = connectors.LayerHooks(self.kv_connector, layers)
-
-    def warming_up_model(self) -> None:
-        compiles = self.compilation_config.mode != CompilationMode.NONE
-        with self.warm_up_mode(), self._obey_enforce_eager(), log.compile_progress() if compiles else nullcontext():
-            super().warming_up_model()
-
-    def try_a_step(self) -> None:
-        """Runs a model that is not compiled, so that one which lacks a kernel fails now and not at a request."""
-        if self.compilation_config.mode == CompilationMode.NONE:
-            self._dummy_run(min(_WARM_UP_REQUESTS, self.max_num_tokens))
-
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        """The first half of a step: prepares the batch and runs the model."""
-        with self._obey_enforce_eager():
-            return super().execute_model(*args, **kwargs)
-
-    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        """The second half of a step: runs the LM head and the sampler."""
-        with self._obey_enforce_eager():
-            return super().sample_tokens(*args, **kwargs)
-
-    def _obey_enforce_eager(self) -> AbstractContextManager[Any]:
-        """Under --enforce-eager, turns `torch.compile` off, so that no C++ compiler is needed.
-
-        vLLM would otherwise still compile some helpers, such as the grouped top-k router.
-        """
-        return torch.compiler.set_stance("force_eager") if self.model_config.enforce_eager else nullcontext()
-
-    @contextmanager
-    def warm_up_mode(self) -> Iterator[None]:
+    @contextlib.contextmanager
+    def warming_up(self) -> Iterator[None]:
         """Lowers the limits from which vLLM sizes its warm-up batches, and lets it load a saved graph."""
         scheduler = self.scheduler_config
         limits = self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs
         small = _WARM_UP_TOKENS, _WARM_UP_REQUESTS, _WARM_UP_REQUESTS
         self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = map(min, limits, small)
         try:
-            with saved_graph.PATCH.applied() if self._can_reuse_saved_graph() else nullcontext():
+            with saved_graph.PATCH.applied(), self._obeying_enforce_eager():
                 yield
         finally:
             self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = limits
 
+    def warming_up_model(self) -> None:
+        compiles = compilation.is_compiled(self._called_model)
+        with self.warming_up(), compilation.progress() if compiles else contextlib.nullcontext():
+            try:
+                super().warming_up_model()
+            except compilation.TRACING_ERRORS as error:
+                compilation.give_up(self._called_model)
+                super().warming_up_model()  # If the cause is a missing kernel, this names it.
+                logger.warning("The model is not compiled, because it cannot be traced: %s", error)
+            if self._draft_checkpoint:
+                self._draft_checkpoint.compile(self.max_num_tokens)
 
-class ModelRunner(SpeculationOverrides, DecodeOverrides, RequestOverrides, _RunnerOverrides, StandaloneCPUModelRunner):
-    """The usual runner. It extends vLLM's Triton-free runner, and stock_ops.py supplies the ops which that calls."""
+    def try_a_step(self) -> None:
+        """Runs a model that is not compiled, so that one which lacks a kernel fails now and not at a request."""
+        if not compilation.is_compiled(self._called_model):
+            self._dummy_run(min(_WARM_UP_REQUESTS, self.max_num_tokens))
 
-    sampler: CPUSampler | None
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        self._forget_recordings()
+        super().initialize_kv_cache(*args, **kwargs)
+        if self.kv_connector is not NO_OP_KV_CONNECTOR:
+            self.kv_connector = ConnectorHooks(self.kv_connector, self.vllm_config)  # type: ignore[assignment]
+        if self.speculator and self.speculator.model:
+            self.speculator.model.bind_kv_cache()
 
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
-        if self.sampler is not None:  # Pooling models have none, and nor do pipeline ranks before the last.
-            self.sampler = sampler.replacing(self.sampler, self)
-        self.serve_request_features()
+    # A step
 
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        """The first half of a step: prepares the batch and runs the model."""
+        self._scheduled, self._sampled, replayer = scheduler_output, None, self.replayer
+        if replayer and replayer.continue_batch(scheduler_output):
+            return None
+        if replayer and not replayer.only_decodes(scheduler_output):
+            replayer = None
+        with self._obeying_enforce_eager(), self._model_replaced(replayer.model if replayer else self._called_model):
+            output = super().execute_model(scheduler_output, *args, **kwargs)
+        if replayer:
+            replayer.remember(scheduler_output)
+        return output
 
-class TritonModelRunner(_RunnerOverrides, CPUModelRunner):
-    """Extends vLLM's Triton runner, for features that ModelRunner lacks, such as diffusion models."""
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().add_requests(scheduler_output)
+        if scheduler_output.scheduled_new_reqs:
+            for processor in self._custom_processors:
+                processor.apply_staged_writes()
+        if self.speculator:
+            for request in scheduler_output.scheduled_new_reqs:
+                self.speculator.add_request(self.req_states.req_id_to_index[request.req_id])
 
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
-        if settings.replay():
-            replay.log_refusal("this configuration needs vLLM's Triton runner")
-        super().load_model(*args, **kwargs)
+    def prepare_inputs(self, scheduler_output: SchedulerOutput, batch_req_state: BatchReqState) -> InputBatch:
+        batch = super().prepare_inputs(scheduler_output, batch_req_state)
+        if drafts := scheduler_output.scheduled_spec_decode_tokens:
+            verify.add_drafts(batch, drafts, self.req_states)
+        return batch
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | None:
+        """The second half of a step: runs the LM head and the sampler."""
+        with self._obeying_enforce_eager():
+            return super().sample_tokens(grammar_output)
+
+    def sample(
+        self, hidden_states: Tensor, input_batch: InputBatch, grammar_output: GrammarOutput | None
+    ) -> tuple[SamplerOutput, Tensor, Tensor]:
+        if grammar_output and grammar_output.structured_output_request_ids and self.structured_outputs_worker:
+            # The scheduler makes a mask for each draft that a request might have. vLLM's warm-up makes just one.
+            masks, requests = grammar_output.grammar_bitmask, grammar_output.structured_output_request_ids
+            self.structured_outputs_worker.mask_stride = len(masks) // len(requests)
+        batch = self.replayer.batch if self.replayer else None
+        if not batch or batch.logits is None:
+            output = super().sample(hidden_states, input_batch, grammar_output)[0]
+        elif batch.draw and grammar_output is None:
+            output = batch.draw(batch.logits)
+        else:
+            with self._model_replaced(SimpleNamespace(compute_logits=lambda _: batch.logits)):  # The head has run.
+                output = super().sample(hidden_states, input_batch, grammar_output)[0]
+        self._sampled = input_batch, hidden_states
+        if drafts := self._scheduled.scheduled_spec_decode_tokens:
+            verify.keep_agreeing(output, input_batch, drafts)
+        return output, output.num_sampled, output.num_rejected
+
+    @torch.inference_mode()
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        """The engine calls this after it has sent off a step's tokens, so drafting does not delay those."""
+        if not self.speculator or not self._sampled:
+            return None
+        (batch, hidden_states), self._sampled = self._sampled, None
+        is_typical = not batch.has_prefill and not (self.replayer and self.replayer.model.has_just_recorded)
+        step = FinishedStep(batch, hidden_states, time.perf_counter() - self._drafted_at if is_typical else None)
+        drafts = verify.empty_drafts(batch, self.req_states, self._scheduled.num_spec_tokens_to_schedule)
+        with self._obeying_enforce_eager():
+            by_row = self.speculator.propose(step, drafts)
+        self._drafted_at = time.perf_counter()
+        return DraftTokenIds([self.req_states.index_to_req_id[row] for row in by_row], list(by_row.values()))
+
+    def _obeying_enforce_eager(self) -> contextlib.AbstractContextManager[Any]:
+        """vLLM would still compile helpers, such as the grouped top-k router, and so need a C++ compiler."""
+        return torch.compiler.set_stance("force_eager") if self.model_config.enforce_eager else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _model_replaced(self, stand_in: Any) -> Iterator[None]:
+        """vLLM calls `self.model` in the middle of its methods, with none round the call that we could override."""
+        model, self.model = self.model, stand_in
+        try:
+            yield
+        finally:
+            self.model = model
+
+    # Whatever may replace a tensor that a recording reads
+
+    def _forget_recordings(self) -> None:
+        if self.replayer:
+            self.replayer.forget()
+        if self.speculator and self.speculator.model:
+            self.speculator.model.forget_recordings()
+
+    def get_model(self) -> nn.Module:
+        """Whoever asks for the model, as `LLM.apply_model` does, may be about to replace its tensors."""
+        self._forget_recordings()
+        return super().get_model()
+
+    def get_draft_model(self) -> nn.Module | None:
+        return self._draft_checkpoint.module if self._draft_checkpoint else None
+
+    def take_new_weights(self) -> None:
+        """Called once weights have been reloaded."""
+        loading.finish_weights(self.get_model())
+        if self.speculator and self.speculator.model:
+            self.speculator.model.take_new_weights()
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        if self.replayer:
+            self.replayer.batch = None  # This may take an adapter of the running batch out of its slot.
+        return super().add_lora(lora_request)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        if self.replayer:
+            self.replayer.batch = None
+        return super().remove_lora(lora_id)
+
+    def shutdown(self) -> None:
+        self.replayer = self.speculator = self._called_model = self._draft_checkpoint = self._sampled = None
+        super().shutdown()

@@ -4,14 +4,14 @@ from collections import Counter
 from typing import Any
 
 from torch import Tensor
-from vllm.config import CompilationMode, VllmConfig
+from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 
 from cpu_ops._ops.recurrent import RecurrentBatch
 from cpu_ops._replay import BufferPool, NotReplayable, Recording, record
-from cpu_ops._vllm_plugin import logger
-from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
-from cpu_ops._vllm_plugin.recurrent import state
+from cpu_ops._vllm_plugin import Wrapper, logger
+from cpu_ops._vllm_plugin.layers.attention.metadata import StepMetadata
+from cpu_ops._vllm_plugin.layers.recurrent import state
 
 # Drafts give the batches of several requests many sizes, most of which come seldom. Recording a step costs about as
 # much as this many replays save, so such a size is recorded only once it has come that often.
@@ -19,22 +19,11 @@ _STEPS_BEFORE_RECORDING = 8
 _MOST_RECORDINGS = 512
 
 
-def why_not(config: VllmConfig) -> str | None:
-    """What in a configuration rules replay out."""
-    if config.compilation_config.mode == CompilationMode.NONE:
-        return "the model is not compiled"
-    if config.compilation_config.mode == CompilationMode.STOCK_TORCH_COMPILE:
-        return "the model may be compiled again for any batch"
-    if config.parallel_config.pipeline_parallel_size > 1 or config.parallel_config.data_parallel_size > 1:
-        return "pipeline and data parallelism exchange tensors in Python"
-    return None
-
-
-def log_refusal(reason: str, kind: str = "Decode") -> None:
+def log_no_replay(reason: str, kind: str = "Decode") -> None:
     logger.info("%s steps are not replayed, because %s", kind, reason)
 
 
-class ReplayingModel:
+class ReplayingModel(Wrapper):
     """Stands in for the model during a decode step.
 
     Attributes:
@@ -45,7 +34,8 @@ class ReplayingModel:
 
     def __init__(self, model: Any, config: VllmConfig, kind: str = "Decode") -> None:
         """`kind` names its steps in the log."""
-        self._model, self._kind = model, kind
+        super().__init__(model)
+        self._kind = kind
         # With several ranks, the head gathers its logits through `torch.distributed`.
         self._includes_head = config.parallel_config.tensor_parallel_size == 1
         self._pool = BufferPool()
@@ -53,9 +43,6 @@ class ReplayingModel:
         self._steps_by_size: Counter[tuple[int, int]] = Counter()
         self._is_verified = self._has_given_up = self.has_just_recorded = False
         self.latest: Recording | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
 
     @property
     def latest_logits(self) -> Tensor | None:
@@ -70,9 +57,10 @@ class ReplayingModel:
         self.latest, self.has_just_recorded = None, False
         context = get_forward_context()
         if self._has_given_up or context.skip_compiled:
-            return self._model(**arguments)
+            return self.wrapped(**arguments)
         inputs = [x for x in arguments.values() if isinstance(x, Tensor)]
-        steps = {id(x): x for x in context.attn_metadata.values() if isinstance(x, StepMetadata | RecurrentBatch)}
+        metadata: Any = context.attn_metadata
+        steps = {id(x): x for x in metadata.values() if isinstance(x, StepMetadata | RecurrentBatch)}
         for step in steps.values():
             inputs += vars(step).values()
 
@@ -80,7 +68,7 @@ class ReplayingModel:
         recording = self._by_size.get(size)
         if recording is None:
             if not self._is_worth_recording(*size):
-                return self._model(**arguments)
+                return self.wrapped(**arguments)
             self.has_just_recorded = True
             try:
                 recording = self._by_size[size] = self._record(arguments, inputs)
@@ -91,7 +79,7 @@ class ReplayingModel:
             recording.replay()
         else:
             self._give_up("their inputs are in new tensors each time")
-            return self._model(**arguments)
+            return self.wrapped(**arguments)
         self.latest = recording
         return recording.outputs[0]
 
@@ -105,10 +93,10 @@ class ReplayingModel:
 
     def _record(self, arguments: dict[str, Any], inputs: list[Tensor]) -> Recording:
         def step() -> tuple[Tensor, ...]:
-            hidden_states = self._model(**arguments)
+            hidden_states = self.wrapped(**arguments)
             if not self._includes_head:
                 return (hidden_states,)
-            return hidden_states, self._model.compute_logits(hidden_states)
+            return hidden_states, self.wrapped.compute_logits(hidden_states)
 
         # A second run of a step writes the same keys and values to the same slots, so only recurrent states need care.
         rewind = None if self._is_verified else state.snapshot(get_forward_context().no_compile_layers.values())
@@ -121,6 +109,6 @@ class ReplayingModel:
         return recording
 
     def _give_up(self, reason: str) -> None:
-        log_refusal(reason, self._kind)
+        log_no_replay(reason, self._kind)
         self.forget()
         self._has_given_up = True

@@ -9,6 +9,7 @@ from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.sampler import CPUSampler, CPUSamplingStates, CPUWatermarkSampler, SamplerOutput
 
 from cpu_ops._runtime.library import ops
+from cpu_ops._vllm_plugin import follows
 
 
 class SamplingStates(CPUSamplingStates):
@@ -35,16 +36,17 @@ class Draw:
     All that depends only on the requests is worked out once, so that a step takes one to four calls.
     """
 
-    def __init__(self, states: SamplingStates, rows: np.ndarray, positions: Tensor) -> None:
+    def __init__(self, states: CPUSamplingStates, rows: np.ndarray, positions: Tensor) -> None:
         """Takes, for each row of logits, its request's row in the runner's tables, and its token's position."""
         indices = torch.from_numpy(rows)
         self._arguments = (indices, states.temperature, states.seeds, positions, False, False, False)
-        self._top_k, self._top_p, _ = states.get_top_k_top_p(indices, rows, states.vocab_size)
+        self._top_k, self._top_p = states.get_top_k_top_p(indices, rows)
         self._divisors = None
         if not np.isin(temperatures := states.temperature_np[rows], (0, 1)).all():
             self._divisors = torch.from_numpy(np.where(temperatures == 0, np.float32(1), temperatures))[:, None]
         self._ones, self._zeros = (torch.full((len(rows),), x, dtype=torch.int32) for x in (1, 0))
 
+    @follows("vllm.v1.worker.cpu.sampler:CPUSampler.__call__", "vllm.v1.worker.cpu.sampler:CPUSampler.sample")
     def __call__(self, logits: Tensor) -> SamplerOutput:
         if self._divisors is not None:
             logits = logits / self._divisors  # This also widens them to float32.
@@ -56,6 +58,8 @@ class Draw:
 
 
 class Sampler(CPUSampler):
+    sampling_states: SamplingStates
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         requests = self.req_states
@@ -84,41 +88,17 @@ class Sampler(CPUSampler):
         pos: Tensor,
         top_k: Tensor | None,
         top_p: Tensor | None,
-        *args: Any,
-        **kwargs: Any,
+        use_fused_sampler: bool,
     ) -> tuple[Tensor, Tensor]:
-        """Applies top-k and top-p with our op, and leaves vLLM only the draw. vLLM would sort the whole vocabulary."""
+        """Applies top-k and top-p with our op, and leaves vLLM only the draw. Its own op is only in its CPU build."""
         if top_k is not None or top_p is not None:
             processed_logits = processed_logits.to(torch.float32)
             ops._top_k_top_p.default(processed_logits, top_k, top_p)
         return super()._sample_random(
-            processed_logits, expanded_idx_mapping, idx_mapping_np, pos, None, None, *args, **kwargs
+            processed_logits, expanded_idx_mapping, idx_mapping_np, pos, None, None, use_fused_sampler
         )
 
 
 class WatermarkSampler(Sampler, CPUWatermarkSampler):
     def draw_for(self, batch: InputBatch) -> None:
         return None
-
-
-def replacing(stock: CPUSampler, runner: Any) -> Sampler:
-    """Returns our sampler, with the settings of the one that vLLM's runner has built."""
-    settings = {
-        "vllm_config": runner.vllm_config,
-        "max_num_reqs": runner.max_num_reqs,
-        "vocab_size": runner.vocab_size,
-        "device": runner.device,
-        "req_states": stock.req_states,
-        "logprobs_mode": stock.logprobs_mode,
-        "use_fp64_gumbel": stock.use_fp64_gumbel,
-        "enable_trace_replay": stock.trace_replay_state is not None,
-        "return_sampling_mask": stock.return_sampling_mask,
-    }
-    if not isinstance(stock, CPUWatermarkSampler):
-        return Sampler(**settings)
-    return WatermarkSampler(
-        stock.watermarker,
-        deduplicate_contexts=stock.deduplicate_contexts,
-        deduplicate_contexts_max_history=stock.deduplicate_contexts_max_history,
-        **settings,
-    )

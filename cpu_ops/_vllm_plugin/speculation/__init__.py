@@ -1,6 +1,6 @@
 """Speculative decoding that changes no output. docs/internals/speculation.md explains it.
 
-config.py       decides at start-up whether to speculate, and how
+choice.py       builds the speculator for a loaded model
 verify.py       runs drafts through the model, and keeps those that it would have sampled
 speculators.py  decides after each step what to draft
 ngram.py, draft_model.py     the drafters; self_copy.py and checkpoints.py supply their models

@@ -15,8 +15,10 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
+from cpu_ops._vllm_plugin import Wrapper, decisions, follows
+from cpu_ops._vllm_plugin.speculation.config import has_draft_checkpoint
 from cpu_ops._vllm_plugin.speculation.draft_model import ModelDrafter, concatenated_ranges
-from cpu_ops._vllm_plugin.speculation.drafts import Draft, FinishedStep
+from cpu_ops._vllm_plugin.speculation.drafts import Draft, FinishedStep, Target
 
 # A pass with more tokens than this for each request is a prefill, whose size will not come again.
 _MOST_REPLAYED_TOKENS = 16
@@ -40,14 +42,16 @@ class _LastTokens:
 class CheckpointDrafter(ModelDrafter):
     """A model of its own, with the target's vocabulary."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, target: Target) -> None:
+        runner = target.runner
         layers = runner.compilation_config.static_forward_context
         of_target = set(layers)
         self.module = self._load(runner.vllm_config, runner.model)
         for name in layers.keys() - of_target:
             layers[name].is_draft_layer = True
-        super().__init__(runner, _LastTokens(self.module), layers.keys() - of_target)
+        super().__init__(target, _LastTokens(self.module), layers.keys() - of_target)
 
+    @follows("vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator:StandaloneARSpeculator.load_draft_model")
     def _load(self, config: Any, target: nn.Module) -> nn.Module:
         spec = config.speculative_config
         parallel = replace(spec.draft_parallel_config, rank=config.parallel_config.rank)
@@ -60,13 +64,18 @@ class CheckpointDrafter(ModelDrafter):
         """What the runner should call in place of its model."""
         return target
 
+    @torch.inference_mode()
     def compile(self, tokens: int) -> None:
         """The attention layers still hold their placeholders, so this writes to no cache."""
         buffers = self._buffers
         buffers.query_start_loc[1] = tokens
         inputs = {"input_ids": buffers.input_ids[:tokens], "positions": buffers.positions[:tokens]}
+        # vLLM would give this graph the key of the target's, if their configurations and classes were alike.
+        keys = decisions.graph_keys(self._runner.vllm_config)
+        keys["cpu_ops_draft"] = True
         with set_forward_context(None, self._runner.vllm_config, num_tokens=tokens):
             self._model(**inputs, **self._more(buffers.query_start_loc[:2]))
+        del keys["cpu_ops_draft"]
 
     def begin(self, step: FinishedStep, drafts: list[Draft]) -> None:
         """One pass catches up on the tokens that the target has kept, and makes the first guesses."""
@@ -94,8 +103,9 @@ class EagleDrafter(CheckpointDrafter):
 
     _token_shift = 1
 
-    def __init__(self, runner: Any) -> None:
-        super().__init__(runner)
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        runner: Any = target.runner
         spec = runner.vllm_config.speculative_config
         width = spec.draft_model_config.get_hidden_size()
         self._states = torch.zeros(runner.max_num_tokens, width, dtype=runner.dtype)
@@ -131,16 +141,21 @@ class EagleDrafter(CheckpointDrafter):
         return super()._more(query_start_loc) | {"hidden_states": states, "carried": carried}
 
 
-class _KeepingAuxiliaryStates:
+class _KeepingAuxiliaryStates(Wrapper):
     """The target of an EAGLE-3 head, which also gives the states of a few of its layers. vLLM's runner takes none."""
 
     def __init__(self, target: Any, head: Any, combined: Tensor) -> None:
-        self._target, self._head, self._combined = target, head, combined
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._target, name)
+        super().__init__(target)
+        self._head, self._combined = head, combined
 
     def __call__(self, **arguments: Any) -> Tensor:
-        output, auxiliary = self._target(**arguments)
+        output, auxiliary = self.wrapped(**arguments)
         self._combined[: len(output)].copy_(self._head.combine_hidden_states(torch.cat(auxiliary, -1)))
         return output
+
+
+def load(target: Target) -> CheckpointDrafter | None:
+    config = target.runner.vllm_config
+    if not (config.speculative_config and has_draft_checkpoint(config)):
+        return None
+    return EagleDrafter(target) if config.speculative_config.uses_target_hidden_states else CheckpointDrafter(target)

@@ -8,11 +8,9 @@ from torch import Tensor
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.cpu.input_batch import InputBuffers
 
-from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
-from cpu_ops._vllm_plugin.runner.replay import ReplayingModel
-from cpu_ops._vllm_plugin.runner.sampler import Draw, SamplingStates
+from cpu_ops._vllm_plugin.layers.attention.metadata import StepMetadata
 from cpu_ops._vllm_plugin.speculation import acceptance
-from cpu_ops._vllm_plugin.speculation.drafts import Draft, FinishedStep
+from cpu_ops._vllm_plugin.speculation.drafts import Draft, FinishedStep, Target
 
 # A greedy guess is wrong only if the drafter's error in the logits, about 1 / 4, overturns the lead of its best token.
 _GREEDY_SHARPNESS = 4.0
@@ -24,10 +22,12 @@ class _Chooser:
     Making one takes as long as using it, so it is kept while the same requests draft.
     """
 
-    def __init__(self, states: SamplingStates, rows: list[int]) -> None:
+    def __init__(self, target: Target, rows: list[int]) -> None:
+        assert target.runner.sampler
+        states = target.runner.sampler.sampling_states
         self.rows = rows
         self._positions = np.zeros(len(rows), np.int64)
-        self._draw = Draw(states, np.array(rows), torch.from_numpy(self._positions))
+        self._draw = target.draw(states, np.array(rows), torch.from_numpy(self._positions))
         temperatures = states.temperature_np[rows].tolist()
         self._sharpness = torch.tensor([[1 / x if x else _GREEDY_SHARPNESS] for x in temperatures])
 
@@ -49,11 +49,12 @@ class ModelDrafter:
     # How far ahead of its position a pass reads each token.
     _token_shift = 0
 
-    def __init__(self, runner: Any, model: Any, layer_names: set[str]) -> None:
-        self._runner, self._model, self._layer_names = runner, model, layer_names
+    def __init__(self, target: Target, model: Any, layer_names: set[str]) -> None:
+        runner = self._runner = target.runner
+        self._target, self._model, self._layer_names = target, model, layer_names
         self._history = runner.req_states.all_token_ids.numpy()
         self._buffers = InputBuffers(runner.max_num_reqs, runner.max_num_tokens, runner.device)
-        self.replaying = ReplayingModel(model, runner.vllm_config, "Draft") if runner.replays else None
+        self.replaying = target.replaying(model) if target.replaying else None
         self._chooser: _Chooser | None = None
 
     def bind_kv_cache(self) -> None:
@@ -65,6 +66,13 @@ class ModelDrafter:
         ]
         self._block_tables = tuple(map(torch.zeros_like, runner.block_tables.input_block_tables))
         self._slots = torch.zeros_like(runner.block_tables.slot_mappings)
+
+    def forget_recordings(self) -> None:
+        if self.replaying:
+            self.replaying.forget()
+
+    def take_new_weights(self) -> None:
+        """Called once the target's weights have been reloaded."""
 
     def begin(self, step: FinishedStep, drafts: list[Draft]) -> None:
         """Makes the first guess of each draft."""
@@ -89,7 +97,7 @@ class ModelDrafter:
         indices = torch.from_numpy(rows)
         tables = runner.block_tables.gather_block_tables(indices, requests, self._block_tables)
         slots = runner.block_tables.compute_slot_mappings(indices, offsets, positions, tokens, self._slots)
-        metadata: dict[str, StepMetadata] = {}
+        metadata: dict[str, Any] = {}
         for group, impls in enumerate(self._layers_by_group):
             metadata |= dict.fromkeys(impls, step := StepMetadata(slots[group], tables[group], offsets, seq_lens))
             for impl in impls.values():
@@ -112,7 +120,7 @@ class ModelDrafter:
     def _guess(self, drafts: list[Draft], logits: Tensor) -> None:
         rows = [draft.row for draft in drafts]
         if not self._chooser or self._chooser.rows != rows:
-            self._chooser = _Chooser(self._runner.sampler.sampling_states, rows)
+            self._chooser = _Chooser(self._target, rows)
         tokens, confidences = self._chooser(logits, [draft.end - 1 for draft in drafts])
         for draft, [token], [confidence] in zip(drafts, tokens.tolist(), confidences.tolist(), strict=True):
             self._history[draft.row, draft.end] = token  # Past the request's end, where only drafters read.

@@ -1,10 +1,29 @@
 """What the drafters and the speculators pass to each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 from vllm.v1.worker.cpu.input_batch import InputBatch
+from vllm.v1.worker.cpu.sampler import CPUSamplingStates, SamplerOutput
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+
+
+class Target(NamedTuple):
+    """What drafters get from the runner of the model that they draft for.
+
+    Attributes:
+        model: What the runner calls in a step.
+        replaying: Wraps a draft model so that its passes are replayed. It is None if steps are not.
+        draw: Takes requests' rows and positions, and returns what samples for them as the runner will.
+    """
+
+    runner: StandaloneCPUModelRunner
+    model: Any
+    replaying: Callable[[Any], Any] | None
+    draw: Callable[[CPUSamplingStates, np.ndarray, Tensor], Callable[[Tensor], SamplerOutput]]
 
 
 @dataclass(slots=True, eq=False)

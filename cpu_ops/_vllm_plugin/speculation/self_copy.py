@@ -12,18 +12,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cpu_ops._runtime.library import ops
 from cpu_ops._vllm_plugin import allocator
-from cpu_ops._vllm_plugin.layers import numa
+from cpu_ops._vllm_plugin.layers.base import parts_by_weight
+from cpu_ops._vllm_plugin.speculation.draft_model import ModelDrafter
+from cpu_ops._vllm_plugin.speculation.drafts import Target
 from cpu_ops._weights.formats.grouped import GroupedFormat, block_of
 from cpu_ops._weights.packed_weight import PackedWeight
 
 _TYPE = "Q4_K"
 
-# Compiled code calls the `_out` forms. A lookup of embeddings reads next to nothing, so it keeps the target's weight.
-_MULTIPLYING_OPS = ("_linear", "_linear_out", "_moe", "_moe_out")
+# A lookup of embeddings reads next to nothing, so it keeps the target's weight.
+_LOOKUPS = (ops._unpack_rows.default, ops._unpack_rows_out.default)
 
 
 def bytes_of_weights_and_copy(model: nn.Module) -> tuple[int, int]:
-    weights, (per_block, block_bytes) = numa.parts_by_weight(model), block_of(_TYPE)
+    weights, (per_block, block_bytes) = parts_by_weight(model), block_of(_TYPE)
     return sum(x.nbytes for x in weights), sum(x.shape.numel() for x in weights) * block_bytes // per_block
 
 
@@ -41,7 +43,7 @@ class SelfCopy:
     def make(self) -> None:
         """Quantises the target's present weights."""
         self._copies.clear()
-        for weight, parts in numa.parts_by_weight(self._target).items():
+        for weight, parts in parts_by_weight(self._target).items():
             _, data = GroupedFormat.quantize(weight.unpack(), _TYPE)
             self._copies[weight] = ops._spread_over_nodes(data, parts) if ops._numa_nodes() > 1 else data
         allocator.release_free_memory()
@@ -55,6 +57,16 @@ class SelfCopy:
             return self._target.compute_logits(hidden_states)
 
 
+class SelfDrafter(ModelDrafter):
+    def __init__(self, target: Target) -> None:
+        self.copy = SelfCopy(target.model)
+        self.copy.make()
+        super().__init__(target, self.copy, set(target.runner.compilation_config.static_forward_context))
+
+    def take_new_weights(self) -> None:
+        self.copy.make()
+
+
 class _Substituting(TorchDispatchMode):
     def __init__(self, copies: dict[PackedWeight, Tensor]) -> None:
         super().__init__()
@@ -65,6 +77,6 @@ class _Substituting(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace != "cpu_ops" or op._opname not in _MULTIPLYING_OPS:
+        if op.namespace != "cpu_ops" or op in _LOOKUPS:
             return op(*args, **kwargs)
         return op(*map(self._substitute, args), **{name: self._substitute(x) for name, x in kwargs.items()})

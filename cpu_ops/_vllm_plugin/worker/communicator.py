@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.parallel_state import in_the_same_node_as
 
@@ -13,8 +14,6 @@ from cpu_ops._vllm_plugin import logger
 
 class Communicator(CpuCommunicator):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        from vllm.config import get_current_vllm_config
-
         super().__init__(*args, **kwargs)
         self._shared: SharedAllReduce | None = None
         if not self.unique_name.startswith("tp"):

@@ -8,7 +8,8 @@ from vllm.config import ParallelConfig
 from vllm.utils import cpu_resource_utils
 
 from cpu_ops._runtime import machine, settings, threads
-from cpu_ops._vllm_plugin import logger, stock_build
+from cpu_ops._vllm_plugin import logger
+from cpu_ops._vllm_plugin.refusal import Refusal
 
 _SETTINGS = ("VLLM_CPU_OMP_THREADS_BIND", "VLLM_CPU_NUM_OF_RESERVED_CPU", "CPU_VISIBLE_MEMORY_NODES")
 
@@ -35,14 +36,14 @@ def choose(parallel: ParallelConfig) -> Placement:
     if binding not in ("auto", "nobind"):  # As in vLLM, a list of CPUs overrides the other settings.
         cpus = cpu_resource_utils.parse_id_list(binding.split("|")[0])
         if not cpus:
-            raise ValueError(f"VLLM_CPU_OMP_THREADS_BIND is {binding!r}, but cpu-ops takes auto, nobind or CPU numbers")
+            raise Refusal(f"VLLM_CPU_OMP_THREADS_BIND is {binding!r}, but cpu-ops takes auto, nobind or CPU numbers")
         return Placement(threads.count(cpus), cpus, explicit=True)
 
     allowed = machine.allowed_cpus()
     visible = _on_visible_nodes(allowed, parallel.assigned_physical_gpu_ids)
     cores = machine.cores(visible)
     if not 0 <= reserved < len(cores):
-        raise ValueError(
+        raise Refusal(
             f"VLLM_CPU_NUM_OF_RESERVED_CPU is {reserved}, but cpu-ops has {len(cores)} cores and needs one of them"
         )
     cpus = cores[: len(cores) - reserved]
@@ -58,7 +59,7 @@ def _on_visible_nodes(cpus: list[int], assigned_nodes: list[int] | None) -> list
     nodes = cpu_resource_utils.get_visible_memory_node(assigned_nodes)
     visible = [cpu.id for cpu in cpu_resource_utils.get_allowed_cpu_list() if cpu.numa_node in nodes]
     if not visible:
-        raise ValueError("cpu-ops may use no CPU on the NUMA nodes that CPU_VISIBLE_MEMORY_NODES or --device-ids names")
+        raise Refusal("cpu-ops may use no CPU on the NUMA nodes that CPU_VISIBLE_MEMORY_NODES or --device-ids names")
     return visible
 
 
@@ -66,6 +67,4 @@ def memory_nodes(cpus: list[int], assigned_nodes: list[int] | None) -> list[int]
     """The NUMA nodes that a worker takes its memory from, if its threads run on `cpus`."""
     visible = cpu_resource_utils.get_visible_memory_node(assigned_nodes)
     spanned = {cpu.numa_node for cpu in cpu_resource_utils._get_cpu_list() if cpu.id in cpus}
-    nodes = [node for node in visible if node in spanned] or visible
-    # vLLM's own CPU build binds all of a worker's memory to its first node.
-    return nodes[:1] if stock_build.is_installed() else nodes
+    return [node for node in visible if node in spanned] or visible

@@ -1,66 +1,51 @@
-"""vLLM's CPU worker, which here also sets up our runner, places the threads and sizes the KV cache."""
+"""vLLM's CPU worker, which here also places the threads, sizes the KV cache and shows packed weights as plain ones."""
 
+import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
+from vllm import envs
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.utils.cpu_resource_utils import get_visible_memory_node
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_ops._runtime import threads
-from cpu_ops._vllm_plugin import (
-    allocator,
-    connectors,
-    engine_process,
-    gguf,
-    log,
-    logger,
-    memory,
-    patches,
-    placement,
-    refusals,
-)
-from cpu_ops._vllm_plugin.attention import impl
-from cpu_ops._vllm_plugin.layers import plain_weights
-from cpu_ops._vllm_plugin.patches import available_memory
-from cpu_ops._vllm_plugin.platform_class import CpuOpsPlatform, ranks_on_this_host
-from cpu_ops._vllm_plugin.runner.model_runner import ModelRunner, TritonModelRunner
-from inductor_lowerings import _toolchain
-from inductor_lowerings._backend import with_our_pass
+from cpu_ops._vllm_plugin import allocator, decisions, logger
+from cpu_ops._vllm_plugin.checkpoints import gguf, is_quantized_by_us
+from cpu_ops._vllm_plugin.patches import available_memory, engine_fork
+from cpu_ops._vllm_plugin.refusal import Refusal
+from cpu_ops._vllm_plugin.runner import compilation
+from cpu_ops._vllm_plugin.runner.model_runner import ModelRunner
+from cpu_ops._vllm_plugin.worker import connectors, memory, patching, placement, refusals
+from cpu_ops._vllm_plugin.worker.plain_weights import unpacked
 
 
-class Worker(plain_weights.WorkerOverrides, CPUWorker):
-    @refusals.shortened_in_child_process()
+class Worker(CPUWorker):
+    model_runner: ModelRunner  # type: ignore[assignment]  # vLLM declares its runner for GPUs.
+
+    @refusals.in_one_sentence()
     def init_device(self) -> None:
-        CpuOpsPlatform.choose_runner(self.vllm_config)  # The configuration may have been checked in another process.
-        engine_process.adopt_threads()
+        engine_fork.adopt_threads()
         self._placement = placement.choose(self.parallel_config)
         if self._placement.threads:
             torch.set_num_threads(self._placement.threads)  # vLLM's `init_device` disables this function.
-        # Inductor's `cpp_wrapper` stays off: for SmolLM2-360M it saves 0.6 ms a step, and adds 67 s of compiling.
-        options = self.compilation_config.inductor_compile_config
-        options.update(with_our_pass(options))
-        options.setdefault("compile_threads", 4)  # vLLM would build Inductor's few C++ kernels one after another.
-        _toolchain.prepare()
-        patches.apply(patches.IN_EVERY_WORKER)
-        if name := patches.FOR_MODEL_TYPE.get(self.model_config.hf_config.model_type):
-            patches.load(name).apply()
+        compilation.set_up_inductor(self.compilation_config)
+        patching.apply(self.model_config.hf_config.model_type)
         super().init_device()
-        # vLLM has no hook for the runner's class, and has just built its own. That one holds no model yet.
-        runner = ModelRunner if CpuOpsPlatform.uses_standalone_cpu_model_runner() else TritonModelRunner
-        self.model_runner = runner(self.vllm_config, self.device)
 
-    @refusals.shortened_in_child_process()
-    def load_model(self, **options: Any) -> None:
+    @refusals.in_one_sentence()
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
         # Bind before packing, so that the weights are spread over the NUMA nodes on which the threads will run.
         threads.bind(self._placement.cpus, explicit=self._placement.explicit)
         if self.load_config.load_format == gguf.LOAD_FORMAT:
-            from cpu_ops._vllm_plugin.gguf.loader import Loader
+            from cpu_ops._vllm_plugin.checkpoints.gguf.loader import Loader
 
             register_model_loader(gguf.LOAD_FORMAT)(Loader)
-        with refusals.of_missing_kernels(self.model_config):
-            super().load_model(**options)
-        log.summarise_model(self.model_runner.layer_counts, self.model_config.dtype)
+        super().load_model(load_dummy_weights=load_dummy_weights)
         spoken_for = self.cache_config.kv_cache_memory_bytes or 0
         self.model_runner.start_speculating(max(0, memory.available(self._memory_nodes()) - spoken_for))
 
@@ -68,37 +53,64 @@ class Worker(plain_weights.WorkerOverrides, CPUWorker):
         cpus = self._placement.cpus or threads.pool_cpus()
         return placement.memory_nodes(cpus, self.parallel_config.assigned_physical_gpu_ids)
 
-    @refusals.shortened_in_child_process()
+    @refusals.in_one_sentence()
     def determine_available_memory(self) -> int:
         """Returns the size of the KV cache. vLLM's method also compiles the model, by warming it up."""
         cache, nodes = self.cache_config, self._memory_nodes()
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
             # vLLM's default is a share of all memory, as if it were a GPU's, and fails if others use some of it.
-            size = memory.default_kv_cache_bytes(
-                nodes, len(get_visible_memory_node()), ranks_on_this_host(self.vllm_config)
-            )
-            cache.kv_cache_memory_bytes = size
+            ranks = self.parallel_config.local_world_size * decisions.of(self.vllm_config)["local_replicas"]
+            cache.kv_cache_memory_bytes = memory.default_kv_cache_bytes(nodes, len(get_visible_memory_node()), ranks)
             logger.info(
                 "The KV cache may grow to %.1f GiB, half of this worker's free memory; --kv-cache-memory-bytes sets it",
-                size / (1 << 30),
+                cache.kv_cache_memory_bytes / (1 << 30),
             )
-        with (
-            available_memory.PATCH.applied(lambda: memory.available(nodes)),
-            refusals.of_missing_kernels(self.model_config),
-        ):
+        with available_memory.PATCH.applied(lambda: memory.available(nodes)):
             return super().determine_available_memory()
 
-    @refusals.shortened_in_child_process()
-    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
-        if impl.our_layers(self.vllm_config):
-            connectors.guard_against_other_layouts(self.vllm_config)
-        super().initialize_from_config(*args, **kwargs)
+    @refusals.in_one_sentence()
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        connectors.guard_against_other_layouts(self.vllm_config)
+        super().initialize_from_config(kv_cache_config)
 
-    @refusals.shortened_in_child_process()
-    def compile_or_warm_up_model(self) -> Any:
-        with refusals.of_missing_kernels(self.model_config), self.model_runner.warm_up_mode():
+    @refusals.in_one_sentence()
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        with self.model_runner.warming_up():
             times = super().compile_or_warm_up_model()
             self.model_runner.try_a_step()
         allocator.release_free_memory()
         allocator.keep_activations_mapped()
         return times
+
+    def save_sharded_state(self, path: str, pattern: str | None = None, max_size: int | None = None) -> None:
+        with unpacked(self.get_model(), "save_sharded_state"):
+            super().save_sharded_state(path, pattern, max_size)
+
+    def save_tensorized_model(self, tensorizer_config: Any) -> None:
+        with unpacked(self.get_model(), "save_tensorized_model"):
+            super().save_tensorized_model(tensorizer_config)
+
+    def compute_weight_checksums(self) -> dict[str, str]:
+        with unpacked(self.get_model(), "compute_weight_checksums"):
+            return super().compute_weight_checksums()
+
+    def reset_weights(self) -> None:
+        with unpacked(self.get_model(), "reset_weights", repack=True):
+            super().reset_weights()
+
+    def reload_weights(
+        self,
+        weights_iterator: Iterable[tuple[str, Tensor]] | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        """By default vLLM makes new parameters for one layer at a time. Its two other ways write to the old ones."""
+        if is_quantized_by_us(self.vllm_config):
+            raise Refusal("cpu-ops does not serve reload_weights for GGUF, cpu_int8 or cpu_int4; start a new engine")
+        with contextlib.ExitStack() as stack:
+            if not is_checkpoint_format or envs.VLLM_RELOAD_MODE == "direct":
+                action = "VLLM_RELOAD_MODE=direct" if is_checkpoint_format else "is_checkpoint_format=False"
+                stack.enter_context(unpacked(self.get_model(), f"reload_weights with {action}", repack=True))
+                stack.enter_context(torch.no_grad())  # vLLM also copies into parameters that require gradients.
+            super().reload_weights(weights_iterator, weights_path, is_checkpoint_format)
+        self.model_runner.take_new_weights()

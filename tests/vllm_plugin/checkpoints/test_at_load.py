@@ -23,8 +23,8 @@ def round_weights(model, quantize):
     ("family", "quantize", "options"),
     [
         ("granitemoe", "int4", {}),
-        pytest.param("qwen3", "int8", {"tie_word_embeddings": False}, marks=pytest.mark.slow),
-        pytest.param("qwen2", "int4", {}, marks=pytest.mark.slow),
+        ("qwen3", "int8", {"tie_word_embeddings": False}),
+        ("qwen2", "int4", {}),
     ],
 )
 def test_each_layer_gets_the_type_of_the_recipe(family, quantize, options, monkeypatch, tmp_path):
@@ -38,7 +38,6 @@ def test_each_layer_gets_the_type_of_the_recipe(family, quantize, options, monke
     assert result.plain_weights < 1000  # The routers.
 
 
-@pytest.mark.slow
 def test_it_is_compiled_and_fused_with_int8_activations(tmp_path):
     model = build("granite")
     result = run_engine(model, tmp_path, quantization="cpu_int4", dtype="float32")

@@ -81,9 +81,7 @@ def write_dense(options, tensors_of, quantization, folder, layers=2):
     return model
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "awq" else pytest.mark.slow) for name in CHECKPOINTS]
-)
+@pytest.mark.parametrize("name", CHECKPOINTS)
 def test_it_is_served_compiled_and_fused(name, tmp_path):
     model = write(name, tmp_path)
     result = run_engine(None, tmp_path, dtype="float16")
@@ -163,7 +161,6 @@ def write_experts(options, tensors_of, quantization, folder):
     return transformers.MixtralForCausalLM.from_pretrained(folder / "dequantized")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPERTS)
 def test_quantised_experts(name, tmp_path):
     model = write_experts(*EXPERTS[name], tmp_path)
@@ -172,7 +169,6 @@ def test_quantised_experts(name, tmp_path):
     assert "2 expert layers" in result.log
 
 
-@pytest.mark.slow
 def test_experts_that_we_lack_are_refused_with_the_way_out(tmp_path):
     inputs = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32, "dynamic": True}
     weights = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
@@ -181,19 +177,17 @@ def test_experts_that_we_lack_are_refused_with_the_way_out(tmp_path):
     write_experts(*CHECKPOINTS["fp8 by tensor"][:2], mxfp8, tmp_path)
     log = run_engine(None, tmp_path, dtype="bfloat16").log
     assert "cpu-ops does not serve the quantised experts of model.layers.0" in log
-    assert "install vLLM's own CPU build" in log
+    assert "CPU_OPS_VLLM=off" in log
 
 
-@pytest.mark.slow
 def test_a_scheme_that_nothing_serves_is_refused_at_load_by_name(tmp_path):
     write("awq", tmp_path, group_size=16)
     assert (
-        "cpu-ops takes groups that are multiples of 32, but these are of 16"
+        "cpu-ops does not serve groups of 16 weights (it takes multiples of 32)"
         in run_engine(None, tmp_path, dtype="float16").log
     )
 
 
-@pytest.mark.slow
 def test_a_float8_cache_with_the_checkpoints_scales(tmp_path):
     """The scales are such that keys and values would lose all of their bits with none."""
     model = write("fp8 by tensor", tmp_path)

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from cpu_ops._vllm_plugin.quantization import float4
+from cpu_ops._vllm_plugin.checkpoints import float4
 from tests.vllm_plugin.engine import HEADS, SHAPE, assert_logprobs_match, logprob_errors, run_engine
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -91,7 +91,6 @@ def save(folder, state, quantization):
     return folder / "quantized"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_linear_layers_and_experts(name, tmp_path):
     """Every expert is chosen, so that rounding cannot change the choice."""
@@ -112,7 +111,6 @@ def test_linear_layers_and_experts(name, tmp_path):
     assert "2 expert layers" in result.log
 
 
-@pytest.mark.slow
 def test_the_mxfp4_experts_of_gpt_oss(tmp_path):
     shape = SHAPE | {"hidden_size": 128, "intermediate_size": 96, "head_dim": 32, "sliding_window": 16}
     config = transformers.GptOssConfig(**shape, **HEADS, num_local_experts=3, num_experts_per_tok=3)

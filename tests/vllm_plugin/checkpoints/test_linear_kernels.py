@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from tests.vllm_plugin.checkpoints.test_checkpoints import tensors_config
 from tests.vllm_plugin.process import in_process
-from tests.vllm_plugin.quantization.test_checkpoints import CHECKPOINTS, tensors_config
 from tests.vllm_plugin.test_models import configure
 
 
@@ -14,13 +14,13 @@ def _with_layers(job, folder, *arguments):
     from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 
-    from cpu_ops._vllm_plugin import patches
+    from cpu_ops._vllm_plugin.worker import patching
 
     configure("granite", architectures=["GraniteForCausalLM"]).save_pretrained(folder)
     config = VllmConfig(model_config=ModelConfig(str(folder), dtype="bfloat16", skip_tokenizer_init=True))
     torch.set_default_dtype(torch.bfloat16)
     with set_current_vllm_config(config):
-        patches.apply(patches.IN_EVERY_WORKER)
+        patching.apply("granite")
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
         return job(*arguments)
@@ -30,27 +30,6 @@ def _quantization_config(description):
     from vllm.model_executor.layers.quantization import get_quantization_config
 
     return get_quantization_config(description["quant_method"]).from_config(description)
-
-
-def _read_as_mla_does(checkpoint):
-    from vllm.model_executor.layers.attention.mla_attention import split_kv_b_proj
-    from vllm.model_executor.layers.linear import ColumnParallelLinear
-
-    layer = ColumnParallelLinear(128, 256, bias=False, quant_config=_quantization_config(CHECKPOINTS[checkpoint][2]))
-    layer._cpu_skip_gemm_dispatch = True  # MLAAttention's constructor does this, and needs vLLM's CPU build.
-    values = torch.randn(256, 128).to(torch.float8_e4m3fn)
-    for name, parameter in layer.named_parameters():
-        parameter.data.copy_(values if name == "weight" else torch.tensor(0.25))
-    layer.quant_method.process_weights_after_loading(layer)
-    keys_and_values = torch.cat(split_kv_b_proj(layer, torch.float32, 128, 2, 64, 64), -1)
-    return {"read": keys_and_values.flatten(1), "applied": layer(torch.eye(128))[0], "values": values.float()}
-
-
-@pytest.mark.parametrize("checkpoint", ["fp8 by block", "fp8 by tensor"])
-def test_mla_can_still_read_the_weight_of_kv_b_proj(checkpoint, tmp_path):
-    result = in_process(_with_layers, _read_as_mla_does, tmp_path, checkpoint)
-    assert torch.equal(result.read, result.values.T / 4)
-    assert torch.equal(result.applied.float(), result.values.T / 4)
 
 
 def _rotated_linear():
@@ -77,7 +56,7 @@ def _embedding_with_another_method():
 
 
 def _check(make_layer):
-    from cpu_ops._vllm_plugin.quantization import linear_kernels
+    from cpu_ops._vllm_plugin.checkpoints import linear_kernels
 
     linear_kernels.refuse_unserved_layers(nn.ModuleDict({"layer": make_layer()}))
 
@@ -88,4 +67,4 @@ def _check(make_layer):
 )
 def test_any_layer_that_needs_a_missing_op_is_refused(make_layer, method, tmp_path):
     log = in_process(_with_layers, _check, tmp_path, make_layer).log
-    assert f"cpu-ops does not serve {method}, which layer has, by itself" in log
+    assert f"cpu-ops does not serve {method}, which layer has;" in log

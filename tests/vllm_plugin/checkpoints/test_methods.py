@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from cpu_ops._vllm_plugin.quantization import ops
+from tests.vllm_plugin.checkpoints.test_checkpoints import packed_tensors, tensors_config
 from tests.vllm_plugin.engine import assert_logprobs_match, run_engine
-from tests.vllm_plugin.quantization.test_checkpoints import packed_tensors, tensors_config
 from tests.vllm_plugin.test_models import build
 
 EAGER = {"dtype": "float16", "enforce_eager": True}
@@ -49,7 +48,6 @@ def test_a_plain_checkpoint_is_quantised_to_fp8_as_it_loads(method, tmp_path):
     assert result.plain_weights == model.get_input_embeddings().weight.numel()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fp8", "fp8_per_channel", "fp8_per_block"])
 def test_experts_are_quantised_to_fp8_as_they_load(method, tmp_path):
     """Every expert is chosen, so that rounding cannot change the choice."""
@@ -61,21 +59,15 @@ def test_experts_are_quantised_to_fp8_as_they_load(method, tmp_path):
     assert_logprobs_match(model, run_engine(None, tmp_path, **options, **EAGER), 0.01)
 
 
-def test_a_weight_of_zeros_is_quantised_to_zeros():
-    out = torch.ones(2, 3, dtype=torch.float8_e4m3fn)
-    ops.static_scaled_fp8_quant(out, torch.zeros(2, 3), torch.zeros(1))
-    assert out.float().tolist() == [[0, 0, 0], [0, 0, 0]]
-
-
 @pytest.mark.parametrize(
     ("family", "options", "error"),
     [
-        ("granite", {"quantization": "mxfp8"}, "cpu-ops does not serve --quantization mxfp8; it can quantise a plain"),
-        ("granite", {"quantization": "experts_int8"}, "cpu-ops does not serve --quantization experts_int8; it can"),
+        ("granite", {"quantization": "mxfp8"}, "cpu-ops does not serve --quantization mxfp8 (it quantises a plain"),
+        ("granite", {"quantization": "experts_int8"}, "cpu-ops does not serve --quantization experts_int8 (it"),
         (
             "granite",
             {"quantization": "online", "quantization_config": {"targets": {"*.o_proj": "mxfp4"}}},
-            "cpu-ops does not serve --quantization-config with mxfp4; it can",
+            "cpu-ops does not serve --quantization-config with mxfp4 (it",
         ),
         (
             "granite",

@@ -40,14 +40,14 @@ def dequantized(folder, dtype):
     return model
 
 
-@pytest.mark.slow
 def test_logprobs_are_about_as_close_to_the_dequantised_model_as_its_own_in_bfloat16(folder):
     prompt = AutoTokenizer.from_pretrained(MODEL).encode(json.__doc__)[:150]
     with serve(str(folder), [], folder / "log") as server:
-        options = {"temperature": 0, "logprobs": 0, "echo": True, "return_token_ids": True, "ignore_eos": True}
-        choice = server.post("/v1/completions", prompt=prompt, max_tokens=8, **options)["choices"][0]
+        options = {"temperature": 0, "logprobs": 0, "echo": True, "return_tokens_as_token_ids": True}
+        choice = server.post("/v1/completions", prompt=prompt, max_tokens=8, ignore_eos=True, **options)["choices"][0]
     assert f"{4 * len(formats(0)) + 1} linear layers" in server.log.read_text()
-    tokens = torch.tensor([prompt + choice["token_ids"]])
+    tokens = torch.tensor([[int(x.removeprefix("token_id:")) for x in choice["logprobs"]["tokens"]]])
+    assert tokens[0, :-8].tolist() == prompt
 
     @torch.inference_mode()
     def logprobs(dtype):

@@ -12,12 +12,12 @@ import os, types, torch
 from unittest import mock
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearLayerConfig
-from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import Int8ScaledMMLinearLayerConfig as Int8
+from vllm.model_executor.kernels.linear.int8.base import Int8LinearLayerConfig as Int8
 from vllm.scalar_type import scalar_types
 import cpu_ops, zentorch
 from cpu_ops import _providers
 from cpu_ops._testing.samples import quantized_weight
-from cpu_ops._vllm_plugin.quantization import linear_kernels, zentorch as zen
+from cpu_ops._vllm_plugin.checkpoints import linear_kernels, zentorch as zen
 
 torch.set_default_dtype(torch.bfloat16)
 weight, x = quantized_weight(64, 256, bits=4, block=(1, 128)), torch.randn(3, 256)
@@ -33,7 +33,7 @@ def load():
     out = kernel.apply_weights(layer, x)
     ours = {kind: cpu_ops.pack_quantized(**weight, activations=kind) for kind in ("float", "int8")}
     kinds = [kind for kind in ours if torch.equal(out, cpu_ops.linear(x, ours[kind]))]
-    return "zentorch" if kernel._zentorch else kinds
+    return "zentorch" if isinstance(layer.cpu_ops, zen.ZentorchLinear) else kinds
 
 def int8(**config):
     ours = linear_kernels.Int8Kernel(Int8(is_channelwise=True, input_symmetric=True, **config), ["w"] * 5)
@@ -60,7 +60,7 @@ def test_zentorch_gets_only_what_it_takes_and_gets_right_and_int8_inputs_only_if
     assert [line for line in result.stdout.splitlines() if line[:1].islower()] == [
         "elsewhere ['float'] NoneType",
         "asked ['int8']",
-        "offered ZentorchInt8ScaledMMLinearKernel NoneType",
+        "offered ZentorchInt8LinearKernel NoneType",
         "checked True",
         "working zentorch",
     ], result.stderr

@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.vllm_plugin.checkpoints.test_checkpoints import EXPERTS, write, write_experts
 from tests.vllm_plugin.engine import assert_logprobs_match, generate, generate_and_count, in_engine, some_prompts
 from tests.vllm_plugin.process import in_process
-from tests.vllm_plugin.quantization.test_checkpoints import EXPERTS, write, write_experts
 from tests.vllm_plugin.test_models import build
 
 
@@ -51,7 +51,7 @@ def _configure(folder, options):
 @pytest.mark.parametrize(
     ("provider", "options", "cause"),
     [
-        ("zentorch", {}, "CPU_OPS_PROVIDER=zentorch"),
+        ("zentorch", {}, "another CPU_OPS_PROVIDER"),
         ("auto", {"tensor_parallel_size": 4, "nnodes": 2}, "more than 2 tensor parallel ranks across machines"),
     ],
 )

@@ -135,9 +135,7 @@ IMAGE_CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=pytest.mark.slow if " with " in case else ()) for case in IMAGE_CASES]
-)
+@pytest.mark.parametrize("case", IMAGE_CASES)
 def test_images(case, tmp_path):
     make, options = IMAGE_CASES[case]
     config, processor, placeholder = make()

@@ -18,8 +18,6 @@ from tests.vllm_plugin.engine import (
 )
 from tests.vllm_plugin.test_models import FAMILIES
 
-slow = pytest.mark.slow
-
 DENSE = SHAPE | HEADS
 DELTA = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
 DELTA |= {
@@ -115,7 +113,7 @@ def long_crowd():
     return [*crowd_of_prompts(), torch.randint(3, 256, (300,)).tolist()]
 
 
-@pytest.mark.parametrize("family", [pytest.param(x, marks=() if x == "qwen3_next" else slow) for x in MODELS])
+@pytest.mark.parametrize("family", MODELS)
 def test_compiled_it_is_right_and_has_the_same_bits_however_it_is_served(family, tmp_path):
     model = build(family)
     model.save_pretrained(tmp_path)
@@ -130,7 +128,7 @@ def test_compiled_it_is_right_and_has_the_same_bits_however_it_is_served(family,
     assert ("recurrent layers" in result.log) == (family in RECURRENT)
 
 
-@pytest.mark.parametrize("family", [pytest.param(x, marks=() if x in ("nemotron_h", "lfm2") else slow) for x in MODELS])
+@pytest.mark.parametrize("family", MODELS)
 def test_uncompiled_in_bfloat16_with_no_prefix_caching(family, tmp_path):
     model = build(family).bfloat16()
     options = {"max_model_len": 512, "enforce_eager": True, "enable_prefix_caching": False}
@@ -138,7 +136,6 @@ def test_uncompiled_in_bfloat16_with_no_prefix_caching(family, tmp_path):
     assert logprob_errors(model.float(), result).median() < 0.03
 
 
-@slow
 @pytest.mark.parametrize("family", MODELS)
 def test_quantised_at_load(family, tmp_path):
     model = build(family)
@@ -146,7 +143,6 @@ def test_quantised_at_load(family, tmp_path):
     assert 1e-4 < logprob_errors(model, result).median() < 0.05
 
 
-@slow
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "deepseek_v3"])
 def test_two_ranks(family, tmp_path):
     model, env = build(family), {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
@@ -160,7 +156,6 @@ def generate_and_measure_the_cache(llm, prompts):
     return generate(llm, prompts) | {"bytes_per_token": spec.page_size_bytes // spec.block_size}
 
 
-@slow
 @pytest.mark.parametrize(("cache", "size"), [("auto", (32 + 8) * 4), ("fp8", 2 * 4 * (24 + 8))])
 def test_the_cache_holds_the_latent_once_unless_it_is_float8(cache, size, tmp_path):
     model = build("deepseek_v3")
@@ -172,7 +167,6 @@ def test_the_cache_holds_the_latent_once_unless_it_is_float8(cache, size, tmp_pa
     assert ("latent attention is expanded" in result.log) == (cache == "fp8")
 
 
-@slow
 def test_deepseek_in_fp8_blocks(tmp_path):
     """Its published checkpoints have a scale for each block of 128 x 128, in every projection and expert."""
     from safetensors.torch import load_file, save_file
@@ -206,3 +200,8 @@ def test_speculation_is_refused_if_it_is_asked_for(tmp_path, monkeypatch):
     monkeypatch.setenv("CPU_OPS_SPECULATE", "ngram")
     log = run_engine(build("mamba2"), tmp_path, dtype="float32").log
     assert "cannot obey CPU_OPS_SPECULATE=ngram with recurrent layers" in log
+
+
+def test_a_state_in_float16_is_refused_with_the_way_out(tmp_path):
+    log = run_engine(build("mamba2"), tmp_path, dtype="float32", mamba_ssm_cache_dtype="float16").log
+    assert "does not serve a recurrent state in float16 (--mamba-ssm-cache-dtype float32 is served); if you" in log

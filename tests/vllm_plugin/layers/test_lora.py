@@ -2,7 +2,6 @@
 
 import copy
 import json
-from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -12,8 +11,6 @@ from safetensors.torch import save_file
 from tests.vllm_plugin.engine import crowd_of_prompts, generate, in_engine, logprob_errors
 from tests.vllm_plugin.speculation.streams import VOCABULARY, install_liar
 from tests.vllm_plugin.test_models import build
-
-slow = pytest.mark.slow
 
 TARGETS = [["q_proj", "v_proj", "up_proj", "down_proj"], ["k_proj", "o_proj", "gate_proj", "lm_head", "embed_tokens"]]
 CHOICES = [1, None, 0, 1]  # The adapter of each of `crowd_of_prompts`.
@@ -55,11 +52,11 @@ def together_alone_and_with_drafts(llm, prompts, folder):
     ("family", "options"),
     [
         ("llama", {}),
-        pytest.param("qwen3", {}, marks=slow),
-        pytest.param("qwen3", {"quantization": "cpu_int8"}, marks=slow),
-        pytest.param("qwen3", {"enforce_eager": True}, marks=slow),
-        pytest.param("qwen3", {"max_loras": 1}, marks=slow),
-        pytest.param("qwen3", {"tensor_parallel_size": 2}, marks=slow),
+        ("qwen3", {}),
+        ("qwen3", {"quantization": "cpu_int8"}),
+        ("qwen3", {"enforce_eager": True}),
+        ("qwen3", {"max_loras": 1}),
+        ("qwen3", {"tensor_parallel_size": 2}),
     ],
     ids=lambda x: x if isinstance(x, str) else ", ".join(x),
 )
@@ -69,9 +66,7 @@ def test_a_batch_of_mixed_adapters(family, options, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path)
     merged = {None: model} | {i: save_adapter(model, x, tmp_path / str(i)) for i, x in enumerate(TARGETS)}
     options = {"dtype": "float16", "enable_lora": True, "max_loras": 2} | options
-    if not version("vllm").startswith("0.34"):  # There it is always on.
-        options |= {"enable_lora_embedding_modules": True}
-    options |= {"disable_log_stats": False}
+    options |= {"enable_lora_embedding_modules": True, "disable_log_stats": False}
     result = in_engine(together_alone_and_with_drafts, tmp_path, crowd_of_prompts(), str(tmp_path), **options)
 
     for choice, prompt, steps in zip(CHOICES, result.prompts, result.steps, strict=True):

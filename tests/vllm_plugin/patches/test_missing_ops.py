@@ -8,14 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cpu_ops._vllm_plugin import stock_ops
+from cpu_ops._vllm_plugin.patches import missing_ops
 
 X = torch.linspace(-4, 4, 24).view(2, 12)
 
 
 @pytest.fixture(autouse=True)
 def _defined():
-    stock_ops.define_missing()
+    missing_ops.apply()
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,12 @@ def test_activations(name, expected):
     out = torch.empty_like(expected)
     getattr(torch.ops._C, name)(out, X)
     torch.testing.assert_close(out, expected)
+
+
+def test_a_weight_of_zeros_is_quantised_to_zeros():
+    out = torch.ones(2, 3, dtype=torch.float8_e4m3fn)
+    torch.ops._C.static_scaled_fp8_quant(out, torch.zeros(2, 3), torch.zeros(1))
+    assert out.float().tolist() == [[0, 0, 0], [0, 0, 0]]
 
 
 def test_top_k_and_top_p():

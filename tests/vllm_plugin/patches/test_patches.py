@@ -1,64 +1,49 @@
-"""Each patch still fits the installed vLLM, and the mechanism leaves no trace of a scoped one."""
+"""The mechanism leaves no trace of a scoped patch, and nothing outside patches/ changes vLLM."""
 
-import inspect
-import pkgutil
+import ast
 import string
-from importlib.metadata import version
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
 
-import cpu_ops
-from cpu_ops._vllm_plugin import patches
-from cpu_ops._vllm_plugin.patches.mechanism import Patch, Target
-from tests.vllm_plugin.process import in_process
-
-NAMES = [*patches.IN_EVERY_PROCESS, *patches.IN_EVERY_WORKER, *patches.FOR_MODEL_TYPE.values(), *patches.SCOPED]
-MISSING = "no such name"
+from cpu_ops._vllm_plugin.patches.mechanism import Patch
+from tests.upstream import uses
 
 
-def test_every_patch_is_listed_once():
-    assert sorted([*NAMES, "mechanism"]) == sorted(module.name for module in pkgutil.iter_modules(patches.__path__))
+@pytest.mark.parametrize("name", uses.patch_modules())
+def test_a_patch_gives_its_way_out(name):
+    assert "\nWay out: " in uses.patch_modules()[name].__doc__
 
 
-def read_signatures():
-    """Gives each patch's targets as (path, the parameters that it expects, those that vLLM has)."""
-
-    def parameters(target):
-        if target.only_in and not version("vllm").startswith(target.only_in):
-            return target.parameters
-        if (stock := getattr(*target.locate(), MISSING)) is MISSING:
-            return MISSING
-        return ", ".join(inspect.signature(stock).parameters) if callable(stock) else None
-
-    targets = {name: patches.load(name).targets for name in NAMES}
-    return {
-        "targets": {name: [(x.path, x.parameters, parameters(x)) for x in targets[name]] for name in NAMES},
-        "explained": [name for name in NAMES if patches.load(name).reason and patches.load(name).way_out],
-    }
+def test_importing_the_patches_does_not_import_vllm():
+    script = "import sys; from tests.upstream import uses; uses.patch_modules(); sys.exit('vllm' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-@pytest.fixture(scope="module")
-def installed():
-    return in_process(read_signatures)
+def changes_to_vllm(tree):
+    """The statements that assign to or delete from something imported from vLLM, or that change an object's class."""
+    imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module.startswith("vllm"))
+    imported = {x.asname or x.name for node in imports for x in node.names}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            target = ast.unparse(node)
+            if target.replace("[", ".").split(".")[0] in imported or target.endswith(".__class__"):
+                yield target
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "delattr", "Patch"):
+            yield ast.unparse(node)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_vllm_still_has_the_patched_names_with_their_parameters(name, installed):
-    assert name in installed.explained
-    assert installed.targets[name]
-    for path, expected, found in installed.targets[name]:
-        assert found == expected, path
-
-
-def test_the_product_does_not_use_mock():
-    sources = list(Path(cpu_ops.__file__).parent.rglob("*.py"))
-    assert sources
-    assert [path.name for path in sources if "unittest" in path.read_text()] == []
+def test_only_patches_change_vllm():
+    rooms = [module for module in uses.PLUGIN.modules if ".patches" not in module]
+    assert len(rooms) > 40
+    assert [change for module in rooms for change in changes_to_vllm(uses.PLUGIN.find(module).node)] == []
+    example = "from vllm import envs as e\ne.X = 1\ndel e.table['y']\nx.__class__ = z\nsetattr(a, b, c)\nown.x = 1"
+    assert len(list(changes_to_vllm(ast.parse(example)))) == 4
 
 
 def shouting(path):
-    return Patch("", "", [Target(path, None, lambda stock, suffix="": stock.upper() + suffix)])
+    return Patch({path: lambda stock, suffix="": stock.upper() + suffix})
 
 
 def test_a_scoped_patch_is_undone_after_an_error():
@@ -81,7 +66,7 @@ def test_an_inherited_name_is_inherited_again_afterwards(monkeypatch):
 
 def test_a_permanent_patch_is_applied_once(monkeypatch):
     monkeypatch.setattr(string, "word", "a", raising=False)
-    patch = Patch("", "", [Target("string:word", None, lambda stock: stock + "!")])
+    patch = Patch({"string:word": lambda stock: stock + "!"})
     patch.apply()
     patch.apply()
     assert string.word == "a!"
@@ -90,8 +75,3 @@ def test_a_permanent_patch_is_applied_once(monkeypatch):
 def test_a_name_that_has_gone_is_an_error():
     with pytest.raises(AttributeError, match="no_such_name"):
         shouting("string:no_such_name").apply()
-
-
-def test_an_optional_name_that_has_gone_is_skipped():
-    with Patch("", "", [Target("string:no_such_name", None, str, only_in="0.35")]).applied():
-        assert not hasattr(string, "no_such_name")

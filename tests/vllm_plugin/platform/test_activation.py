@@ -1,26 +1,27 @@
 import pytest
 import torch
 
-from cpu_ops._vllm_plugin import activation
-from cpu_ops._vllm_plugin.activation import Host, reason_to_stand_aside
+from cpu_ops._vllm_plugin.platform import activation
+from cpu_ops._vllm_plugin.platform.activation import Host, reason_to_stand_aside
 
 
 @pytest.mark.parametrize(
     ("host", "env", "words"),
     [
-        (Host("0.35.0"), {}, None),
-        (Host("0.34.0"), {}, None),
-        (Host("0.35.1+cpu"), {}, None),
-        (Host("0.350.0"), {}, "made for 0.34 and 0.35"),
-        (Host("0.35.0", amx=True), {}, None),
-        (Host("0.35.0+cpu", accelerator="/dev/nvidia0"), {}, None),
-        (Host("0.35.0", accelerator="/dev/nvidia0"), {"CPU_OPS_VLLM": "on"}, None),
-        (Host("0.35.0", accelerator="/dev/nvidia0"), {}, "accelerator (/dev/nvidia0)"),
-        (Host("0.35.0+cpu", amx=True), {}, "AMX"),
-        (Host("0.32.0"), {}, "vLLM is 0.32.0"),
+        (Host("0.36.0"), {}, None),
+        (Host("0.35.0"), {"CPU_OPS_VLLM": "on"}, "-m pip install 'vllm==0.36.*'"),
+        (Host("0.37.0+empty"), {}, "run scripts/install-serving /"),
+        (Host("0.36.1+cpu"), {}, None),
+        (Host("0.360.0"), {}, "made for vLLM 0.36"),
+        (Host("0.36.0", amx=True), {}, None),
+        (Host("0.36.0+cpu", accelerator="/dev/nvidia0"), {}, None),
+        (Host("0.36.0", accelerator="/dev/nvidia0"), {"CPU_OPS_VLLM": "on"}, None),
+        (Host("0.36.0", accelerator="/dev/nvidia0"), {}, "accelerator (/dev/nvidia0)"),
+        (Host("0.36.0+cpu", amx=True), {}, "AMX"),
+        (Host("0.32.0"), {}, "this is 0.32.0"),
         (Host(None), {"CPU_OPS_VLLM": "on"}, "not installed"),
-        (Host("0.35.0"), {"CPU_OPS_VLLM": "off"}, "is off"),
-        (Host("0.35.0"), {"CPU_OPS_VLLM": "on", "VLLM_TARGET_DEVICE": "cpu"}, "VLLM_TARGET_DEVICE"),
+        (Host("0.36.0"), {"CPU_OPS_VLLM": "off"}, "is off"),
+        (Host("0.36.0"), {"CPU_OPS_VLLM": "on", "VLLM_TARGET_DEVICE": "cpu"}, "VLLM_TARGET_DEVICE"),
     ],
 )
 def test_the_plugin_stands_aside_when_it_should(host, env, words, monkeypatch):
@@ -32,8 +33,8 @@ def test_the_plugin_stands_aside_when_it_should(host, env, words, monkeypatch):
 
 def test_a_vllm_with_no_kernels_is_taken_over_unless_another_plugin_can_drive_the_accelerator(monkeypatch):
     monkeypatch.delenv("CPU_OPS_VLLM", raising=False)
-    assert reason_to_stand_aside(Host("0.35.0+empty", accelerator="/dev/nvidia0")) is None
-    assert "davinci0" in reason_to_stand_aside(Host("0.35.0+empty", accelerator="/dev/davinci0", has_other_plugin=True))
+    assert reason_to_stand_aside(Host("0.36.0+empty", accelerator="/dev/nvidia0")) is None
+    assert "davinci0" in reason_to_stand_aside(Host("0.36.0+empty", accelerator="/dev/davinci0", has_other_plugin=True))
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,14 @@
 """Our lines in vLLM's log. test_serve.py reads the whole log of a real server."""
 
-import importlib.util
 import logging
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 
-from cpu_ops._vllm_plugin import log
-from cpu_ops._vllm_plugin.activation import Host
+from cpu_ops._vllm_plugin import logger
+from cpu_ops._vllm_plugin.platform import log
+from cpu_ops._vllm_plugin.platform.activation import Host
 from tests.vllm_plugin.process import in_process
 
 
@@ -26,25 +25,19 @@ class Lines(logging.Handler):
 
 @pytest.fixture
 def lines(caplog):
-    caplog.set_level(logging.INFO, log.logger.name)
-    log.logger.addHandler(handler := Lines())
+    caplog.set_level(logging.INFO, logger.name)
+    logger.addHandler(handler := Lines())
     yield handler
-    log.logger.removeHandler(handler)
-
-
-@pytest.mark.parametrize(("module", "words"), log.MISLEADING_LINES)
-def test_each_dropped_line_is_still_in_its_module(module, words):
-    package, *rest = module.split(".")
-    assert words in Path(importlib.util.find_spec(package).origin).parent.joinpath(*rest).with_suffix(".py").read_text()
+    logger.removeHandler(handler)
 
 
 @pytest.mark.parametrize(
     ("host", "hints"),
     [
-        (Host("0.35.0", amx=True), 1),
-        (Host("0.35.0+empty", amx=True), 1),
-        (Host("0.35.0+cpu", amx=True), 0),
-        (Host("0.35.0"), 0),
+        (Host("0.36.0", amx=True), 1),
+        (Host("0.36.0+empty", amx=True), 1),
+        (Host("0.36.0+cpu", amx=True), 0),
+        (Host("0.36.0"), 0),
     ],
 )
 def test_a_cpu_with_amx_is_told_once_of_the_faster_build(host, hints, lines):
@@ -66,12 +59,14 @@ def test_a_broken_optional_module_gets_a_warning_and_an_absent_one_does_not(tmp_
     (tmp_path / "broken_package.py").write_text("import its_absent_dependency")
     result = in_process(look_for_optional_modules, tmp_path)
     assert result.found == [False, False]
-    assert "Module broken_package was found" in result.log
+    assert "module broken_package is installed but failed" in result.log
     assert "absent_package" not in result.log
 
 
 def test_a_long_compile_keeps_reporting(lines):
-    with log.compile_progress(interval=0.001):
+    from cpu_ops._vllm_plugin.runner import compilation
+
+    with compilation.progress(interval=0.001):
         assert lines.third.wait(60)
     assert [message.split()[0] for message in lines.messages[:3]] == ["Compiling", "Still", "Still"]
     assert "cpu-ops compile progress" not in [thread.name for thread in threading.enumerate()]

@@ -3,85 +3,61 @@
 import pytest
 import torch
 
+from cpu_ops._vllm_plugin import decisions, refusal
 from tests.vllm_plugin.process import in_process
 from tests.vllm_plugin.test_models import configure
 
-OURS = "cpu_ops._vllm_plugin.attention.backend.PagedAttentionBackend"
-ORDINARY, STOCK = "0.35.0", "0.35.0+cpu"
-
-
-def pretend_installed(version):
-    from cpu_ops._vllm_plugin import activation
-
-    activation.this_host = lambda: activation.Host(version)
+OURS = "cpu_ops._vllm_plugin.layers.attention.backend.PagedAttentionBackend"
 
 
 def outcome(function, *arguments, **options):
     try:
         return function(*arguments, **options)
     except ValueError as error:
-        return f"refused: {error}"
+        return f"refused: {refusal.within(error) or error}"
 
 
-def choose_backends(version, layers, selected=None):
+def choose_backends(layers, selected=None):
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-    pretend_installed(version)
     plain = AttentionSelectorConfig(head_size=64, dtype=torch.bfloat16, kv_cache_dtype="auto", block_size=None)
     choose, backend = current_platform.get_attn_backend_cls, selected and AttentionBackendEnum[selected]
     return {"choices": [outcome(choose, backend, plain._replace(**layer)) for layer in layers]}
 
 
-@pytest.mark.parametrize("version", [ORDINARY, STOCK])
-def test_an_attention_layer_that_no_back_end_supports_is_refused_by_itself(version):
+def test_an_attention_layer_that_our_back_end_does_not_support_is_refused():
     layers = {
         "R-SWA not supported": {"use_rswa": True},
         "per-head quant scales not supported": {"use_per_head_quant_scales": True},
         "heads of 640 (head_size not supported)": {"head_size": 640},
         "blocks of 8 (block_size not supported)": {"block_size": 8},
+        "non-causal": {"use_non_causal": True},
+        "sliding window": {"use_mla": True, "has_sliding_window": True},
     }
-    *refusals, neighbour = in_process(choose_backends, version, [*layers.values(), {}]).choices
-    for words, refusal in zip(layers, refusals, strict=True):
-        assert refusal.startswith("refused: cpu-ops does not serve")
-        assert words in refusal
-    assert neighbour == OURS
+    *refusals, plain = in_process(choose_backends, [*layers.values(), {}]).choices
+    for words, sentence in zip(layers, refusals, strict=True):
+        assert sentence.startswith("refused: cpu-ops does not serve")
+        assert words in sentence
+        assert "CPU_OPS_VLLM=off" in sentence
+    assert plain == OURS
 
 
-def test_an_attention_layer_that_only_vllm_supports_is_borrowed_by_itself():
-    layers = [{"use_non_causal": True}, {"use_mla": True, "has_sliding_window": True}, {}]
-    non_causal, latent, neighbour = in_process(choose_backends, STOCK, layers).choices
-    assert (non_causal.split(".")[-1], neighbour) == ("CPUAttentionBackend", OURS)
-    assert latent.endswith("MLABackend")
-    *refusals, neighbour = in_process(choose_backends, ORDINARY, layers).choices
-    assert ["install vLLM's own CPU build" in refusal for refusal in refusals] == [True, True]
-    assert neighbour == OURS
-
-
-def test_naming_the_stock_back_end_skips_no_refusal():
-    (refusal,) = in_process(choose_backends, STOCK, [{"use_rswa": True}], "CPU_ATTN").choices
-    assert "R-SWA not supported" in refusal
-    (refusal,) = in_process(choose_backends, STOCK, [{}], "CPU_ATTN", env={"VLLM_BATCH_INVARIANT": "1"}).choices
-    assert "cannot obey VLLM_BATCH_INVARIANT=1 with attention that is borrowed" in refusal
-
-
-def test_a_back_end_that_the_user_names_is_used_or_gets_a_message():
-    result = in_process(choose_backends, ORDINARY, [{}], "FLASH_ATTN")
+@pytest.mark.parametrize("name", ["FLASH_ATTN", "CPU_ATTN"])
+def test_a_back_end_that_the_user_names_gets_a_message(name):
+    result = in_process(choose_backends, [{}], name)
     assert result.choices == [OURS]
-    assert "Cannot use FLASH_ATTN backend" in result.log
-    assert in_process(choose_backends, STOCK, [{}], "CPU_ATTN").choices[0].endswith("CPUAttentionBackend")
+    assert f"Cannot use {name} backend" in result.log
 
 
 def build_config(model, **options):
     from vllm import EngineArgs
 
-    from cpu_ops._vllm_plugin.platform_class import ranks_on_this_host
-
     def ranks():
         config = EngineArgs(str(model), skip_tokenizer_init=True, **options).create_engine_config()
         config.parallel_config.reconfigure_for_independent_dp_rank()  # As each rank's engine does.
-        return ranks_on_this_host(config)
+        return decisions.of(config)["local_replicas"]
 
     return {"outcome": outcome(ranks)}
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks.server import serve
-from cpu_ops._vllm_plugin import refusals
+from cpu_ops._vllm_plugin import refusal
+from tests.vllm_plugin.process import serve
 from tests.vllm_plugin.test_models import build
 
 
@@ -14,7 +14,7 @@ from tests.vllm_plugin.test_models import build
             ["--kv-transfer-config", '{"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}'],
             "error: cpu-ops does not serve the KV connector LMCacheConnectorV1",
         ),
-        pytest.param(["--kv-cache-dtype", "fp8_inc"], "--kv-cache-dtype is fp8_inc, but", marks=pytest.mark.slow),
+        (["--kv-cache-dtype", "fp8_inc"], "--kv-cache-dtype is fp8_inc, but"),
     ],
     ids=["by the API server", "by the engine"],
 )
@@ -28,6 +28,6 @@ def test_a_refusal_has_no_traceback(flags, words, tmp_path):
 
 
 def test_other_errors_keep_their_tracebacks():
-    assert refusals.find(ValueError("cpu-ops takes less")) == "cpu-ops takes less"
-    assert refusals.find(ValueError("/home/me/cpu-ops is not a model")) is None
-    assert refusals.find(KeyError("cpu-ops takes less")) is None
+    error = refusal.Refusal("less")
+    assert refusal.within(error) is error
+    assert refusal.within(ValueError("cpu-ops takes less")) is None

@@ -14,14 +14,15 @@ CASES = [
     ("auto", {}, "auto"),
     ("ngram", {"enable_lora": True}, "ngram"),
     ("self", {"speculative_config": NGRAM}, "by vLLM's ngram"),
-    ("off", {}, "off: CPU_OPS_SPECULATE=off"),
+    ("off", {}, "off: None"),
     ("auto", PIPELINE, "off: pipeline parallelism"),
     ("auto", {"enable_lora": True}, "auto"),
     ("auto", {"enable_lora": True, "fully_sharded_loras": True}, "off: fully sharded LoRA"),
     ("auto", {"return_sampling_mask": True, "logprobs_mode": "processed_logprobs"}, "off: sampling masks"),
     ("ngram", PIPELINE, "cannot obey CPU_OPS_SPECULATE=ngram with pipeline parallelism"),
+    ("ngram", {"enable_lora": True, "fully_sharded_loras": True}, "CPU_OPS_SPECULATE=ngram with fully sharded LoRA"),
     ("self", {"enable_lora": True}, "cannot obey CPU_OPS_SPECULATE=self with LoRA"),
-    ("auto", {"speculative_config": NGRAM, **PIPELINE}, "speculative decoding with pipeline parallelism"),
+    ("auto", {"speculative_config": NGRAM, **PIPELINE}, "obey --speculative-config with pipeline parallelism"),
     ("auto", {"speculative_config": NGRAM | {"rejection_sample_method": "block"}}, "with rejection_sample_method"),
     ("always", {}, "CPU_OPS_SPECULATE"),
 ]
@@ -30,6 +31,7 @@ CASES = [
 def outcome(folder, mode, options):
     from vllm import EngineArgs
 
+    from cpu_ops._vllm_plugin import decisions
     from cpu_ops._vllm_plugin.speculation import config as speculation
 
     with pytest.MonkeyPatch.context() as patch:
@@ -39,7 +41,7 @@ def outcome(folder, mode, options):
         except ValueError as error:
             return str(error)
         if not config.speculative_config:
-            return f"off: {speculation.why_off(config)}"
+            return f"off: {decisions.of(config)['against_speculation']}"
         return speculation.our_mode(config) or f"by vLLM's {config.speculative_config.method}"
 
 

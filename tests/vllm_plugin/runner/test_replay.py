@@ -52,7 +52,7 @@ def with_replay(setting, folder):
         return in_engine(serve_a_stream, folder, dtype="bfloat16", max_model_len=112, num_gpu_blocks_override=10)
 
 
-@pytest.mark.parametrize("name", ["llama", *(pytest.param(x, marks=pytest.mark.slow) for x in list(MODELS)[1:])])
+@pytest.mark.parametrize("name", MODELS)
 def test_replay_changes_no_bit(name, tmp_path):
     transformers.AutoModelForCausalLM.from_config(MODELS[name]()).bfloat16().save_pretrained(tmp_path)
     on, off = with_replay("on", tmp_path), with_replay("off", tmp_path)

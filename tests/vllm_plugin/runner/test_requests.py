@@ -46,7 +46,7 @@ def serve_with_packages(folder, prompts, options):
     return with_engine(count_and_do_not, folder, [prompts], OPTIONS | options)
 
 
-@pytest.mark.parametrize("way", ["entry point", pytest.param("flag", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", ["entry point", "flag"])
 def test_a_logits_processor_steers_the_requests_that_ask_for_it(way, tmp_path):
     build("qwen3").save_pretrained(tmp_path)
     package = tmp_path / "packages/counting-1.0.dist-info"
@@ -82,7 +82,7 @@ def by_tokens_and_by_embeddings(llm, prompts, table):
 
 @pytest.mark.parametrize(
     ("family", "is_eager"),
-    [("qwen3", True), *(pytest.param(x, False, marks=pytest.mark.slow) for x in ("qwen3", "llama"))],
+    [("qwen3", True), ("qwen3", False), ("llama", False)],
 )
 def test_a_prompt_of_embeddings_gives_the_bits_of_its_tokens(family, is_eager, tmp_path):
     model = build(family)

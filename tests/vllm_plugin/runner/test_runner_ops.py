@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from cpu_ops._ops import runner
 from cpu_ops._runtime.library import ops
 from cpu_ops._testing.runner_samples import EXPECTED, INF, calls, i32, run
-from cpu_ops._vllm_plugin import stock_ops
 
 
 @pytest.mark.parametrize(("name", "expected"), EXPECTED.items())
@@ -60,6 +60,6 @@ def test_top_k_and_top_p_agree_with_vllm():
     assert torch.equal(logits, expected)
 
 
-@pytest.mark.parametrize("name", [*stock_ops.RUNNER_OPS, "top_k_top_p"])
+@pytest.mark.parametrize("name", [*(name[1:] for name in runner.NAMES), "top_k_top_p"])
 def test_opcheck(name):
     assert set(torch.library.opcheck(getattr(ops, f"_{name}").default, calls()[name]).values()) == {"SUCCESS"}

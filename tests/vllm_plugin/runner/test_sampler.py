@@ -1,6 +1,4 @@
-"""Our sampler against vLLM's own, which here runs uncompiled."""
-
-from types import SimpleNamespace
+"""Our sampler against vLLM's own, which here runs uncompiled, and sorts in place of the op that it lacks."""
 
 import pytest
 import torch
@@ -15,6 +13,7 @@ def sample_with_both(watermark):
     from vllm import SamplingParams
     from vllm.config import VllmConfig
     from vllm.config.watermarking import WatermarkConfig
+    from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.watermarking import create_watermarker
     from vllm.v1.worker.cpu.sampler import CPUSampler, CPUWatermarkSampler
     from vllm.v1.worker.cpu.states import CPURequestState
@@ -23,16 +22,15 @@ def sample_with_both(watermark):
 
     torch.manual_seed(0)
     torch.compiler.set_stance("force_eager")
+    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
     count = len(OPTIONS)
     sizes = {"max_num_reqs": count, "vocab_size": VOCABULARY, "device": torch.device("cpu")}
     settings = sizes | {"vllm_config": VllmConfig()}
     requests = CPURequestState(max_model_len=16, max_num_batched_tokens=16, **sizes)
-    if watermark:
-        stock = CPUWatermarkSampler(create_watermarker(WatermarkConfig(key=1)), req_states=requests, **settings)
-    else:
-        stock = CPUSampler(req_states=requests, **settings)
+    classes = (CPUWatermarkSampler, sampler.WatermarkSampler) if watermark else (CPUSampler, sampler.Sampler)
+    watermarker = [create_watermarker(WatermarkConfig(key=1))] if watermark else []
     logits, rows, results = 3 * torch.randn(count, VOCABULARY), torch.arange(count), []
-    for each in (stock, sampler.replacing(stock, SimpleNamespace(**settings))):
+    for each in (cls(*watermarker, req_states=requests, **settings) for cls in classes):
         for row, options in enumerate(OPTIONS):
             each.add_request(row, SamplingParams(temperature=0.8, seed=row, **options))
         with torch.profiler.profile() as profile:

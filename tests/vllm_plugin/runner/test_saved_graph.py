@@ -5,9 +5,9 @@ import torch
 import transformers
 
 import cpu_ops
-from benchmarks.server import serve
 from cpu_ops._vllm_plugin.runner import fingerprint
 from tests.vllm_plugin.engine import HEADS, SHAPE
+from tests.vllm_plugin.process import serve
 
 
 def fingerprint_of(scale=1.0, compress=False):
@@ -22,7 +22,6 @@ def test_the_fingerprint_follows_constants_and_not_weights():
     assert len({fingerprint_of(), fingerprint_of(scale=0.5), fingerprint_of(compress=True)}) == 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", ["granite", "llama"]
 )  # vLLM has a class for one, and takes Transformers' for the other.

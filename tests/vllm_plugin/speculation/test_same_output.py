@@ -6,7 +6,6 @@ import torch
 from cpu_ops._runtime import machine
 from tests.vllm_plugin.speculation.streams import assert_same_answers, save_model, serve_streams
 
-slow = pytest.mark.slow
 SEEDS = range(4)
 
 
@@ -25,7 +24,7 @@ def plain(folder):
     return result
 
 
-@pytest.mark.parametrize("replay", ["on", pytest.param("off", marks=slow)])
+@pytest.mark.parametrize("replay", ["on", "off"])
 def test_a_drafter_that_lies_at_random(replay, folder, plain):
     result = serve_streams(folder, "auto", seeds=SEEDS, liar_knows=plain.sequences, settings={"CPU_OPS_REPLAY": replay})
     assert_same_answers(result, plain)
@@ -34,7 +33,7 @@ def test_a_drafter_that_lies_at_random(replay, folder, plain):
     assert result.cached > 0
 
 
-@pytest.mark.parametrize(("mode", "least_share"), [("self", 0.3), pytest.param("ngram", 0.1, marks=slow)])
+@pytest.mark.parametrize(("mode", "least_share"), [("self", 0.3), ("ngram", 0.1)])
 def test_our_drafters(mode, least_share, folder, plain):
     result = serve_streams(folder, mode, seeds=SEEDS)
     assert_same_answers(result, plain)
@@ -43,7 +42,6 @@ def test_our_drafters(mode, least_share, folder, plain):
     assert "not replayed" not in result.log
 
 
-@slow
 @pytest.mark.parametrize(
     "family", ["gemma2", "granitemoe", "deepseek_v3"], ids=["a sliding window", "experts", "latent attention"]
 )
@@ -59,7 +57,6 @@ def test_other_models(family, tmp_path):
         assert result.accepted > 0.2 * result.drafted
 
 
-@slow
 def test_two_ranks(folder):
     cpus = machine.allowed_cpus()
     options = {"tensor_parallel_size": 2, "env": {"VLLM_CPU_OMP_THREADS_BIND": f"{cpus[0]}|{cpus[-1]}"}}

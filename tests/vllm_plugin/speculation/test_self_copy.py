@@ -5,16 +5,17 @@ import torch
 from torch import nn
 
 import cpu_ops
+from cpu_ops._vllm_plugin.layers.linear import Linear
 from cpu_ops._vllm_plugin.speculation.self_copy import SelfCopy
 
 
 class Layer(nn.Module):
     def __init__(self, weight):
         super().__init__()
-        self.cpu_ops_weight = weight
+        self.cpu_ops = Linear(self, weight)
 
     def forward(self, x, **unused):
-        return cpu_ops.linear(x, self.cpu_ops_weight, activation="silu")
+        return cpu_ops.linear(x, self.cpu_ops.weights[0], activation="silu")
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])

@@ -8,7 +8,9 @@ from tests.vllm_plugin.speculation.streams import assert_same_answers, save_mode
 
 DRAFTERS = [
     heads.Eagle3,
-    *(pytest.param(x, marks=pytest.mark.slow) for x in (heads.DraftModel, heads.Eagle, heads.Mtp)),
+    heads.DraftModel,
+    heads.Eagle,
+    heads.Mtp,
 ]
 
 
@@ -29,7 +31,6 @@ def test_a_drafter_with_weights_of_its_own(kind, tmp_path):
     assert agree.count(False) <= 1  # Rounding may break a tie.
 
 
-@pytest.mark.slow
 def test_ngrams_keep_to_their_limits(tmp_path):
     save_model(tmp_path)
     config = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2, "prompt_lookup_max": 3}

@@ -10,13 +10,11 @@ import pytest
 import torch
 
 import cpu_ops
-from benchmarks.server import serve
+from benchmarks import server
 from tests.vllm_plugin.engine import assert_logprobs_match, generate, in_engine, run_engine
-from tests.vllm_plugin.process import in_process
+from tests.vllm_plugin.platform.test_platform_class import build_config
+from tests.vllm_plugin.process import in_process, serve
 from tests.vllm_plugin.test_models import build, configure
-from tests.vllm_plugin.test_platform_class import build_config
-
-slow = pytest.mark.slow
 
 FLAGS = ["--skip-tokenizer-init", "--dtype=float32", "--block-size=16", "--kv-cache-memory-bytes=67108864"]
 FLAGS += ["--enable-prompt-tokens-details", "--max-model-len=256"]
@@ -28,9 +26,9 @@ def through_folder(folder):
     return {"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
 
 
-def complete(server, prompt, tokens=8, **more):
+def complete(engine, prompt, tokens=8, headers=None, **more):
     options = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
-    return server.post("/v1/completions", prompt=prompt, max_tokens=tokens, **options, **more)
+    return engine.post("/v1/completions", headers, prompt=prompt, max_tokens=tokens, **options, **more)
 
 
 def tokens_of(answer):
@@ -41,7 +39,6 @@ def greedy_tokens(model, prompt):
     return model.generate(torch.tensor([prompt]), do_sample=False, min_new_tokens=8, max_new_tokens=8)[0, -8:].tolist()
 
 
-@slow
 def test_one_compiled_server_prefills_and_another_decodes(tmp_path):
     model, prompt = build("qwen3"), torch.randint(3, 256, (100,)).tolist()
     model.save_pretrained(tmp_path)
@@ -63,7 +60,7 @@ def generate_and_count_cached(llm, prompts):
     return generate(llm, prompts) | {"cached": first.num_cached_tokens}
 
 
-@pytest.mark.parametrize("family", ["qwen3", pytest.param("deepseek_v3", marks=slow)])
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
 def test_blocks_from_another_engine_give_the_same_bits_and_another_layout_is_refused(family, tmp_path):
     model, prompts = build(family), [torch.randint(3, 256, (60,)).tolist()]
     model.save_pretrained(tmp_path)
@@ -84,7 +81,6 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@slow
 def test_nixl_moves_blocks_to_a_peer_with_the_same_layout_and_to_no_other(tmp_path):
     pytest.importorskip("nixl")
     model, prompts = build("qwen3"), torch.randint(3, 256, (2, 100)).tolist()
@@ -99,7 +95,10 @@ def test_nixl_moves_blocks_to_a_peer_with_the_same_layout_and_to_no_other(tmp_pa
     def start(name, **env):
         env |= {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo", "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
         env |= SHARING_CORES | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
-        return serve(str(tmp_path), flags, tmp_path / f"{name}.log", env=env)
+        # CPU_OPS_ISA is read on import, so that server cannot be a fork.
+        return (server.serve if "CPU_OPS_ISA" in env else serve)(
+            str(tmp_path), flags, tmp_path / f"{name}.log", env=env
+        )
 
     def split(prefill, decode, prompt):
         handle = complete(prefill, prompt, 1, kv_transfer_params={"do_remote_decode": True})["kv_transfer_params"]

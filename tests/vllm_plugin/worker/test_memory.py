@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from cpu_ops._vllm_plugin import memory
+from cpu_ops._vllm_plugin.worker import memory
 
 MIB, GIB = 1 << 20, 1 << 30
 

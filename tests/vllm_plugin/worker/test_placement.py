@@ -30,7 +30,7 @@ def place_each():
     from vllm.utils import cpu_resource_utils
 
     from cpu_ops._runtime import machine
-    from cpu_ops._vllm_plugin import placement
+    from cpu_ops._vllm_plugin.worker import placement
 
     cpus = [cpu_resource_utils.LogicalCPUInfo(cpu, cpu, cpu // 4) for cpu in ALL]
     cpu_resource_utils._get_cpu_list = cpu_resource_utils.get_allowed_cpu_list = lambda: cpus

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.vllm_plugin.checkpoints.test_checkpoints import write
 from tests.vllm_plugin.engine import assert_logprobs_match, generate, generate_and_count, in_engine, some_prompts
-from tests.vllm_plugin.quantization.test_checkpoints import write
 from tests.vllm_plugin.test_models import build
 
 EAGER = {"dtype": "float32", "enforce_eager": True, "enable_prefix_caching": False}

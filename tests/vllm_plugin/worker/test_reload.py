@@ -4,11 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.vllm_plugin.checkpoints.test_checkpoints import write
 from tests.vllm_plugin.engine import assert_logprobs_match, generate, generate_and_count, in_engine, some_prompts
-from tests.vllm_plugin.quantization.test_checkpoints import write
 from tests.vllm_plugin.test_models import build
-
-pytestmark = pytest.mark.slow
 
 
 def before_and_after_reloading(llm, prompts, folder):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cpu_ops._vllm_plugin.gguf.files import StoredTensor
+from cpu_ops._vllm_plugin.checkpoints.gguf.files import StoredTensor
 
 # The tensors of a layer, by GGUF's name: their module in Transformers, and the sizes of their axes.
 _LAYER = {

@@ -8,6 +8,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from cpu_ops._vllm_plugin.refusal import Refusal
 from cpu_ops._weights.formats.grouped import block_of
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -32,8 +33,8 @@ class StoredTensor(NamedTuple):
         return torch.from_numpy(mapped).view(*self.shape[:-1], -1)
 
 
-def refusal(path: Path | str, reason: str) -> ValueError:
-    return ValueError(f"cpu-ops cannot serve {path}: {reason}")
+def refusal(path: Path | str, reason: str) -> Refusal:
+    return Refusal(f"cpu-ops cannot serve {path}: {reason}")
 
 
 def find(model: str, revision: str | None = None, download_dir: str | None = None) -> list[Path] | None:

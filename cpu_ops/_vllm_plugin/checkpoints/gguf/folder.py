@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cpu_ops._cache_key import cache_key
-from cpu_ops._vllm_plugin.gguf import architectures, files, tokenizer
-from cpu_ops._vllm_plugin.gguf.files import StoredTensor
+from cpu_ops._vllm_plugin.checkpoints.gguf import architectures, files, tokenizer
+from cpu_ops._vllm_plugin.checkpoints.gguf.files import StoredTensor
 
 _INDEX = "gguf_index.json"
 

@@ -22,9 +22,9 @@ from vllm.model_executor.models.utils import extract_layer_index
 from cpu_ops._ops.moe import Experts, pack_experts
 from cpu_ops._ops.pack import pack_blocks
 from cpu_ops._runtime import settings
-from cpu_ops._vllm_plugin import allocator
-from cpu_ops._vllm_plugin.gguf import files, folder
-from cpu_ops._vllm_plugin.gguf.files import FLOAT_TYPES, StoredTensor
+from cpu_ops._vllm_plugin import allocator, dtype_of
+from cpu_ops._vllm_plugin.checkpoints.gguf import files, folder
+from cpu_ops._vllm_plugin.checkpoints.gguf.files import FLOAT_TYPES, StoredTensor
 from cpu_ops._vllm_plugin.layers import linear, moe
 from cpu_ops._weights.formats.grouped import block_of
 from cpu_ops._weights.packed_weight import PackedWeight, pack
@@ -43,31 +43,26 @@ class Loader(BaseModelLoader):
 
 class _Load:
     def __init__(self, index: folder.Index, config: ModelConfig) -> None:
-        self._index, self._dtype, self._head_size = index, config.dtype, config.get_head_size()
+        self._index, self._dtype, self._head_size = index, dtype_of(config), config.get_head_size()
         self._numbered = dict(enumerate(index.tensors.values(), 1))
         self._ranks = get_tensor_model_parallel_world_size()
 
     def fill(self, model: Any) -> None:
-        # Tied layers share a parameter, and must share its packed weight.
-        owners: dict[nn.Parameter, list[Any]] = {}
-        for name, layer in model.named_modules():
-            if linear.is_ours(layer) and not moe.is_router(name):
-                owners.setdefault(layer.weight, []).append(layer)
-        for parameter, (layer, *_) in owners.items():
-            parts = self._ranks * parameter.shape[1] // layer.input_size
-            parameter.data = torch.zeros(len(parameter), parts, dtype=torch.int64)
+        routers = [module for name, module in model.named_modules() if moe.is_router(name)]
+        tied = [list(filter(linear.is_unquantized, x)) for x in linear.owners_of_weights(model) if x[0] not in routers]
+        for module, *_ in tied:
+            parts = self._ranks * module.weight.shape[1] // module.input_size
+            module.weight.data = torch.zeros(len(module.weight), parts, dtype=torch.int64)
 
         model.load_weights(self._stand_ins())
 
-        for parameter, layers in owners.items():
-            weights = tuple(self._pack_addresses(parameter.data))
-            parameter.data = torch.empty(0, 0, dtype=self._dtype)
-            for layer in layers:
-                layer.cpu_ops_weight = weights[0] if len(weights) == 1 else weights
+        for modules in tied:
+            linear.attach(modules, *self._pack_addresses(modules[0].weight.data))
+            modules[0].weight.data = torch.empty(0, 0, dtype=self._dtype)
             allocator.release_free_memory()
-        for layer in model.modules():
-            if "w13_weight" in layer._parameters:
-                self._load_experts(layer)
+        for module in model.modules():
+            if "w13_weight" in module._parameters:
+                self._load_experts(module)
 
     def _stand_ins(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the checkpoint that the model loads. Vectors and routers are small, and stand for themselves."""
@@ -131,7 +126,7 @@ class _Load:
 
         halves = (x.data().chunk(parallel.tp_size, 1)[parallel.tp_rank][local] for x in (gate, up))
         gate_up = pack_projection([gate, up], torch.cat(list(halves), 1))
-        moe.set_experts(
+        moe.attach(
             layer, gate_up, pack_projection([down], _columns(down, parallel.tp_rank, 1, parallel.tp_size)[local])
         )
 

@@ -7,14 +7,15 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
 
 import cpu_ops
-from cpu_ops._vllm_plugin.attention import images, metadata
-from cpu_ops._vllm_plugin.attention.impl import ENCODER_TYPES, PagedAttentionImpl
-from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
+from cpu_ops._vllm_plugin.layers.attention import images, metadata
+from cpu_ops._vllm_plugin.layers.attention.impl import ENCODER_TYPES, PagedAttentionImpl
+from cpu_ops._vllm_plugin.layers.attention.metadata import StepMetadata
+from cpu_ops._vllm_plugin.refusal import not_served
 
 _SCRATCH_BLOCK = 64  # Tokens in a block of an encoder's scratch cache.
 
 
-class MetadataBuilder(AttentionMetadataBuilder):
+class MetadataBuilder(AttentionMetadataBuilder[StepMetadata]):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
@@ -33,7 +34,7 @@ class MetadataBuilder(AttentionMetadataBuilder):
         if first.attn_type in ENCODER_TYPES:
             return self._build_for_encoder(batch)
         if first.attn_type == "decoder" and batch.causal is not True:
-            raise ValueError("cpu-ops serves decoder layers with causal attention only")
+            raise not_served("a decoder whose attention is not causal")
         step = StepMetadata(batch.slot_mapping, batch.block_table_tensor, batch.query_start_loc, batch.seq_lens)
         # vLLM binds the caches after it has built this object, and may bind new ones later.
         if self._first_cache is not self._layers[0].kv_cache:

@@ -16,16 +16,12 @@ as that much later than they are. A window that is as much wider then starts at 
 
 import itertools
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
+from vllm.config import VllmConfig
 
-from cpu_ops._vllm_plugin import logger
-from cpu_ops._vllm_plugin.attention import metadata
-from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from cpu_ops._vllm_plugin.layers.attention import metadata
+from cpu_ops._vllm_plugin.layers.attention.metadata import StepMetadata
 
 
 @dataclass
@@ -37,44 +33,10 @@ class ImagePass:
     step: StepMetadata = field(default_factory=lambda: metadata.placeholder(2, slot=0))
 
 
-def update_config(config: "VllmConfig") -> None:
-    """Makes vLLM give us every image, and each in one step."""
-    model = config.model_config
-    if model and model.is_mm_prefix_lm and config.scheduler_config.is_multimodal_model:
-        # If a chunk of the prompt ended inside an image, its tokens could not see the rest of that image.
-        config.scheduler_config.disable_chunked_mm_input = True
-        # Without this, vLLM does not report an image that is longer than the window, which would then be causal.
-        model.hf_text_config.mm_prefix_clamp_sliding_window = True
-        _make_room_for_one_item(config)
-
-
-def _make_room_for_one_item(config: "VllmConfig") -> None:
-    """vLLM does not start unless a step can hold the largest image or video that a request may bring."""
-    from vllm.multimodal import MULTIMODAL_REGISTRY
-
-    model, scheduler = config.model_config, config.scheduler_config
-    info = MULTIMODAL_REGISTRY.get_processing_info(model)
-    allowed = {modality: 1 for modality, limit in info.allowed_mm_limits.items() if limit > 0}
-    sizes = info.get_mm_max_tokens_per_item(seq_len=model.max_model_len, mm_counts=allowed)
-    # Gemma 3 does not answer that question, but all its images have one size.
-    sizes = sizes or {"image": getattr(model.hf_config, "mm_tokens_per_image", 0)}
-    largest = max((sizes.get(modality, 0) for modality in allowed), default=0)
-    if largest > scheduler.max_num_batched_tokens:
-        logger.warning(
-            "Raising --max-num-batched-tokens from %d to %d, since this model must see each image or video in one "
-            "step. To keep it, turn off the largest kind of input with --limit-mm-per-prompt.",
-            scheduler.max_num_batched_tokens,
-            largest,
-        )
-        scheduler.max_num_batched_tokens = largest
-
-
-def passes_for_layer(config: "VllmConfig", window: int | None) -> list[ImagePass]:
+def passes_for_layer(config: VllmConfig, window: int | None) -> list[ImagePass]:
     """Returns enough passes for the longest possible image, or none if the layer is causal throughout."""
     model = config.model_config
-    # In Gemma 4, only the layers with a sliding window are bidirectional.
-    in_windows_only = getattr(model.hf_text_config, "use_bidirectional_attention", None) == "vision"
-    if not model.is_mm_prefix_lm or (in_windows_only and not window):
+    if not model.is_mm_prefix_lm:
         return []
     if not window:
         return [ImagePass(0, None)]
@@ -96,7 +58,8 @@ def describe(
         shift = end - length  # Adding this to a position gives its row in the batch.
         for first, last in images:
             image = range(max(first + shift, start), min(last + 1 + shift, end))
-            if queries := image[::-1][skipped:][:window][::-1]:
+            left = image[: max(0, len(image) - skipped)]  # What earlier passes have not done.
+            if queries := left[-window:] if window else left:
                 requests.append(request)
                 lengths.append(image.stop - shift)
                 rows.append(queries)

@@ -9,23 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import VllmConfig, get_current_vllm_config
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionImpl
 
 import cpu_ops
-from cpu_ops._ops.attention import BLOCK_MULTIPLE, MAX_HEAD_SIZE
-from cpu_ops._vllm_plugin.attention import images, metadata
-from cpu_ops._vllm_plugin.attention.latent import LatentAttentionImpl
-from cpu_ops._vllm_plugin.attention.metadata import StepMetadata
-from cpu_ops._vllm_plugin.speculation import config as speculation
+from cpu_ops._ops.attention import BLOCK_MULTIPLE
+from cpu_ops._vllm_plugin import dtype_of
+from cpu_ops._vllm_plugin.layers.attention import images, metadata
+from cpu_ops._vllm_plugin.layers.attention.metadata import StepMetadata
+from cpu_ops._vllm_plugin.layers.base import OurLayer
+from cpu_ops._vllm_plugin.refusal import Refusal
 
 FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 ENCODER_TYPES = ("encoder", "encoder_only")
 
 
-class PagedAttentionImpl(AttentionImpl):
+class PagedAttentionImpl(OurLayer, AttentionImpl[Any]):
+    kind = "attention"
+
     def __init__(
         self,
         num_heads: int,
@@ -41,12 +42,10 @@ class PagedAttentionImpl(AttentionImpl):
         sinks: Tensor | None = None,
     ) -> None:
         config = get_current_vllm_config()
-        dtype = config.model_config.dtype
+        dtype = dtype_of(config.model_config)
         if kv_cache_dtype not in ("auto", *FP8_DTYPES) and getattr(torch, kv_cache_dtype, None) != dtype:
             valid = ", ".join(["auto", *FP8_DTYPES])
-            raise ValueError(f"--kv-cache-dtype is {kv_cache_dtype}, but cpu-ops takes {valid} or the model's {dtype}")
-        if not 1 <= head_size <= MAX_HEAD_SIZE:
-            raise ValueError(f"the head size is {head_size}, but cpu-ops takes at most {MAX_HEAD_SIZE}")
+            raise Refusal(f"--kv-cache-dtype is {kv_cache_dtype}, but cpu-ops takes {valid} or the model's {dtype}")
         kv_cache_dtype = "auto" if attn_type in ENCODER_TYPES else kv_cache_dtype
         dtype = FP8_DTYPES.get(kv_cache_dtype, dtype)
         self.attn_type = attn_type
@@ -64,7 +63,7 @@ class PagedAttentionImpl(AttentionImpl):
         self.cache = metadata.mark_dynamic(placeholder_cache, 0, 2)
         self.step = metadata.placeholder(config.scheduler_config.max_num_batched_tokens + 1)
         self.layers_sharing_step = 1
-        self.image_passes = images.passes_for_layer(config, sliding_window) if attn_type == "decoder" else []
+        self.image_passes: list[images.ImagePass] = []
 
     def bind(self, kv_cache: Tensor) -> None:
         self.cache = kv_cache.view(self.cache.dtype)  # vLLM holds float8 as bytes.
@@ -111,36 +110,3 @@ class PagedAttentionImpl(AttentionImpl):
             rows = image_pass.step.slot_mapping
             output[rows] = attend(query[rows], image_pass.step, False, image_pass.window)
         return output
-
-
-def our_layers(config: VllmConfig) -> dict[str, Any]:
-    """The attention layers that run on our ops, by name."""
-    known = config.compilation_config.static_forward_context.items()
-    return {k: x for k, x in known if isinstance(getattr(x, "impl", None), PagedAttentionImpl | LatentAttentionImpl)}
-
-
-def prepare_for_tracing(config: VllmConfig) -> int:
-    """Makes Dynamo trace into our attention layers, and returns how many there are.
-
-    A layer that is borrowed from vLLM's CPU build stays an opaque op, which calls back into Python.
-    """
-    known = config.compilation_config.static_forward_context.values()
-    layers = [layer for layer in known if isinstance(layer, AttentionLayerBase)]
-    ours = list(our_layers(config).values())
-    for layer in ours:
-        layer.use_direct_call = True
-    # Layers on another pipeline rank, or in a draft model, can make vLLM give ours different block tables.
-    sees_every_layer = config.parallel_config.pipeline_parallel_size == 1 and not speculation.has_draft_checkpoint(
-        config
-    )
-    if sees_every_layer and ours == layers and all(type(layer) is Attention for layer in ours):
-        _share_step_if_alike([layer.impl for layer in ours])
-    return len(ours)
-
-
-def _share_step_if_alike(impls: list[PagedAttentionImpl]) -> None:
-    """Layers that are alike get one block table, so the graph can fetch the step's tensors once for all of them."""
-    kinds = {(x.attn_type, x.num_heads, x.sliding_window, x.writes_cache, x.cache.shape, x.cache.dtype) for x in impls}
-    if len(kinds) == 1 and impls[0].attn_type == "decoder":
-        for impl in impls:
-            impl.step, impl.layers_sharing_step = impls[0].step, len(impls)

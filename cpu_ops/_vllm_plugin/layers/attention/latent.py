@@ -16,14 +16,19 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from cpu_ops._ops.attention import BLOCK_MULTIPLE
 from cpu_ops._ops.latent import latent_attention, per_head_linear
 from cpu_ops._ops.moe import pack_experts
-from cpu_ops._vllm_plugin.attention import metadata
+from cpu_ops._vllm_plugin import dtype_of
+from cpu_ops._vllm_plugin.layers.attention import metadata
+from cpu_ops._vllm_plugin.layers.base import OurLayer
+from cpu_ops._vllm_plugin.refusal import Refusal, not_served
 
 
-class LatentAttentionImpl:
+class LatentAttentionImpl(OurLayer):
     """The `impl` of one of vLLM's MLAAttention layers, which patches/latent_attention.py hands its work to.
 
     Like PagedAttentionImpl, it holds placeholders for `cache` and `step` while the model is traced.
     """
+
+    kind = "attention"
 
     # vLLM's layer reads these.
     is_sparse = supports_quant_query_input = False
@@ -46,37 +51,37 @@ class LatentAttentionImpl:
         **unused: Any,
     ) -> None:
         if kv_sharing_target_layer_name:
-            raise ValueError("cpu-ops does not serve latent attention layers that share a cache")
+            raise not_served("latent attention layers that share a cache")
         config = get_current_vllm_config()
-        if kv_cache_dtype != "auto" and getattr(torch, kv_cache_dtype) != (dtype := config.model_config.dtype):
-            raise ValueError(f"--kv-cache-dtype is {kv_cache_dtype}, but cpu-ops takes the model's {dtype}")
+        dtype = dtype_of(config.model_config)
+        if kv_cache_dtype != "auto" and getattr(torch, kv_cache_dtype) != dtype:
+            raise Refusal(f"--kv-cache-dtype is {kv_cache_dtype}, but cpu-ops takes the model's {dtype}")
         self.num_heads, self.scale = num_heads, float(scale)
         self.latent_size, self.rope_size = kv_lora_rank, qk_rope_head_dim
         self.key_size, self.value_size = qk_nope_head_dim, v_head_dim
         shape = 2, BLOCK_MULTIPLE, kv_lora_rank + qk_rope_head_dim
-        self.cache = metadata.mark_dynamic(torch.zeros(shape, dtype=config.model_config.dtype), 0, 1)
+        self.cache = metadata.mark_dynamic(torch.zeros(shape, dtype=dtype), 0, 1)
         self.step = metadata.placeholder(config.scheduler_config.max_num_batched_tokens + 1)
 
     def bind(self, kv_cache: Tensor) -> None:
         self.cache = kv_cache[:, 0]
 
-    def pack_weights(self, layer: Any) -> None:
+    def pack(self, module: Any) -> None:
         """A quantised projection is expanded to floats, since the key's half of it is needed transposed."""
-        kv_b_proj = layer.kv_b_proj
+        kv_b_proj = module.kv_b_proj
         if isinstance(kv_b_proj.quant_method, UnquantizedLinearMethod):
             weight = kv_b_proj.weight.data
         else:
             weight = kv_b_proj.quant_method.apply(kv_b_proj, torch.eye(self.latent_size, dtype=self.cache.dtype)).t()
         to_key, to_value = weight.unflatten(0, (self.num_heads, -1)).split([self.key_size, self.value_size], 1)
-        # They belong to the layer, so that they are part of the model's fingerprint.
-        layer.query_to_latent, layer.latent_to_value = pack_experts(to_key.transpose(1, 2)), pack_experts(to_value)
+        self.query_to_latent, self.latent_to_value = pack_experts(to_key.transpose(1, 2)), pack_experts(to_value)
 
-    def forward(self, layer: Any, query: Tensor, latent: Tensor, key_rope: Tensor) -> Tensor:
+    def forward(self, query: Tensor, latent: Tensor, key_rope: Tensor) -> Tensor:
         """Takes the query [tokens, heads, key_size + rope_size]. Returns [tokens, heads * value_size]."""
         query, query_rope = query.split([self.key_size, self.rope_size], -1)
-        query = torch.cat([per_head_linear(query, layer.query_to_latent, self.latent_size), query_rope], -1)
+        query = torch.cat([per_head_linear(query, self.query_to_latent, self.latent_size), query_rope], -1)
         step = self.step
         batch = step.slot_mapping[: query.shape[0]], step.block_table, step.query_start_loc, step.seq_lens
         key = torch.cat([latent, key_rope.flatten(1)], -1)
         out = latent_attention(query, key, self.cache, *batch, rope_size=self.rope_size, scale=self.scale)
-        return per_head_linear(out, layer.latent_to_value, self.value_size).flatten(1)
+        return per_head_linear(out, self.latent_to_value, self.value_size).flatten(1)

@@ -14,16 +14,20 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder, CommonAttentionMetadata
 
 from cpu_ops._ops.recurrent import RecurrentBatch
-from cpu_ops._vllm_plugin.attention.metadata import mark_dynamic
+from cpu_ops._vllm_plugin.layers.attention.metadata import mark_dynamic
+from cpu_ops._vllm_plugin.layers.base import OurLayer
 
 
-class LayerState:
-    """What a layer's ops take, apart from its weights.
+class Recurrent(OurLayer):
+    """What a layer's ops take.
 
     Attributes:
         pages: The state of the convolution, and then that of the recurrence if there is one. Each is a matrix with a
             page in each row.
+        per_head: The recurrence's weights, in float32.
     """
+
+    kind = "recurrent"
 
     def __init__(self, shapes: Iterable[tuple[int, ...]], dtypes: Iterable[torch.dtype]) -> None:
         def dynamic(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -32,9 +36,13 @@ class LayerState:
         self.pages = [dynamic(2, math.prod(shape), dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
         self.batch = RecurrentBatch(pages=dynamic(2), query_start_loc=dynamic(3), seq_lens=dynamic(2))
 
+    def pack(self, module: Any) -> None:
+        self.conv_weight = module.convolution().weight.data[:, 0].t().contiguous()
+        self.per_head: list[Tensor] = module.weights_per_head()
 
-def states_of(layers: Iterable[Any]) -> list[LayerState]:
-    return [layer.cpu_ops_state for layer in layers if hasattr(layer, "cpu_ops_state")]
+
+def states_of(modules: Iterable[Any]) -> list[Recurrent]:
+    return [layer for module in modules if isinstance(layer := getattr(module, "cpu_ops", None), Recurrent)]
 
 
 def snapshot(layers: Iterable[Any]) -> Callable[[], None]:
@@ -48,7 +56,7 @@ def snapshot(layers: Iterable[Any]) -> Callable[[], None]:
     return restore
 
 
-class MetadataBuilder(AttentionMetadataBuilder):
+class MetadataBuilder(AttentionMetadataBuilder[RecurrentBatch]):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:

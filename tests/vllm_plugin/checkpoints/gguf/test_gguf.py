@@ -11,11 +11,11 @@ import tokenizers
 import transformers
 
 from cpu_ops._runtime import machine
-from cpu_ops._vllm_plugin.gguf import files, folder
+from cpu_ops._vllm_plugin.checkpoints.gguf import files, folder
+from tests.vllm_plugin.checkpoints.gguf.files import SMOLLM2, SMOLLM2_VOCABULARY, convert, rewrite, round_like_file
 from tests.vllm_plugin.engine import assert_logprobs_match, logprob_errors, run_engine
-from tests.vllm_plugin.gguf.files import SMOLLM2, SMOLLM2_VOCABULARY, convert, rewrite, round_like_file
+from tests.vllm_plugin.platform.test_platform_class import outcome
 from tests.vllm_plugin.process import in_process
-from tests.vllm_plugin.test_platform_class import outcome
 
 FLOAT = {"dtype": "float32", "enforce_eager": True}
 LLAMA3_ROPE = {
@@ -72,7 +72,6 @@ def test_a_file_in_parts_is_served_compiled_with_int8_activations(llama, tmp_pat
     assert result.graph.count("linear + norm + silu + gate (packed 384)") == 2
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("float_activations")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_float_activations_give_the_logprobs_of_transformers(llama, ranks, tmp_path):
@@ -86,7 +85,6 @@ def on_two_ranks():
     return {"tensor_parallel_size": 2, "env": {"VLLM_CPU_OMP_THREADS_BIND": f"{cpus[0]}|{cpus[-1]}"}}
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("float_activations")
 def test_two_ranks_share_each_expert(tmp_path):
     model, source = convert("mixtral", tmp_path, **EXPERTS)
@@ -95,7 +93,6 @@ def test_two_ranks_share_each_expert(tmp_path):
     assert_logprobs_match(model, run_engine(None, path, **FLOAT, **on_two_ranks()), 0.002)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("float_activations")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_architecture(family, tmp_path):
@@ -117,7 +114,6 @@ def test_the_folder_has_the_models_tokenizer_and_rotary_embedding(llama, tmp_pat
     assert json.loads((prepared / "config.json").read_text())["rope_parameters"] == LLAMA3_ROPE
 
 
-@pytest.mark.slow
 def test_a_byte_level_tokenizer_splits_text_and_formats_a_chat_as_the_original_does(tmp_path):
     _, path = convert("llama", tmp_path, vocab_size=SMOLLM2_VOCABULARY)
     ours, original = (transformers.AutoTokenizer.from_pretrained(x) for x in (prepare(path), SMOLLM2))
@@ -208,14 +204,13 @@ def ask_for(path, options):
     [
         ({"quantization": "cpu_int4"}, "a GGUF model takes no --quantization cpu_int4"),
         ({"load_format": "safetensors"}, "a GGUF model takes no --load-format safetensors"),
-        ({"hf_overrides": {"head_dtype": "float32"}}, "does not serve a head_dtype of torch.float32 for GGUF"),
+        ({"hf_overrides": {"head_dtype": "float32"}}, "cannot obey a head_dtype of torch.float32 with GGUF"),
     ],
 )
 def test_a_setting_that_cannot_apply_is_refused(llama, options, reason):
     assert reason in in_process(ask_for, llama[1], options).outcome
 
 
-@pytest.mark.slow
 def test_a_damaged_scale_is_refused_by_the_name_of_its_tensor(llama, tmp_path):
     def damage(metadata, tensors):
         tensors["blk.1.ffn_down.weight"][0][5, 1] = 0xFF
