@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import multiprocessing
+import sys
 import weakref
 
 import pytest
@@ -87,6 +89,24 @@ def test_an_op_with_no_prepared_form_runs_through_torch():
     assert [str(call.op) for call in recording.torch_calls] == ["aten.sort.stable"]
     x.normal_()
     assert torch.equal(recording.replay()[0], step()[0])
+
+
+def replay_a_strided_input():
+    torch.set_num_threads(1)
+    x, weight = torch.randn(3, 32, 2), cpu_ops.pack_weight(torch.randn(32, 32))
+    doubled = compiled(lambda: x * 2)
+    recording = record(lambda: (cpu_ops.linear(doubled()[0][..., 0], weight),), [x], BufferPool())
+    x.normal_()
+    assert torch.equal(recording.replay()[0], cpu_ops.linear(x[..., 0] * 2, weight))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS cannot fork a process that has threads")
+def test_an_op_that_copies_an_argument_is_replayed_rightly_also_after_a_fork():
+    """There, another thread makes the copy."""
+    child = multiprocessing.get_context("fork").Process(target=replay_a_strided_input)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 @torch.library.custom_op("cpu_ops_tests::opaque", mutates_args=())

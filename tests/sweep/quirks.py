@@ -83,9 +83,10 @@ RENAMES = {
 # vLLM's own refusals, which name their reason.
 REFUSALS = ("Flint requires FlashInfer attention", "Custom model state from Qwen4ExpForCausalLM is not supported")
 
-# Options of the engine. vLLM does not build these two in float32, and Transformers cannot write Inkling's published
-# layout. Both are refused, so their weights do not matter.
+# Options of the engine. Ergo takes only a tokenizer of its own. vLLM does not build the other two in float32, and
+# Transformers cannot write Inkling's published layout. Both are refused, so their weights do not matter.
 ENGINE_OPTIONS = {
+    "ErgoForCausalLM": {"skip_tokenizer_init": True},
     "InklingForCausalLM": {"dtype": "bfloat16", "load_format": "dummy"},
     "Qwen4ExpForCausalLM": {"dtype": "bfloat16"},
 }
@@ -100,5 +101,6 @@ CANNOT_BE_BUILT = {
     "InklingForConditionalGeneration": "its image and audio towers do not shrink",
     "DoryForCausalLM": "Transformers reads the published layout of its weights, but cannot write it",
     "ModernVBertModel": _NO_PROJECTION,
+    "Siglip2Model": "the Transformers class takes no text without an image",
     "UltraVBertModel": _NO_PROJECTION,
 }

@@ -36,6 +36,13 @@ def test_a_refusal_names_its_reason(architecture, reason):
     assert reason in result.detail
 
 
+@pytest.mark.parametrize("architecture", ["Gemma3nForCausalLM", "Llama4ForCausalLM"])
+def test_an_architecture_with_unusual_steps_is_right_when_compiled(architecture):
+    """The first has linear layers on strided inputs. The second makes new tensors for its attention at each step."""
+    result = in_process(trial.run, architecture, "generate")
+    assert result.outcome == trial.SERVED, result.detail
+
+
 @pytest.mark.parametrize(
     ("eager", "report"), [(False, (True, "compiled, replayed")), (True, (False, "not compiled, not replayed"))]
 )

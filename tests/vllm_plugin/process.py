@@ -90,6 +90,9 @@ def _fork(function, argument, log, environment):
 def _run_in_fork(function, argument, log, environment):
     from vllm import envs
 
+    from cpu_ops._runtime import forks
+
+    forks.trust_openmp()  # The fork server has started no threads, so the ops can run as in any other process.
     os.environ.update(environment)
     envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
     with log.open("a") as file:

@@ -41,7 +41,7 @@ class ReplayingModel(Wrapper):
         self._pool = BufferPool()
         self._by_size: dict[tuple[int, int], Recording] = {}
         self._steps_by_size: Counter[tuple[int, int]] = Counter()
-        self._is_verified = self._has_given_up = self.has_just_recorded = False
+        self._is_verified = self._has_announced = self._has_given_up = self.has_just_recorded = False
         self.latest: Recording | None = None
 
     @property
@@ -62,7 +62,7 @@ class ReplayingModel(Wrapper):
         metadata: Any = context.attn_metadata
         steps = {id(x): x for x in metadata.values() if isinstance(x, StepMetadata | RecurrentBatch)}
         for step in steps.values():
-            inputs += vars(step).values()
+            inputs += (x for x in vars(step).values() if isinstance(x, Tensor))
 
         size = arguments["positions"].shape[-1], len(inputs[-1])  # The last one has an element for each request.
         recording = self._by_size.get(size)
@@ -101,8 +101,10 @@ class ReplayingModel(Wrapper):
         # A second run of a step writes the same keys and values to the same slots, so only recurrent states need care.
         rewind = None if self._is_verified else state.snapshot(get_forward_context().no_compile_layers.values())
         recording = record(step, inputs, self._pool, rewind=rewind)
-        if not self._is_verified:
-            self._is_verified = True
+        # A warm-up's tokens may give NaN, and any replay would agree with that.
+        self._is_verified = self._is_verified or not recording.outputs[0].isnan().any()
+        if not self._has_announced:
+            self._has_announced = True
             others = ", ".join(dict.fromkeys(str(call.op) for call in recording.torch_calls))
             rest = f", and {len(recording.torch_calls)} that go through torch ({others})" if others else ""
             logger.info("%s steps are replayed, as %d prepared calls%s", self._kind, recording.calls, rest)

@@ -98,11 +98,8 @@ Index Argument::extent_bytes() const {
 
 // The copy is contiguous.
 Argument& Argument::hold_copy(ScalarType type) {
-  Tensor copy;
-  run_fork_safe([&] {
-    copy = allocate(shape_, type);
-    torch::stable::copy_(copy, tensor_);
-  });
+  Tensor copy = allocate(shape_, type);  // On this thread, since it stops this thread's recording.
+  run_fork_safe([&] { torch::stable::copy_(copy, tensor_); });
   return hold(std::move(copy));
 }
 
