@@ -1,7 +1,8 @@
 """`cpu_ops::quantized_linear` and `cpu_ops::gguf_linear`, the ops that an exported program calls for quantised weights.
 
 The program holds plain quantised values (codes) and scales, or GGUF blocks. So an op packs them on its first call and
-caches the result.
+caches the result. Nothing tells of every write to a tensor, such as one under `inference_mode` or through NumPy, so
+each call takes a checksum of the operands.
 """
 
 import weakref
@@ -16,7 +17,7 @@ from cpu_ops._weights.formats.quantized import Scheme
 
 class _Entry(NamedTuple):
     data: Tensor
-    # The ISA and the operands' version counters at the time of packing.
+    # The ISA and the operands' checksums at the time of packing.
     versions: tuple[Any, ...]
     # Once one of these has been freed, another tensor may have its address.
     storages: list[weakref.ref[torch.UntypedStorage]]
@@ -38,8 +39,7 @@ def _packed(pack: Any, values: Tensor, others: tuple[Tensor | None, ...], scheme
     """Returns `pack(values, *others, *scheme)`, from the cache if it can."""
     tensors = [tensor for tensor in (values, *others) if tensor is not None]
     key = (scheme, *((t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors))
-    # An inference tensor has no version counter, so a change to one goes unnoticed.
-    versions = (ops._active_isa(), *(None if t.is_inference() else t._version for t in tensors))
+    versions = (ops._active_isa(), *map(ops._checksum.default, tensors))
     storage = values.untyped_storage()
     entries = _cache.get(storage, {})
     entry = entries.get(key)

@@ -7,7 +7,8 @@ plain copy. The weight keeps track of that copy, and is in one of three states:
     packed     There is no plain copy. This is the steady state.
     watched    There is a plain copy, and nothing has written to it, so the packed buffer is still right.
     plain      Something may have written to the copy. The packed buffer is dropped, and layers run on the kernel for
-               plain weights, which gives the same bits unless the weight was quantised.
+               plain weights, which gives the same bits. A quantised weight would not, so it keeps its buffer, and each
+               use compares the two and quantises the rows that differ.
 
 When the last alias is gone, the next use packs the copy if need be, and frees it. A plain weight is also packed and
 watched again if its only aliases are tensors that we made, such as `state_dict` values, since those keep no pointer.
@@ -56,18 +57,36 @@ def _alias(tensor: Tensor) -> Tensor:
     return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def pack_as(plain: Tensor, gguf_type: str | None) -> PackedWeight:
-    """Packs a copy of `plain`, and quantises it if there is a type."""
-    return PackedWeight(*GroupedFormat.quantize(plain, gguf_type)) if gguf_type else pack(plain)
+def pack_as(plain: Tensor, gguf_type: str | None, before: PackedWeight | Tensor | None = None) -> PackedWeight:
+    """Packs a copy of `plain`, and quantises it if there is a type.
+
+    Quantising values a second time changes them. So a row that has its values in `before` keeps its blocks.
+    """
+    if not gguf_type:
+        return pack(plain)
+    format = before._format if isinstance(before, PackedWeight) and before.shape == plain.shape else None
+    if not (isinstance(before, PackedWeight) and isinstance(format, GroupedFormat) and format.type_name == gguf_type):
+        return PackedWeight(*GroupedFormat.quantize(plain, gguf_type))
+    is_changed = (before.unpack().to(plain.dtype) != plain).any(1)
+    if before.dtype == plain.dtype and not is_changed.any():
+        return before
+    blocks, _ = format.blocks(before._data)
+    if is_changed.any():
+        changed, data = GroupedFormat.quantize(plain[is_changed], gguf_type)
+        blocks[is_changed] = changed.blocks(data)[0]
+    return PackedWeight(*GroupedFormat.pack(blocks, None, gguf_type, plain.shape[1], True, plain.dtype))
 
 
 class Contents:
     """Shared by a prepacked weight and its `.data` and `.detach()`, as a storage is by plain tensors."""
 
-    def __init__(self, weight: PackedWeight | Tensor, gguf_type: str | None) -> None:
-        """A plain `weight` is not copied, so later writes to it are seen. New values are quantised to `gguf_type`."""
+    def __init__(self, weight: PackedWeight | Tensor, gguf_type: str | None, before: "Contents | None" = None) -> None:
+        """A plain `weight` is not copied, so later writes to it are seen.
+
+        New values are quantised to `gguf_type`. They replace those of `before`, and may be the same.
+        """
         self.gguf_type = gguf_type
-        self._packed: PackedWeight | None = None
+        self._packed: PackedWeight | None = before._packed if before and gguf_type else None
         self._plain: Tensor | None = None
         self._aliases: list[weakref.ref[Tensor]] = []
         self._stays_plain = False
@@ -77,6 +96,8 @@ class Contents:
         else:
             with _changing_state():
                 self._plain = _alias(weight)
+            # Such memory has an owner that torch does not count, such as a NumPy array, which may still write to it.
+            self._stays_plain = not weight.untyped_storage().resizable()
 
     @staticmethod
     def owning(data: Tensor) -> "Contents | None":
@@ -113,11 +134,17 @@ class Contents:
         yield plain
         if was_watched and self._plain is not None:
             with _changing_state():
+                self._take_writes(self._plain)
                 self._pack_and_watch(self._plain)
 
     def keep_plain(self) -> None:
         """Never frees the plain copy, for a caller that takes its address and holds no reference to it."""
         self._stays_plain = True
+
+    def follows_a_plain_copy(self) -> bool:
+        """Whether a plain copy may be written to unnoticed, so that every use must read it."""
+        self.settle()
+        return self._plain is not None and not self._is_watched()
 
     def _is_watched(self) -> bool:
         return self._plain is not None and torch._C._is_cow_tensor(self._plain)  # type: ignore[attr-defined]
@@ -130,23 +157,28 @@ class Contents:
         self._packed = packed
         _owners[id(packed._data)] = self
 
+    def _take_writes(self, plain: Tensor) -> None:
+        if self.gguf_type:
+            self._set_packed(pack_as(plain, self.gguf_type, self._packed))
+        else:
+            self._packed = None  # Frees the old buffer before a new one is made.
+
     def _pack_and_watch(self, plain: Tensor) -> None:
-        self._packed = None  # Frees the old buffer before the new one is made.
-        self._set_packed(pack_as(plain, self.gguf_type))
+        self._set_packed(self._packed or pack(plain))
         self._watch(plain)
 
     def _repack_or_free(self, plain: Tensor) -> None:
         """Takes the first of the states packed, watched and plain that the remaining aliases allow."""
-        if not self._is_watched():
-            self._packed = None
+        if not (is_watched := self._is_watched()):
+            self._take_writes(plain)
         storage = plain.untyped_storage()
         if self._stays_plain or storage.is_shared():  # Another process may map shared memory without our knowing.
             return
         aliases = torch._C._storage_Use_Count(storage._cdata) - _OWN_REFERENCES
         if aliases == 0:
-            self._set_packed(self._packed or pack_as(plain, self.gguf_type))
+            self._set_packed(self._packed or pack(plain))
             self._plain = None
-        elif self._packed is None and self._owns_memory and aliases == self._count_idle_aliases():
+        elif not is_watched and self._owns_memory and aliases == self._count_idle_aliases():
             self._pack_and_watch(plain)
 
     def _count_idle_aliases(self) -> int:

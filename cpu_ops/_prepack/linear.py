@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from cpu_ops._ops.linear import linear
 from cpu_ops._prepack.contents import Contents, TracedContents
-from cpu_ops._runtime.library import FLOAT_DTYPES
+from cpu_ops._runtime.library import FLOAT_DTYPES, constant_in_graphs
 
 
 def try_linear(input: Tensor, weight: Tensor, contents: Contents, bias: Tensor | None) -> Tensor | None:
@@ -20,11 +20,7 @@ def try_linear(input: Tensor, weight: Tensor, contents: Contents, bias: Tensor |
     if not _is_dense(input) or not (bias is None or (_is_dense(bias) and bias.shape == operand.shape[:1])):
         return None
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias)):
-        if not torch.compiler.is_compiling():
-            warnings.warn(
-                "a gradient is needed, so a prepacked weight is unpacked on every call; use torch.inference_mode()",
-                stacklevel=4,
-            )
+        _warn_of_gradients()
         return None
     if not torch.is_autocast_enabled("cpu"):
         return linear(input, operand, bias)
@@ -37,6 +33,12 @@ def try_linear(input: Tensor, weight: Tensor, contents: Contents, bias: Tensor |
     if input.dtype not in FLOAT_DTYPES or not (bias is None or bias.dtype in FLOAT_DTYPES):
         return None
     return linear(input.to(dtype), operand, None if bias is None else bias.to(dtype)).to(result_dtype)
+
+
+@constant_in_graphs  # Dynamo cannot trace a warning, so it calls this once, as it compiles.
+def _warn_of_gradients() -> None:
+    message = "a gradient is needed, so a prepacked weight is unpacked on every call; use torch.inference_mode()"
+    warnings.warn(message, stacklevel=5)
 
 
 def _is_dense(x: Tensor) -> bool:

@@ -14,6 +14,7 @@ from torch._C._dynamo import eval_frame
 from torch._ops import HigherOrderOperator
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from cpu_ops._prepack import direct_access
 from cpu_ops._prepack.contents import HOW_TO_UNDO, Contents, TracedContents, pack_as
 from cpu_ops._prepack.linear import try_linear
 from cpu_ops._runtime.library import FLOAT_DTYPES
@@ -69,15 +70,6 @@ def _address_of_plain_copy(name: str) -> Any:
     return method
 
 
-def _forbid_direct_access(weight: Tensor) -> None:
-    """Makes C++ that bypasses the dispatcher raise an error, where it would otherwise read through a null pointer."""
-    if torch.__version__ < "2.14":  # That release cannot be given a message of ours.
-        torch._C._set_throw_on_mutable_data_ptr(weight)
-    else:
-        message = f"a prepacked weight has no memory that could be accessed directly; {HOW_TO_UNDO}"
-        torch._C._set_storage_data_ptr_access_error_msg(weight.untyped_storage()._cdata, message)
-
-
 class PackedTensor(Tensor):
     """Behaves as the plain weight. `F.linear` and embedding look-ups read the packed buffer, and all else a plain copy.
 
@@ -98,7 +90,7 @@ class PackedTensor(Tensor):
         self: Any = Tensor._make_wrapper_subclass(PackedTensor, shape, dtype=dtype, device=torch.device("cpu"))
         self._contents = contents
         if not isinstance(contents, TracedContents):
-            _forbid_direct_access(self)
+            direct_access.forbid(self)
         return self
 
     @staticmethod
@@ -110,8 +102,11 @@ class PackedTensor(Tensor):
     def repack(self, gguf_type: str | None = None) -> None:
         """Packs a weight that has had to stay plain, or is to get another type. Its aliases keep the old values."""
         gguf_type = gguf_type or self._gguf_type
-        if isinstance(self._contents.settle(), Tensor) or gguf_type != self._gguf_type:
-            self._contents = Contents(pack_as(self._plain, gguf_type), gguf_type)
+        if self._contents.follows_a_plain_copy() or gguf_type != self._gguf_type:
+            self._contents = self._packed_anew(self._plain, gguf_type)
+
+    def _packed_anew(self, plain: Tensor, gguf_type: str | None) -> Contents:
+        return Contents(pack_as(plain, gguf_type, self._contents.settle() if gguf_type else None), gguf_type)
 
     @property
     @_never_traced
@@ -154,6 +149,8 @@ class PackedTensor(Tensor):
                 return weight._rows(args[1].flatten()).view(*args[1].shape, first.shape[1])
             if torch.Tag.inplace_view in func.tags:
                 return first._change_view(func, args[1:], kwargs)
+            if func.is_view and isinstance(first._contents, TracedContents):
+                _refuse_graph_that_returns_a_view()
         result = _run_on_plain_copies(func, args, kwargs)
         for tensor in tree_leaves((args, kwargs)):
             if isinstance(tensor, cls):
@@ -165,7 +162,7 @@ class PackedTensor(Tensor):
         plain = self._plain
         func(plain, *args, **kwargs)
         _check_shape(self, plain)
-        self._contents = Contents(plain.contiguous(), self._gguf_type)
+        self._contents = Contents(plain.contiguous(), self._gguf_type, self._contents)
         return self
 
     @property
@@ -183,9 +180,9 @@ class PackedTensor(Tensor):
             contents = value._contents
         elif is_packable(value) and sys._getframe(1).f_code is nn.Module._apply.__code__:
             # `Module.to`, `.half` and the like drop `value` at once, so no alias remains and packing need not wait.
-            contents = Contents(pack_as(value, self._gguf_type), self._gguf_type)
+            contents = self._packed_anew(value, self._gguf_type)
         elif is_packable(value):
-            contents = Contents(value.detach().contiguous(), self._gguf_type)
+            contents = Contents(value.detach().contiguous(), self._gguf_type, self._contents)
         else:
             self._become_plain(value.detach())
             return
@@ -287,6 +284,17 @@ class PackedTensor(Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self._provider, self._gguf_type, self.dtype, self.shape, self._data.shape, self.requires_grad))
+
+
+def _refuse_graph_that_returns_a_view() -> None:
+    """In a graph, a view is of a temporary copy. So Dynamo must run the function uncompiled."""
+    from torch._dynamo import exc, symbolic_convert
+
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    for output in tracer.output.graph.find_nodes(op="output") if tracer else ():
+        values = (node.meta.get("example_value") for node in output.all_input_nodes)
+        if any(isinstance(getattr(value, "_base", None), PackedTensor) for value in values):
+            raise exc.SkipFrame(f"a compiled function cannot return a view of a prepacked weight; {HOW_TO_UNDO}")
 
 
 def _check_shape(weight: PackedTensor, plain: Tensor) -> None:

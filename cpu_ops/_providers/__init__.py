@@ -9,7 +9,7 @@ import torch
 from cpu_ops._providers.base import Provider
 from cpu_ops._providers.native import Native
 from cpu_ops._providers.triton import Triton
-from cpu_ops._providers.zentorch import Zentorch, is_installed
+from cpu_ops._providers.zentorch import Zentorch
 from cpu_ops._runtime import settings
 from cpu_ops._runtime.library import constant_in_graphs
 
@@ -50,4 +50,7 @@ def active() -> str:
 
 def zentorch_can_take(dtype: torch.dtype) -> bool:
     """Whether zentorch could run this dtype here, whichever provider is chosen."""
-    return is_installed() and dtype in PROVIDERS[Zentorch.name].load()
+    try:
+        return dtype in PROVIDERS[Zentorch.name].load()
+    except settings.SettingError:
+        return False

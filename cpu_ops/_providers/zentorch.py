@@ -14,7 +14,6 @@ that is not prepacked is just its N plain rows, so the number of rows tells the 
 import functools
 import importlib.util
 import os
-import warnings
 from typing import Any
 
 import torch
@@ -47,8 +46,9 @@ def _safe_dtypes(prepacks: bool) -> tuple[torch.dtype, ...]:
     try:
         return _import_and_test(prepacks)
     except Exception as error:  # A broken install may raise anything.
-        warnings.warn(f"cpu-ops uses its own kernels, since zentorch does not work: {error!r}", stacklevel=2)
-        return ()
+        raise settings.SettingError(
+            f"CPU_OPS_PROVIDER is 'zentorch', which does not work here ({error!r}); mend it, or use: auto, native"
+        ) from error
 
 
 def _import_and_test(prepacks: bool) -> tuple[torch.dtype, ...]:

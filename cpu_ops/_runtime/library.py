@@ -12,6 +12,7 @@ import torch
 
 from cpu_ops._runtime import settings
 from cpu_ops._runtime.autograd import autograd_kernel
+from cpu_ops._runtime.errors import restore_value_errors
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -33,6 +34,13 @@ if sys.platform == "darwin":
     # make torch's libraries global too, and zentorch would then bind to a copy of cpuinfo that is never initialised.
     ctypes.CDLL(str(PATH), ctypes.RTLD_GLOBAL)
 ops = torch.ops.cpu_ops
+
+
+def _names() -> Iterator[str]:
+    yield from (x.removeprefix("cpu_ops::") for x in torch._C._dispatch_get_all_op_names() if x.startswith("cpu_ops::"))
+
+
+restore_value_errors(lambda: ops._gguf_block(""), (getattr(ops, name) for name in _names()))
 if _requested := settings.isa():
     ops._select_isa(_requested)
 
@@ -75,8 +83,7 @@ def use_isa(name: str) -> Iterator[None]:
 
 def schemas() -> dict[str, Any]:
     """The schema of each op that has been defined so far, by its name."""
-    names = (x.removeprefix("cpu_ops::") for x in torch._C._dispatch_get_all_op_names() if x.startswith("cpu_ops::"))
-    return {name: getattr(ops, name).default._schema for name in sorted(names)}
+    return {name: getattr(ops, name).default._schema for name in sorted(_names())}
 
 
 @functools.cache

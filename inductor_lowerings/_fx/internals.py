@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._inductor import config, cpu_vec_isa
 from torch._inductor.compile_fx import compile_fx, record_original_output_strides
 from torch._inductor.custom_graph_pass import CustomGraphPass as GraphPass
@@ -89,6 +91,21 @@ def reduction_lanes(dtype: torch.dtype) -> int:
 
 def needs_gradients(graph: fx.Graph) -> bool:
     return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
+
+
+def make_constant(number: float) -> None:
+    """Has Dynamo trace again, with a constant for each float input that is now `number`, if there is such an input.
+
+    Under `dynamic=True` it makes an input of every float that a model reads from a module or an attribute.
+    """
+    shapes = V.fake_mode.shape_env
+    symbols = (
+        [x for x, hint in shapes.backed_var_to_val.items() if hint.is_Float and float(hint) == number] if shapes else []
+    )
+    if names := [x.name for x in symbols if not TensorifyState.should_specialize(x.name)]:
+        for name in names:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis
 
 
 @contextlib.contextmanager

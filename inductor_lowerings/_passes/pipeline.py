@@ -1,6 +1,7 @@
 """The pass that Inductor calls, and the order in which it runs the rewrites."""
 
 import collections
+import math
 
 from torch import fx
 
@@ -25,6 +26,8 @@ class CpuOpsPass(internals.GraphPass):
         if internals.needs_gradients(graph):
             log.info("left a graph to Inductor, since it needs gradients")
             return
+        if internals.patterns_are_wanted():
+            internals.make_constant(math.pi)  # A GELU that is written out is known by its values.
         internals.keep_output_strides(graph)
         attention.replace_attention(graph)
         matmul.replace_matmuls(graph)

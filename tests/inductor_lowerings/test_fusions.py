@@ -25,6 +25,12 @@ def gelu_as_gpt2_writes_it(x):
     return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
 
 
+def test_a_gelu_that_is_written_with_pi_is_fused_under_dynamic_shapes():
+    weight = torch.randn(40, 24)
+    graph = fused(lambda x: gelu_as_gpt2_writes_it(F.linear(x, weight)), torch.randn(5, 24), dynamic=True)
+    assert graph == "linear + gelu_tanh (plain)"
+
+
 @pytest.mark.parametrize(
     ("activation", "name"),
     [

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import cpu_ops
+from cpu_ops._ops import runner
 from cpu_ops._ops.moe import pack_experts
-from cpu_ops._runtime.library import ops
+from cpu_ops._runtime.library import FAKES, ops, schemas
 from cpu_ops._testing.latent import LatentBatch
 from cpu_ops._testing.recurrent import Scan, batch_of
 from cpu_ops._testing.samples import PagedBatch, gguf_blocks, quantized_weight
@@ -25,7 +26,11 @@ def samples(dtype):
     requests, rates = batch_of([3, 1], [0, 4], [1, 0]).arguments(), (torch.randn(4), -torch.rand(4))
     mamba, delta = (Scan(rule, 4, 2, 6, 5, dtype).tokens(4) for rule in ("mamba2", "gated_delta_rule"))
     a, b, adapters = torch.randn(2, 4, 9, dtype=dtype), torch.randn(2, 7, 4, dtype=dtype), torch.tensor([1, -1, 0, 0])
+    written, turn = (batch.keys[0], batch.values[0], batch.cache, batch.slots[0]), torch.randn(20, 4, dtype=dtype)
+    experts = pack_experts(a).weight._data, pack_experts(torch.randn(2, 9, 2, dtype=dtype)).weight._data, None, None
     return {
+        "_moe": [(x[0], torch.tensor([[0], [1], [1]]), torch.rand(3, 1), *experts, 2, 2, 2)],
+        "_rotary_write": [(torch.randn(20, 4, 8, dtype=dtype), *written, turn.cos(), turn.sin())],
         "_latent_attention": [(*latent.arguments(), 8, 0.3)],
         "_batched_linear": [(x, pack_experts(a).weight._data, 4)],
         "_causal_conv": [(weight[:4], x[0], x[1, 0], True, torch.randn(2, 18, dtype=dtype), *requests)],
@@ -42,7 +47,7 @@ def samples(dtype):
         "_linear": [(x, packed, 20), (x, packed, 20, *epilogue), (x, ops._pack_quantized(*codes), 20, *epilogue)],
         "_pack_weight": [(weight,)],
         "_unpack_rows": [(packed, torch.tensor([19, 0, 0]), 9, dtype)],
-        "write_kv_cache": [(batch.keys[0], batch.values[0], batch.cache, batch.slots[0])],
+        "write_kv_cache": [written],
         "paged_attention": [batch.arguments(), (*batch.arguments(), 0.3, False, 4, 2.0, torch.rand(4), torch.rand(4))],
         "attention": [(query, query, query), (query, key, key, torch.rand(5, 7) > 0.5, True, 0.3, True)],
     }
@@ -54,11 +59,11 @@ def test_opcheck(name, dtype):
         assert set(torch.library.opcheck(getattr(ops, name).default, arguments).values()) == {"SUCCESS"}
 
 
-def test_every_public_op_has_samples():
-    names = (
-        name.removeprefix("cpu_ops::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("cpu_ops::")
-    )
-    assert {name for name in names if name[0] != "_"} == {name for name in samples(torch.float32) if name[0] != "_"}
+def test_every_op_that_can_be_traced_has_samples():
+    """The ops of the other providers and of vLLM's runner are checked in their own tests."""
+    public = {name for name in schemas() if name[0] != "_"}
+    traced = {name for name in FAKES if not name.startswith(("_triton", "_zentorch")) and name not in runner.NAMES}
+    assert public | traced == samples(torch.float32).keys()
 
 
 @pytest.fixture

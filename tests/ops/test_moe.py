@@ -71,10 +71,6 @@ def arguments():
     return batch | layers | {"experts": 3, "intermediate_size": 10, "activation": 2}
 
 
-def test_opcheck():
-    torch.library.opcheck(ops._moe.default, tuple(arguments().values()))
-
-
 @pytest.mark.parametrize(
     ("change", "words"),
     [

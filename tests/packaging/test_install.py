@@ -36,6 +36,13 @@ with torch.no_grad():
     print(layer(torch.ones(3)).tolist(), torch.compile(layer, backend="cpu_ops")(torch.ones(1, 3)).tolist())
 """
     assert run(environment / "bin/python", "-c", script, cwd=tmp_path).stdout == "[6.0, 6.0] [[6.0, 6.0]]\n"
+    for lend in ("other.data = weight", "other.set_(weight.untyped_storage())"):
+        script = f"""
+import torch, cpu_ops
+other, weight = torch.ones(2, 3), cpu_ops.prepack(torch.nn.Linear(3, 2)).weight
+{lend}; other.sum()
+"""
+        assert "has no memory" in run(environment / "bin/python", "-c", script, cwd=tmp_path, status=1).stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -213,8 +213,29 @@ def test_threads_may_run_it_while_others_read_its_weight(layer):
 def test_a_compiled_write_to_a_view_is_an_error_and_changes_nothing(layer):
     before = layer.weight.clone()
     with pytest.raises(RuntimeError, match="cannot mutate"):
-        torch.compile(lambda: layer.weight[0].zero_(), backend="aot_eager")()
+        torch.compile(lambda: layer.weight[0].zero_().sum(), backend="aot_eager")()
     assert torch.equal(layer.weight, before)
+
+
+@pytest.mark.parametrize("view", [lambda x: x[1], lambda x: x.data.T[:, 1], lambda x: x.split(1)[1]])
+def test_a_write_to_a_view_that_a_compiled_function_returned_lands(layer, view):
+    torch._dynamo.reset()
+    torch.compile(lambda: view(layer.weight), backend="aot_eager")().zero_()
+    assert layer(torch.ones(24))[1] == layer.bias[1]
+
+
+def test_a_write_to_an_array_that_was_assigned_lands(layer):
+    array = torch.ones(40, 24).numpy().copy()
+    layer.weight.data = torch.from_numpy(array)
+    layer(torch.ones(24))
+    array[:] = 0
+    assert torch.equal(layer(torch.ones(24)), layer.bias)
+
+
+def test_a_compiled_layer_that_needs_gradients_warns():
+    torch._dynamo.reset()
+    with pytest.warns(UserWarning, match="unpacked on every call; use torch.inference_mode"):
+        torch.compile(cpu_ops.prepack(nn.Linear(8, 8)), backend="aot_eager", fullgraph=True)(torch.ones(2, 8))
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (4, 0)])

@@ -4,7 +4,6 @@ import copy
 import pickle
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -127,15 +126,13 @@ def test_it_runs_only_when_asked_for_by_name(cpuinfo, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["wrong numbers", "lacks the op"])
-def test_a_faulty_one_costs_one_warning(fault, monkeypatch):
+def test_a_faulty_one_is_refused(fault, monkeypatch):
     if fault == "wrong numbers":
         monkeypatch.setattr(provider, "_POST_OPS", ("none",) * 5)
     else:
         monkeypatch.setattr(provider, "_NEEDED", ("zentorch_linear_of_the_future",))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert [kernel(), kernel()] == ["native", "native"]
-    assert [fault in str(warning.message) for warning in caught if "zentorch" in str(warning.message)] == [True]
+    with pytest.raises(ValueError, match=f"CPU_OPS_PROVIDER is 'zentorch', which does not work here .*{fault}"):
+        kernel()
 
 
 SCRIPT = """
@@ -148,10 +145,10 @@ print(sorted({event.name for event in profile.events() if event.name.startswith(
 """
 
 
-def test_a_broken_install_costs_one_warning(tmp_path):
+def test_a_broken_install_is_refused(tmp_path):
     (tmp_path / "zentorch.py").write_text("raise OSError('undefined symbol')")
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, cwd=tmp_path)
-    assert (result.stdout, result.stderr.count("undefined symbol")) == ("[]\n", 1), result.stderr
+    assert "which does not work here (OSError('undefined symbol'))" in result.stderr.splitlines()[-1]
 
 
 def test_it_is_right_without_prepacking(monkeypatch):

@@ -3,6 +3,7 @@
 import functools
 import gc
 import multiprocessing
+import signal
 import sys
 import weakref
 
@@ -91,10 +92,9 @@ def test_an_op_with_no_prepared_form_runs_through_torch():
     assert torch.equal(recording.replay()[0], step()[0])
 
 
-def replay_a_strided_input():
+def replay_a_strided_input(x, doubled, weight):
+    signal.alarm(60)
     torch.set_num_threads(1)
-    x, weight = torch.randn(3, 32, 2), cpu_ops.pack_weight(torch.randn(32, 32))
-    doubled = compiled(lambda: x * 2)
     recording = record(lambda: (cpu_ops.linear(doubled()[0][..., 0], weight),), [x], BufferPool())
     x.normal_()
     assert torch.equal(recording.replay()[0], cpu_ops.linear(x[..., 0] * 2, weight))
@@ -103,7 +103,9 @@ def replay_a_strided_input():
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS cannot fork a process that has threads")
 def test_an_op_that_copies_an_argument_is_replayed_rightly_also_after_a_fork():
     """There, another thread makes the copy."""
-    child = multiprocessing.get_context("fork").Process(target=replay_a_strided_input)
+    x, weight = torch.randn(3, 32, 2), cpu_ops.pack_weight(torch.randn(32, 32))
+    arguments = x, compiled(lambda: x * 2), weight
+    child = multiprocessing.get_context("fork").Process(target=replay_a_strided_input, args=arguments)
     child.start()
     child.join()
     assert child.exitcode == 0

@@ -188,6 +188,45 @@ def test_a_quantised_module_stays_quantised_when_it_is_copied_read_or_loaded():
     assert torch.equal(layer(x), cpu_ops.linear(x, second))
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda layer: torch.save(layer.state_dict(), io.BytesIO()),
+        lambda layer: torch.save(layer, io.BytesIO()),
+        lambda layer: layer.weight.numpy(),
+        lambda layer: layer.load_state_dict(layer.state_dict()),
+        lambda layer: setattr(layer.weight, "data", layer.weight.clone()),
+        lambda layer: layer.share_memory(),
+    ],
+    ids=["save its state", "save it", "hold an array", "load its own state", "assign its own values", "share"],
+)
+@torch.no_grad()
+def test_what_changes_no_value_does_not_quantise_it_again(read):
+    layer, x = cpu_ops.prepack(nn.Linear(1024, 32, bias=False), quantize="int4"), torch.randn(3, 1024)
+    expected, held = layer(x), read(layer)
+    assert torch.equal(layer(x), expected)
+    del held
+    assert torch.equal(layer(x), expected)
+
+
+@torch.no_grad()
+def test_a_write_to_a_quantised_weight_lands_and_leaves_the_other_rows():
+    layer, x = cpu_ops.prepack(nn.Linear(1024, 32, bias=False), quantize="int4"), torch.randn(3, 1024)
+    expected, array = layer(x), layer.weight.numpy()
+    for row in (3, 4):
+        array[row], expected[:, row] = 0, 0
+        assert torch.equal(layer(x), expected)
+
+
+@pytest.mark.parametrize(("exponent", "largest_code"), [(252, 7), (253, 5), (254, 3)])
+def test_an_mxfp4_block_whose_weights_would_be_infinite_is_refused(exponent, largest_code):
+    blocks = torch.tensor([[exponent, *[0] * 15, largest_code << 4]], dtype=torch.uint8)
+    assert cpu_ops.pack_gguf(blocks, "MXFP4").unpack().isfinite().all()
+    blocks[0, 0] += 1
+    with pytest.raises(ValueError, match="has a scale that is not finite, or is too large"):
+        cpu_ops.pack_gguf(blocks, "MXFP4")
+
+
 @pytest.mark.native
 @torch.no_grad()
 def test_a_compiled_module_follows_its_weights_type():

@@ -126,11 +126,29 @@ def test_pickles_and_exported_programs_open_on_another_isa(isa, options):
     assert not [event for event in profile.events() if "pack" in event.name]
 
 
-def test_the_exported_op_sees_a_changed_weight():
-    values, scales, x = torch.ones(3, 4, dtype=torch.int8), torch.ones(3, 1), torch.ones(4)
-    for tensor, expected in ((values, 8), (scales, 16), (values, 32)):
-        tensor.mul_(2)
-        assert torch.ops.cpu_ops.quantized_linear(x, values, scales, None, 8, 4, 0, None, 0).tolist() == [expected] * 3
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "through", [lambda x: x, lambda x: x.data, torch.Tensor.numpy], ids=["itself", "data", "NumPy"]
+)
+def test_the_exported_ops_see_a_changed_weight(mode, through):
+    with mode():
+        values, scales, x = torch.ones(3, 4, dtype=torch.int8), torch.ones(3, 1), torch.ones(4)
+        for alias, expected in zip(map(through, (values, scales, values)), (8, 16, 32), strict=True):
+            alias *= 2
+            out = torch.ops.cpu_ops.quantized_linear(x, values, scales, None, 8, 4, 0, None, 0)
+            assert out.tolist() == [expected] * 3
+        blocks = torch.tensor([[0, 0x3C, *[0] * 32]], dtype=torch.uint8)  # Q8_0, with a scale of 1.
+        for expected in (1, 2):
+            through(blocks)[0, 2] += 1
+            assert torch.ops.cpu_ops.gguf_linear(x, blocks, None, "Q8_0", 4, False).item() == expected
+
+
+def test_the_checksum_follows_every_byte_and_its_place():
+    data, checksum = torch.randint(0, 256, (3 * 65536 + 77,), dtype=torch.uint8), torch.ops.cpu_ops._checksum
+    variants = [data, data.roll(8), data.roll(64), torch.cat([data[65536:131072], data[:65536], data[131072:]])]
+    variants += [data.index_put((torch.tensor(i),), data[i] ^ 128) for i in (0, 7, 63, 65535, 65536, -14, -1)]
+    assert len({checksum(x) for x in variants}) == len(variants)
+    assert checksum(data[::2]) == checksum(data[::2].contiguous())
 
 
 def packings(*calls):
@@ -206,6 +224,18 @@ class TestFloat8Cache:
         cpu_ops.write_kv_cache(torch.zeros_like(value), value, cache, one - 1)
         out = cpu_ops.paged_attention(torch.zeros_like(value), cache, one[None] - 1, torch.tensor([0, 1]), one)
         assert torch.equal(out, value.clamp(-torch.finfo(float8).max, torch.finfo(float8).max).to(float8).half())
+
+
+@pytest.mark.parametrize("float8", FLOAT8_DTYPES)
+@pytest.mark.parametrize("nan", [torch.nan, -torch.nan])
+def test_a_nan_in_a_float8_cache_stays_nan(isa, float8, nan):
+    zeros, values, one = torch.zeros(1, 1, 64), torch.ones(1, 1, 64), torch.tensor([1])
+    values[0, 0, 5] = nan
+    cache = cpu_ops.allocate_kv_cache(1, 16, 1, 64, float8)
+    for key, value, expected in ((zeros, values, values.isnan()), (values, zeros, zeros == 0)):
+        cpu_ops.write_kv_cache(key, value, cache, one - 1)
+        out = cpu_ops.paged_attention(zeros + 1, cache, one[None] - 1, torch.tensor([0, 1]), one)
+        assert torch.equal(out.isnan(), expected)
 
 
 def test_only_a_float8_cache_takes_a_scale():

@@ -100,7 +100,7 @@ void check_scales(const Scheme& scheme, const std::byte* blocks, const float* ro
   const Index per_row = ceil_div(scheme.k, type.block_k());
   for (Index i = 0, bytes = type.block_bytes(); i < scheme.n * per_row; ++i) {
     if (has_finite_scales(type, blocks + i * bytes)) continue;
-    refuse(kOp, "block ", i % per_row, " of row ", i / per_row, " has a scale that is not finite");
+    refuse(kOp, "block ", i % per_row, " of row ", i / per_row, " has a scale that is not finite, or is too large");
   }
   for (Index n = 0; row_scales && n < scheme.n; ++n) {
     if (!std::isfinite(row_scales[n])) refuse(kOp, "row_scales[", n, "] is not finite");

@@ -170,7 +170,15 @@ bool has_finite_scales(const GgufType& type, const std::byte* block) {
   for (Index i = 0; i < traits_of(type.scales).halves; ++i) {
     if ((block[type.halves_at + 2 * i + 1] & kExponent) == kExponent) return false;
   }
-  return type.scales != Scales::kE8M0 || block[type.bytes_at] != std::byte{0xff};
+  if (type.scales != Scales::kE8M0) return true;
+  // The scale is 2^(exponent - 127), and 255 is NaN. The two below that take the larger codes past float32's range.
+  const int exponent = std::to_integer<int>(block[type.bytes_at]);
+  if (exponent < 253 || exponent == 255) return exponent != 255;
+  const int first_too_large = exponent == 254 ? 4 : 6;  // The codes of 2 and of 4.
+  return std::all_of(block + 1, block + type.block_bytes(), [&](std::byte pair) {
+    const int codes = std::to_integer<int>(pair);
+    return std::max(codes & 7, codes >> 4 & 7) < first_too_large;
+  });
 }
 
 }  // namespace cpu_ops::grouped

@@ -13,7 +13,7 @@ void put_column(const GgufType& type, const Layout& layout, const std::byte* row
 // The inverse. Where the last GGUF block reaches past the padded K, its codes are zeros.
 void get_column(const GgufType& type, const Layout& layout, const std::byte* panel, Index column, std::byte* row);
 
-// Whether a GGUF block has no scale that is infinite or NaN.
+// Whether a GGUF block has no scale that is infinite or NaN, or that makes one of its weights infinite.
 bool has_finite_scales(const GgufType& type, const std::byte* block);
 
 }  // namespace cpu_ops::grouped

@@ -58,9 +58,13 @@ struct Avx2 : X86Vector<Avx2, 8> {
     return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadu_si64(from)));
   }
 
-  // Moves the bits into a float16, and clears the copy of the sign that lands in the top bit of its exponent. The two
-  // exponent biases differ by 8, so this gives the value divided by 256. Callers undo that: see kLoadFactor.
+  // These two are as in Vector, on 16-bit lanes.
   CPU_OPS_INLINE static Floats load(const Float8E4M3* from) {
+    const __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
+    return _mm256_cvtph_ps(halves ^ (_mm_add_epi16(halves, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000)));
+  }
+
+  CPU_OPS_INLINE static Floats load_finite(const Float8E4M3* from) {
     return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7) & _mm_set1_epi16(~0x4000));
   }
 

@@ -56,6 +56,12 @@ struct Avx512 : X86Vector<Avx512, 16> {
 
   CPU_OPS_INLINE static Floats load(const Float8E4M3* from) {
     const __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(from)), 7);
+    const __m256i next = _mm256_add_epi16(halves, _mm256_set1_epi16(0x80));
+    return _mm512_maskz_cvtph_ps(kAll, halves ^ (next & _mm256_set1_epi16(0x4000)));
+  }
+
+  CPU_OPS_INLINE static Floats load_finite(const Float8E4M3* from) {
+    const __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(from)), 7);
     return _mm512_maskz_cvtph_ps(kAll, halves & _mm256_set1_epi16(~0x4000));
   }
 

@@ -68,9 +68,16 @@ struct Vector {
     return Self::from_float16(bit_cast<Bits>(Self::load_signed_bytes(from)) << 8);
   }
 
-  // The exponent bias of E4M3 is 8 less than float16's, so the result is 2^-8 times the value: see kLoadFactor. The
-  // mask clears the copy of the sign that lands on the top exponent bit. E4M3's NaN is read as if it were 480.
+  // The exponent bias of E4M3 is 8 less than float16's, so the result is 2^-8 times the value: see kLoadFactor. A copy
+  // of the sign lands on the top bit of the exponent, which must be set for NaN alone. NaN is the one code with all
+  // other bits set, so adding one flips that bit for NaN alone.
   CPU_OPS_INLINE static Floats load(const Float8E4M3* from) {
+    const Bits halves = bit_cast<Bits>(Self::load_signed_bytes(from)) << 7 & 0xffff;
+    return Self::from_float16(halves ^ ((halves + 0x80) & 0x4000));
+  }
+
+  // The same in fewer instructions, for codes that hold no NaN.
+  CPU_OPS_INLINE static Floats load_finite(const Float8E4M3* from) {
     return Self::from_float16(bit_cast<Bits>(Self::load_signed_bytes(from)) << 7 & 0xbfff);
   }
 

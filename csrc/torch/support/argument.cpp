@@ -98,8 +98,12 @@ Index Argument::extent_bytes() const {
 
 // The copy is contiguous.
 Argument& Argument::hold_copy(ScalarType type) {
-  Tensor copy = allocate(shape_, type);  // On this thread, since it stops this thread's recording.
-  run_fork_safe([&] { torch::stable::copy_(copy, tensor_); });
+  skip_recording();  // After a fork, another thread allocates the copy, and so cannot stop this thread's recording.
+  Tensor copy;
+  run_fork_safe([&] {
+    copy = allocate(shape_, type);
+    torch::stable::copy_(copy, tensor_);
+  });
   return hold(std::move(copy));
 }
 

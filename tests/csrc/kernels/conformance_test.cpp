@@ -176,9 +176,9 @@ TEST(every_byte_moves_and_loads_exactly) {
     for (Index i = 0; i < probe.lanes; ++i) {
       CHECK(wide[i] == code(i) && back.data()[i] == in.data()[i], first, i);
       const int exponent = code(i) >> 3 & 15;
-      CHECK(floats[0][i] ==
-                (code(i) < 0 ? -1 : 1) * std::ldexp((code(i) & 7) + (exponent > 0 ? 8 : 0), std::max(exponent, 1) - 10),
-            first, i);
+      const double e4m3 = std::ldexp((code(i) & 7) + (exponent > 0 ? 8 : 0), std::max(exponent, 1) - 10);
+      const bool is_nan = (code(i) & 0x7f) == 0x7f;
+      CHECK(is_nan ? std::isnan(floats[0][i]) : floats[0][i] == (code(i) < 0 ? -e4m3 : e4m3), first, i);
       const double e5m2 = decode(Dtype::kFloat16, static_cast<std::uint8_t>(code(i)) << 8);
       CHECK(std::isnan(e5m2) ? std::isnan(floats[1][i]) : floats[1][i] == e5m2, first, i);
       wide[i] = static_cast<std::int32_t>(wide[i] * 2654435761U);

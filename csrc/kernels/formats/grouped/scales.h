@@ -44,7 +44,7 @@ struct Record {
       // GGUF ignores the sign, and reads NaN as zero.
       CPU_OPS_UNROLL
       for (int g = 0; g < 4; ++g) {
-        const Ints loaded = bit_cast<Ints>(V::load(as<Float8E4M3>(data) + g * kPanel + column));
+        const Ints loaded = bit_cast<Ints>(V::load_finite(as<Float8E4M3>(data) + g * kPanel + column));
         const Ints magnitude = signed_byte(g) == 0x7f ? Ints{} : loaded & 0x7fffffff;
         put(g, bit_cast<Floats>(magnitude) * (0.5F / kLoadFactor<Float8E4M3>), Floats{});
       }

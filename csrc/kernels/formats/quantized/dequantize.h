@@ -56,7 +56,7 @@ struct Dequantizer<V, Code::kFloat8> {
   CPU_OPS_INLINE Quads load(const std::byte* codes, int column, int half) const {
     return as<Float8E4M3>(codes) + half * 4 * kPanel + column;
   }
-  CPU_OPS_INLINE typename V::Floats at(Quads quads, int k) const { return V::load(quads + k * kPanel); }
+  CPU_OPS_INLINE typename V::Floats at(Quads quads, int k) const { return V::load_finite(quads + k * kPanel); }
 };
 
 // Stores four values of K of one vector of columns in a panel of V::PackedA. `panel` points at the first of the four.
