@@ -44,9 +44,9 @@ def small(wheel, tmp_path_factory):
 
 
 def test_the_script_pins_the_versions_that_the_tests_run_on():
-    pins = dict(re.findall(r"^(\w*(?:vllm|torch|gguf)\w*)='?([^\s']+)'?$", SCRIPT.read_text(), re.MULTILINE))
+    pins = dict(re.findall(r"^(\w*(?:vllm|torch)\w*)='?([^\s']+)'?$", SCRIPT.read_text(), re.MULTILINE))
     project = (ROOT / "pyproject.toml").read_text()
-    assert f'vllm = ["{pins["vllm"]}", "{pins["torch"]}", "{pins["gguf"]}"]' in project
+    assert f'vllm = ["{pins["vllm"]}", "{pins["torch"]}"]' in project
     assert f'dependencies = ["torch>={pins["oldest_torch"].removesuffix(".0")}"' in project
     assert pins["torchvision"] in importlib.metadata.requires("vllm")
 

@@ -1,7 +1,14 @@
-"""Serves GGUF files.
+"""Serves GGUF files, each with the meaning that llama.cpp gives it.
 
-`folder.py` turns a file's header into a folder that vLLM takes for a model, with a configuration and a tokenizer, once.
-`loader.py` then fills the model's layers from the file itself.
+    arguments.py       gives vLLM a folder in place of the model's name
+    files.py, hub.py   find the model's files, whose headers header.py reads
+    folder.py          writes that folder, once, from what these make of the header's keys:
+        architectures.py, rotary.py, tensors.py   the model's configuration, and the checks of its tensors
+        vocabulary.py, splits.py, tokenizer.py    its tokenizer
+        defaults.py                               its sampling and pooling
+    loader.py          fills the model's layers from the files themselves
+
+A ValueError from the modules under folder.py has the reason alone, and folder.py adds the name of the file.
 """
 
 LOAD_FORMAT = "cpu_ops_gguf"

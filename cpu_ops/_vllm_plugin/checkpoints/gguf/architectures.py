@@ -1,11 +1,12 @@
 """GGUF's architectures, as the configurations and tensor names of Transformers. The conventions are llama.cpp's."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 
-from cpu_ops._vllm_plugin.checkpoints.gguf.files import StoredTensor
+from cpu_ops._vllm_plugin.checkpoints.gguf import rotary, tensors
+from cpu_ops._vllm_plugin.checkpoints.gguf.header import StoredTensor
+from cpu_ops._vllm_plugin.checkpoints.gguf.keys import Keys
 
 # The tensors of a layer, by GGUF's name: their module in Transformers, and the sizes of their axes.
 _LAYER = {
@@ -49,8 +50,7 @@ class Architecture(NamedTuple):
     norm_offset: int = 0
 
 
-# GGUF calls Mistral and Mixtral "llama" too.
-_MIXTRAL = Architecture("mixtral", "MixtralForCausalLM", _LAYER | _moe("block_sparse_moe.gate"), True)
+# GGUF calls Mistral "llama" too.
 _ARCHITECTURES = {
     "llama": Architecture("llama", "LlamaForCausalLM", _LAYER | _MLP, True),
     "granite": Architecture("granite", "GraniteForCausalLM", _LAYER | _MLP, True),
@@ -64,61 +64,95 @@ _ARCHITECTURES = {
     "gemma2": Architecture("gemma2", "Gemma2ForCausalLM", _LAYER | _GEMMA_NORMS | _MLP, norm_offset=1),
     "gemma3": Architecture("gemma3_text", "Gemma3ForCausalLM", _LAYER | _QK_NORMS | _GEMMA_NORMS | _MLP, norm_offset=1),
 }
+_WITH_EXPERTS = {
+    "llama": Architecture("mixtral", "MixtralForCausalLM", _LAYER | _moe("block_sparse_moe.gate"), True),
+    "granite": _ARCHITECTURES["granitemoe"],
+}
+
+# The models of vLLM's that can attend in both directions.
+_BIDIRECTIONAL = ("llama", "qwen2", "qwen3", "gemma3_text")
+# An NVFP4 checkpoint's scales for rounding the activations and the KV cache, which we keep more exactly.
+_UNUSED_KINDS = ("input_scale", "k_scale", "v_scale")
 
 
 class Model:
-    """A model's header. Its methods raise ValueError, with the reason alone, for a model that we cannot serve."""
+    """A model's header."""
 
-    def __init__(self, metadata: dict[str, Any], tensors: dict[str, StoredTensor]) -> None:
-        self._metadata, self._tensors = metadata, tensors
-        self._name = str(metadata.get("general.architecture"))
+    def __init__(self, metadata: dict[str, Any], stored: dict[str, StoredTensor]) -> None:
+        self._name, self._tensors = str(metadata.get("general.architecture"))[:80], stored
         if self._name not in _ARCHITECTURES:
             raise ValueError(f"its architecture is {self._name}, but must be one of {', '.join(_ARCHITECTURES)}")
-        experts = self._get("expert_count", 0)
-        self.architecture = _MIXTRAL if self._name == "llama" and experts else _ARCHITECTURES[self._name]
-        self._layers, self._heads = self._get("block_count"), self._get("attention.head_count")
-        self._kv_heads = self._get("attention.head_count_kv", self._heads)
-        head = self._get("attention.key_length", self._get("embedding_length") // self._heads)
+        self.keys = keys = Keys(metadata, self._name)
+        experts = keys.integer("expert_count", 0, least=0, most=1024)
+        self.architecture = (experts and _WITH_EXPERTS.get(self._name)) or _ARCHITECTURES[self._name]
+        if bool(experts) != ("ffn_gate_inp" in self.architecture.layer):
+            raise keys.error("expert_count", "0" if experts else "at least 1")
+        self._layers, self._heads = keys.integer("block_count", most=1024), keys.integer("attention.head_count")
+        self._kv_heads = keys.integer("attention.head_count_kv", self._heads)
+        if self._heads % self._kv_heads:
+            raise keys.error("attention.head_count_kv", f"a divisor of the {self._heads} heads")
+        hidden = keys.integer("embedding_length")
+        if (head := keys.integer("attention.key_length", hidden // self._heads)) % 2 or not head:
+            raise ValueError(f"its heads have {head} elements, which the rotary embedding cannot pair")
+        of_experts = self._name == "qwen3moe" and keys.integer("expert_feed_forward_length", 0, least=0)
         self._sizes = {
-            "hidden": self._get("embedding_length"),
-            "inner": self._get("expert_feed_forward_length", 0) or self._get("feed_forward_length"),
+            "hidden": hidden,
+            "inner": of_experts or keys.integer("feed_forward_length"),
             "head": head,
             "queries": self._heads * head,
             "keys": self._kv_heads * head,
             "experts": experts,
             "vocabulary": self._tensor("token_embd.weight").shape[0],
         }
-
-    def _get(self, key: str, default: Any = None) -> Any:
-        value = self._metadata.get(f"{self._name}.{key}", default)
-        if value is None:
-            raise ValueError(f"it has no {self._name}.{key}")
-        return value
+        Keys(metadata, "prism.hadamard").refuse_unless({"version": None, "tied_output": False})
+        keys.refuse_unless(
+            dict.fromkeys(("attention.value_length", "attention.key_length_swa", "attention.value_length_swa"), head)
+            | {"embedding_length_out": hidden, "nextn_predict_layers": 0, "classifier_free_guidance": False}
+            | {"classifier.output_labels": [], "decision.labels": []}
+        )
+        keys.integer("expert_group_count", 0, least=0, most=1)
 
     def _tensor(self, name: str) -> StoredTensor:
         if name not in self._tensors:
             raise ValueError(f"it has no tensor {name}")
         return self._tensors[name]
 
+    def _check_shape(self, name: str, shape: list[int]) -> None:
+        if (found := self._tensor(name).shape) != shape:
+            raise ValueError(f"{name} has the shape {found}, but must have {shape}")
+
     def names(self) -> dict[str, str]:
-        """Each tensor's name in Transformers. It checks that the tensors are those of the architecture."""
+        """The name in Transformers of each weight and bias. It checks that the tensors are the architecture's."""
         modules = {"token_embd": ("model.embed_tokens", "vocabulary hidden"), "output_norm": ("model.norm", "hidden")}
         if "output.weight" in self._tensors:
             modules["output"] = ("lm_head", "vocabulary hidden")
         for i in range(self._layers):
             for name, (module, axes) in self.architecture.layer.items():
                 modules[f"blk.{i}.{name}"] = (module and f"model.layers.{i}.{module}", axes)
-        names = {}
+        names, others = {}, {"rope_freqs.weight"}
         for stem, (module, axes) in modules.items():
             shape = [self._sizes[axis] for axis in axes.split()]
             for kind in ("weight", "bias") if self._has_bias(stem) else ("weight",):
-                tensor, expected = self._tensor(f"{stem}.{kind}"), shape if kind == "weight" else shape[:1]
-                if tensor.shape != expected:
-                    raise ValueError(f"{tensor.name} has the shape {tensor.shape}, but must have {expected}")
-                names[tensor.name] = module and f"{module}.{kind}"
-        if unknown := self._tensors.keys() - names.keys() - {"rope_freqs.weight"}:
+                self._check_shape(f"{stem}.{kind}", shape if kind == "weight" else shape[:1])
+                names[f"{stem}.{kind}"] = module and f"{module}.{kind}"
+            others |= {f"{stem}.{kind}" for kind in _UNUSED_KINDS}
+            # NVFP4 keeps one factor for a matrix, or for each expert, outside its blocks.
+            if f"{stem}.scale" in self._tensors and self._tensors[f"{stem}.weight"].type_name == "NVFP4":
+                self._check_shape(f"{stem}.scale", shape[:-2] or [1])
+                if not self._tensors[f"{stem}.scale"].floats().isfinite().all():
+                    raise ValueError(f"{stem}.scale is not finite")
+                others.add(f"{stem}.scale")
+        if unknown := self._tensors.keys() - names.keys() - others:
             raise ValueError(f"it has a tensor {min(unknown)}, which cpu-ops does not know for {self._name}")
         return names
+
+    def check_values(self, names: dict[str, str]) -> str:
+        """Reads the tensors of `names`, and returns the dtype to serve them in."""
+        stored = [self._tensors[name] for name in names]
+        tensors.refuse_unwritten(stored)
+        # Gemma's activations overflow float16.
+        candidates = [torch.bfloat16] if self._name.startswith("gemma") else [torch.bfloat16, torch.float16]
+        return str(tensors.narrowest_dtype(stored, candidates, self.architecture.norm_offset)).removeprefix("torch.")
 
     def _has_bias(self, stem: str) -> bool:
         """Transformers has biases for all four projections of attention or for none, except in Qwen2."""
@@ -126,14 +160,11 @@ class Model:
         return stem.endswith(projections) and (self._name == "qwen2" or "blk.0.attn_q.bias" in self._tensors)
 
     def config(self) -> dict[str, Any]:
-        """What config.json would hold."""
-        sizes = self._sizes
-        if self._get("rope.dimension_count", sizes["head"]) != sizes["head"]:
-            raise ValueError("its rotary embedding covers only a part of each head")
+        """What config.json would hold, apart from the dtype and the special tokens."""
+        keys, sizes = self.keys, self._sizes
         config = {
             "model_type": self.architecture.model_type,
             "architectures": [self.architecture.model_class],
-            "dtype": "bfloat16",
             "vocab_size": sizes["vocabulary"],
             "hidden_size": sizes["hidden"],
             "intermediate_size": sizes["inner"],
@@ -141,79 +172,62 @@ class Model:
             "num_hidden_layers": self._layers,
             "num_attention_heads": self._heads,
             "num_key_value_heads": self._kv_heads,
-            "max_position_embeddings": self._get("context_length"),
-            "rms_norm_eps": self._get("attention.layer_norm_rms_epsilon"),
-            "rope_parameters": self._rope(),
+            "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon", most=1),
             "attention_bias": self._has_bias("attn_output"),
             "tie_word_embeddings": "output.weight" not in self._tensors,
-            "bos_token_id": self._metadata.get("tokenizer.ggml.bos_token_id"),
-            "eos_token_id": self._metadata.get("tokenizer.ggml.eos_token_id"),
-            "pad_token_id": None,
+            **rotary.config(keys, sizes["head"], self._tensors.get("rope_freqs.weight")),
         }
-        if sizes["experts"]:
-            config |= {"num_local_experts": sizes["experts"], "num_experts_per_tok": self._get("expert_used_count")}
+        if self.architecture.model_type not in _BIDIRECTIONAL:
+            keys.refuse_unless({"attention.causal": True})
+        elif not keys.flag("attention.causal", True):
+            config["is_causal"] = False
+        if experts := sizes["experts"]:
+            config |= {
+                "num_local_experts": experts,
+                "num_experts_per_tok": keys.integer("expert_used_count", most=experts),
+            }
         if self._name == "qwen3moe":
-            config |= {"num_experts": sizes["experts"], "moe_intermediate_size": sizes["inner"], "norm_topk_prob": True}
+            config |= {"num_experts": experts, "moe_intermediate_size": sizes["inner"], "norm_topk_prob": True}
         if self._name.startswith("granite"):
             config |= self._granite_multipliers()
         if self._name in ("gemma2", "gemma3"):
-            config |= self._gemma_attention()
+            config |= self._gemma_attention(config["rope_parameters"])
         return config
 
     def _granite_multipliers(self) -> dict[str, Any]:
+        keys = self.keys
+        if self._name == "granite":  # Here this key says whether there is a rotary embedding at all.
+            keys.refuse_unless({"rope.scaling.finetuned": True})
         return {
-            "attention_multiplier": self._get("attention.scale", self._sizes["head"] ** -0.5),
-            "embedding_multiplier": self._get("embedding_scale", 1.0),
-            "residual_multiplier": self._get("residual_scale", 1.0),
-            "logits_scaling": self._get("logit_scale", 1.0),
+            "attention_multiplier": keys.number("attention.scale", 0) or self._sizes["head"] ** -0.5,
+            "embedding_multiplier": keys.number("embedding_scale", 0) or 1.0,
+            "residual_multiplier": keys.number("residual_scale", 0) or 1.0,
+            "logits_scaling": keys.number("logit_scale", 1.0, least=1e-6),
         }
 
-    def _gemma_attention(self) -> dict[str, Any]:
+    def _gemma_attention(self, rope: dict[str, Any]) -> dict[str, Any]:
+        keys, is_second = self.keys, self._name == "gemma2"
         # No file says that the 27B models scale their queries differently. They are known by their number of layers.
-        is_27b = self._layers == (46 if self._name == "gemma2" else 62)
-        window = self._get("attention.sliding_window", 4096 if self._name == "gemma2" else 0)
-        period = self._get("attention.sliding_window_pattern", 2 if self._name == "gemma2" else 6) if window else 1
-        slides = period if isinstance(period, list) else [(i + 1) % period > 0 for i in range(self._layers)]
+        is_27b = self._layers == (46 if is_second else 62)
+        window = keys.integer("attention.sliding_window", 4096 if is_second else 0, least=int(is_second))
+        slides = self._sliding_layers(2 if is_second else 6) if window else [False] * self._layers
         config = {
             "query_pre_attn_scalar": self._sizes["hidden"] // self._heads if is_27b else self._sizes["head"],
             "sliding_window": window or None,
             "layer_types": ["sliding_attention" if x else "full_attention" for x in slides],
-            "attn_logit_softcapping": self._get("attn_logit_softcapping", 0) or None,
-            "final_logit_softcapping": self._get("final_logit_softcapping", 0) or None,
+            "attn_logit_softcapping": keys.number("attn_logit_softcapping", 50.0, least=0.01) if is_second else None,
+            "final_logit_softcapping": keys.number("final_logit_softcapping", 30.0 if is_second else 0) or None,
         }
-        if self._name == "gemma3":
-            sliding = {"rope_type": "default", "rope_theta": self._get("rope.freq_base_swa", 10000.0)}
-            config["rope_parameters"] = {"full_attention": self._rope(), "sliding_attention": sliding}
-        return config
+        if is_second:
+            keys.refuse_unless({"rope.freq_base_swa": rope["rope_theta"]})
+            return config
+        sliding = {"rope_type": "default", "rope_theta": rotary.base(keys, "rope.freq_base_swa")}
+        return config | {"rope_parameters": {"full_attention": rope, "sliding_attention": sliding}}
 
-    def _rope(self) -> dict[str, Any]:
-        theta, kind = self._get("rope.freq_base", 10000.0), self._get("rope.scaling.type", "none")
-        if "rope_freqs.weight" in self._tensors:
-            return {"rope_theta": theta, **self._llama3_scaling(theta)}
-        if kind == "none":
-            return {"rope_theta": theta, "rope_type": "default"}
-        rope = {"rope_theta": theta, "rope_type": kind, "factor": self._get("rope.scaling.factor")}
-        if kind == "yarn":
-            rope["original_max_position_embeddings"] = self._get("rope.scaling.original_context_length")
-            for name in ("beta_fast", "beta_slow"):
-                rope |= {name: beta} if (beta := self._get(f"rope.scaling.yarn_{name}", 0)) else {}
-        elif kind != "linear":
-            raise ValueError(f"its rotary embedding is scaled by {kind}, which cpu-ops does not read")
-        return rope
-
-    def _llama3_scaling(self, theta: float) -> dict[str, Any]:
-        """A file holds only the divisor of each frequency. This finds the parameters that give those."""
-        divisors = self._tensors["rope_freqs.weight"].data().view(torch.float32)
-        factor, context, low, high = divisors.max().item(), 8192, 1.0, 4.0
-        turns = context / (2 * math.pi) * theta ** -(torch.arange(0, self._sizes["head"], 2) / self._sizes["head"])
-        unscaled_share = ((turns - low) / (high - low)).clamp(0, 1)
-        expected = 1 / (unscaled_share + (1 - unscaled_share) / factor)
-        if divisors.shape != expected.shape or not torch.allclose(divisors, expected, rtol=1e-3):
-            raise ValueError("rope_freqs.weight scales the rotary embedding otherwise than Llama 3 does")
-        return {
-            "rope_type": "llama3",
-            "factor": factor,
-            "low_freq_factor": low,
-            "high_freq_factor": high,
-            "original_max_position_embeddings": context,
-        }
+    def _sliding_layers(self, default_period: int) -> list[Any]:
+        """The file says it of each layer, or gives the period of those with full attention. With 0 there are none."""
+        name = "attention.sliding_window_pattern"
+        if isinstance(self.keys.raw(name), list):
+            return self.keys.array(name, [bool, int], at_least=self._layers)[: self._layers]
+        period = self.keys.integer(name, default_period, least=0)
+        return [not period or (i + 1) % period > 0 for i in range(self._layers)]

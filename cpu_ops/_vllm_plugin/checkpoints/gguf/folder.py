@@ -1,20 +1,30 @@
-"""The folder that stands for a GGUF model. It is kept in vLLM's cache, since reading a header takes many seconds.
+"""The folder that stands for a GGUF model. It is kept in vLLM's cache, since building a tokenizer takes seconds.
 
-config.json, generation_config.json and the tokenizer's files are as in any checkpoint. The index says where each tensor
-is, and holds no weights.
+Its files are those of any checkpoint, but in place of weights it has an index of where each tensor is. The tokenizer
+has a folder of its own.
 """
 
+import contextlib
 import hashlib
 import json
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cpu_ops._cache_key import cache_key
-from cpu_ops._vllm_plugin.checkpoints.gguf import architectures, files, tokenizer
-from cpu_ops._vllm_plugin.checkpoints.gguf.files import StoredTensor
+from cpu_ops._vllm_plugin.checkpoints.gguf import architectures, defaults, files, tokenizer
+from cpu_ops._vllm_plugin.checkpoints.gguf.header import StoredTensor
+from cpu_ops._vllm_plugin.checkpoints.gguf.vocabulary import Vocabulary
 
-_INDEX = "gguf_index.json"
+TOKENIZER, _INDEX, _CHECKSUM = "tokenizer", "gguf_index.json", "checksum"
+
+
+class Wanted(NamedTuple):
+    """What the user leaves to the file. A fault in the rest does not stop it from being served."""
+
+    tokenizer: bool = True
+    sampling: bool = True
 
 
 class Index(NamedTuple):
@@ -22,41 +32,70 @@ class Index(NamedTuple):
     names: dict[str, str]  # In Transformers, by the name in GGUF.
     interleaves_heads: bool  # These two are as in `Architecture`.
     norm_offset: int
+    dtype: str
+    expected: tokenizer.Expected
 
 
-def prepare(paths: list[Path], cache: Path, *, with_tokenizer: bool) -> Path:
-    """Returns the folder for these files, and writes it unless an earlier start has."""
+def prepare(paths: list[Path], cache: Path, wanted: Wanted) -> Path:
+    """Returns the folder for these files, and writes it unless an earlier start has left it whole."""
     stamps = [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
-    key = hashlib.sha256(repr((stamps, with_tokenizer, cache_key())).encode()).hexdigest()[:16]
-    folder = cache / f"{paths[0].stem}-{key}"
-    if not (folder / _INDEX).exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        # Two servers may start at once. Each file appears whole, and the index last.
+    key = hashlib.sha256(repr((stamps, wanted, cache_key())).encode()).hexdigest()[:16]
+    folder = cache / f"{paths[0].stem[:100]}-{key}"
+    if _is_whole(folder):
+        return folder
+    metadata, tensors = files.read(paths)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            _write(paths, Path(scratch), with_tokenizer)
-            for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == _INDEX):
-                file.replace(folder / file.name)
+            (fresh := Path(scratch, "model")).mkdir()
+            _write(metadata, tensors, fresh, wanted)
+            (fresh / _CHECKSUM).write_bytes(_checksum(fresh))
+            if not _is_whole(folder):  # Another server may be starting too.
+                shutil.rmtree(folder, ignore_errors=True)
+                fresh.rename(folder)
+    except ValueError as error:
+        raise files.refusal(paths[0], str(error)) from None
+    except OSError as error:
+        if not _is_whole(folder):
+            reason = f"{cache} cannot be written ({error.strerror}); VLLM_CACHE_ROOT moves it"
+            raise files.refusal(paths[0], reason) from None
     return folder
 
 
-def _write(paths: list[Path], folder: Path, with_tokenizer: bool) -> None:
-    metadata, tensors = files.read(paths)
-    try:
-        model = architectures.Model(metadata, tensors)
-        index = Index(tensors, model.names(), model.architecture.interleaves_heads, model.architecture.norm_offset)
-        contents: dict[str, Any] = {
-            "config.json": model.config(),
-            "generation_config.json": {"eos_token_id": tokenizer.end_token_ids(metadata) or None},
-            _INDEX: index._asdict(),
-        }
-        if with_tokenizer:
-            tokenizer.save(paths[0], metadata, folder)
-    except ValueError as error:
-        raise files.refusal(paths[0], str(error)) from None
+def _checksum(folder: Path) -> bytes:
+    digest = hashlib.sha256()
+    for file in sorted(folder.rglob("*")):
+        if file.is_file() and file.name != _CHECKSUM:
+            digest.update(bytes(file.relative_to(folder)) + file.read_bytes())
+    return digest.digest()
+
+
+def _is_whole(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+    return False
+
+
+def _write(metadata: dict[str, Any], tensors: dict[str, StoredTensor], folder: Path, wanted: Wanted) -> None:
+    model = architectures.Model(metadata, tensors)
+    names, config = model.names(), model.config()
+    vocabulary = Vocabulary(metadata, config["vocab_size"])
+    ids = {"bos_token_id": vocabulary.named("bos"), "eos_token_id": vocabulary.named("eos"), "pad_token_id": None}
+    sampling = defaults.sampling(metadata) if wanted.sampling else {}
+    expected = tokenizer.prepare(vocabulary, metadata, folder / TOKENIZER if wanted.tokenizer else None)
+    dtype, layout = model.check_values(names), model.architecture
+    contents: dict[str, Any] = {
+        "config.json": config | ids | {"dtype": dtype},
+        "generation_config.json": sampling | {"eos_token_id": vocabulary.ends or None},
+        **defaults.pooling(model.keys),
+        _INDEX: Index(tensors, names, layout.interleaves_heads, layout.norm_offset, dtype, expected)._asdict(),
+    }
     for name, value in contents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(value))
 
 
 def read_index(folder: Path) -> Index:
     fields = json.loads((folder / _INDEX).read_text())
-    return Index(**fields | {"tensors": {name: StoredTensor(*x) for name, x in fields["tensors"].items()}})
+    tensors = {name: StoredTensor(*x) for name, x in fields["tensors"].items()}
+    return Index(**fields | {"tensors": tensors, "expected": tokenizer.Expected(*fields["expected"])})

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.config import ModelConfig
 from vllm.distributed import get_tensor_model_parallel_world_size
+from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models.utils import extract_layer_index
 
@@ -23,8 +24,8 @@ from cpu_ops._ops.moe import Experts, pack_experts
 from cpu_ops._ops.pack import pack_blocks
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import allocator, dtype_of
-from cpu_ops._vllm_plugin.checkpoints.gguf import files, folder
-from cpu_ops._vllm_plugin.checkpoints.gguf.files import FLOAT_TYPES, StoredTensor
+from cpu_ops._vllm_plugin.checkpoints.gguf import LOAD_FORMAT, files, folder
+from cpu_ops._vllm_plugin.checkpoints.gguf.header import FLOAT_TYPES, StoredTensor
 from cpu_ops._vllm_plugin.layers import linear, moe
 from cpu_ops._weights.formats.grouped import block_of
 from cpu_ops._weights.packed_weight import PackedWeight, pack
@@ -33,6 +34,7 @@ from cpu_ops._weights.packed_weight import PackedWeight, pack
 _NUMBER_SHIFT, _ROW_SHIFT = 40, 12
 
 
+@register_model_loader(LOAD_FORMAT)
 class Loader(BaseModelLoader):
     def download_model(self, model_config: ModelConfig) -> None:
         """The files were found, and fetched if need be, before the engine started."""
@@ -71,7 +73,7 @@ class _Load:
                 continue
             if len(tensor.shape) == 1 or ".ffn_gate_inp." in tensor.name:
                 values = self._floats(tensor) - (self._index.norm_offset if "norm" in tensor.name else 0)
-                values = values.to(self._dtype)
+                values = _finite(values.to(self._dtype), [tensor])
             else:
                 rows = torch.arange(tensor.shape[0])[:, None]
                 values = (number << _NUMBER_SHIFT) + (rows << _ROW_SHIFT) + torch.arange(self._ranks)
@@ -82,8 +84,16 @@ class _Load:
     def _floats(self, tensor: StoredTensor) -> Tensor:
         if tensor.type_name not in FLOAT_TYPES:
             rows = tensor.data().view(-1, tensor.data().shape[-1])
-            return self._pack([tensor], rows).unpack(torch.float32).view(tensor.shape)
-        return _finite(tensor.data().view(FLOAT_TYPES[tensor.type_name]), [tensor]).float()
+            return (
+                self._pack([tensor], rows, self._row_scales(tensor, len(rows))).unpack(torch.float32).view(tensor.shape)
+            )
+        return tensor.floats().float()
+
+    def _row_scales(self, tensor: StoredTensor, rows: int) -> Tensor:
+        """NVFP4's factors: [rows, 1] for a matrix, or [experts, rows, 1]. Other types have none, and ignore these."""
+        stored = self._index.tensors.get(tensor.name.removesuffix("weight") + "scale")
+        factors = stored.floats().float().view(*tensor.shape[:-2], 1, 1) if stored else torch.ones(1, 1)
+        return factors.expand(*tensor.shape[:-2], rows, 1)
 
     def _pack_addresses(self, addresses: Tensor) -> Iterator[PackedWeight]:
         """Yields a weight for each run of rows that have one type."""
@@ -100,15 +110,18 @@ class _Load:
             runs[-1][1].append(data.index_select(0, of_tensor[:, 0] % (1 << _NUMBER_SHIFT) >> _ROW_SHIFT))
         for tensors, pieces in runs:
             rows = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-            yield self._pack(tensors, F.pad(rows, (0, 0, 0, padding)) if padding else rows)
+            scales = torch.cat([self._row_scales(x, len(piece)) for x, piece in zip(tensors, pieces, strict=True)])
+            yield self._pack(tensors, *(F.pad(x, (0, 0, 0, padding)) if padding else x for x in (rows, scales)))
 
-    def _pack(self, tensors: list[StoredTensor], rows: Tensor) -> PackedWeight:
+    def _pack(self, tensors: list[StoredTensor], rows: Tensor, scales: Tensor) -> PackedWeight:
         """Packs rows of bytes, which come from `tensors`."""
         type_name = tensors[0].type_name
         if type_name in FLOAT_TYPES:
             return pack(_finite(rows.view(FLOAT_TYPES[type_name]).to(self._dtype), tensors))
         try:
-            return pack_blocks(rows, type_name, int8_activations=settings.grouped_takes_int8(), dtype=self._dtype)
+            row_scales = scales.flatten().contiguous() if type_name == "NVFP4" else None
+            takes_int8 = settings.grouped_takes_int8()
+            return pack_blocks(rows, type_name, int8_activations=takes_int8, row_scales=row_scales, dtype=self._dtype)
         except ValueError as error:
             raise _damage(tensors, str(error).removeprefix("cpu_ops.pack_gguf: ")) from None
 
@@ -122,7 +135,8 @@ class _Load:
         def pack_projection(tensors: list[StoredTensor], data: Tensor) -> Experts:
             if tensors[0].type_name in FLOAT_TYPES:
                 return pack_experts(_finite(data.view(FLOAT_TYPES[tensors[0].type_name]).to(self._dtype), tensors))
-            return pack_experts(data, packer=lambda rows: self._pack(tensors, rows))
+            scales = torch.cat([self._row_scales(x, data.shape[1] // len(tensors)) for x in tensors], 1)[local]
+            return pack_experts(data, scales, packer=lambda *stacked: self._pack(tensors, *stacked))
 
         halves = (x.data().chunk(parallel.tp_size, 1)[parallel.tp_rank][local] for x in (gate, up))
         gate_up = pack_projection([gate, up], torch.cat(list(halves), 1))
@@ -146,7 +160,7 @@ def _columns(tensor: StoredTensor, first: int, count: int, parts: int) -> Tensor
 
 def _finite(values: Tensor, tensors: list[StoredTensor]) -> Tensor:
     if not all(extreme.isfinite() for extreme in values.aminmax()):
-        raise _damage(tensors, "a weight is not finite")
+        raise _damage(tensors, f"a weight is not finite in {values.dtype}")
     return values
 
 

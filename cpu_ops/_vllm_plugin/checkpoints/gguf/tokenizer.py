@@ -1,35 +1,152 @@
-"""Builds a GGUF model's tokenizer, with Transformers."""
+"""Builds a tokenizer that gives llama.cpp's ids, and checks that the engine's tokenizer is the file's."""
 
+import json
+import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokenizers import pre_tokenizers
-from transformers import PreTrainedTokenizerFast
-from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-# A file names how its text is split before the merges. Transformers silently splits as GPT-2 does where it does not
-# know the name, which is right for the first of these. The second split off each digit beforehand.
-_LIKE_GPT2 = ("gpt-2", "phi-2", "mpt", "olmo", "granite-docling")
-_DIGITS_FIRST = ("smollm", "refact", "starcoder", "command-r", "codeshell", "exaone", "minerva-7b")
+from cpu_ops._vllm_plugin.checkpoints.gguf.keys import Keys
+from cpu_ops._vllm_plugin.checkpoints.gguf.splits import SPLITS
+from cpu_ops._vllm_plugin.checkpoints.gguf.vocabulary import CONTROL, NORMAL, UNKNOWN, USER_DEFINED, Vocabulary
 
-# Many files name only one of the tokens that end a turn.
-_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
-
-
-def save(path: Path, metadata: dict[str, Any], folder: Path) -> None:
-    """Raises ValueError, with the reason alone, for a tokenizer that would not split text as the model's does."""
-    kind, split = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
-    if kind != "llama" and (kind != "gpt2" or split not in (*GGUF_PRE_TOKENIZER_SPLITS, *_LIKE_GPT2, *_DIGITS_FIRST)):
-        raise ValueError(f"its tokenizer is of an unknown kind ({kind}, {split}); name the original with --tokenizer")
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, gguf_file=path.name)
-    if split in _DIGITS_FIRST:
-        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-        )
-    tokenizer.save_pretrained(folder)
+_SPACE = "\u2581"  # SentencePiece's.
+_LONGEST_PIECE = 1024  # Every cut of a piece is tried. Real ones are far shorter.
+_SAMPLES = 256
+_PROBE = " It's 1234567 o'clock,\r\n\n  camelCase  caf\u00e9 cafe\u0301 \u4f60\u597d \U0001f600\t(x+=1); "
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
-def end_token_ids(metadata: dict[str, Any]) -> list[int]:
-    named = (metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom"))
-    spelled = (i for i, token in enumerate(metadata.get("tokenizer.ggml.tokens", ())) if token in _END_TOKENS)
-    return list(dict.fromkeys(i for i in (*named, *spelled) if i is not None))
+class Expected(NamedTuple):
+    """What the engine's tokenizer must do."""
+
+    words: dict[str, int]  # Some plain words, which every kind of tokenizer spells alike.
+    text: str = ""
+    ids: list[int] | None = None  # For `text`, if the tokenizer is the file's own.
+
+
+def prepare(vocabulary: Vocabulary, metadata: dict[str, Any], folder: Path | None) -> Expected:
+    """Saves the file's tokenizer in `folder`, unless that is None."""
+    kinds = zip(vocabulary.tokens, vocabulary.types, strict=False)
+    words = [token for token, kind in kinds if kind == NORMAL and token.isascii() and token.isalpha()]
+    samples = {word: vocabulary.ids[word] for word in words[:: len(words) // _SAMPLES + 1]}
+    if folder is None:
+        return Expected(samples)
+
+    tokenizer, adds_bos = build(vocabulary, metadata)
+    config: dict[str, Any] = {"tokenizer_class": "TokenizersBackend", "clean_up_tokenization_spaces": False}
+    for name, role in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
+        # Transformers makes a special token of each that is named. Chat templates need the first two.
+        if (i := vocabulary.named(role)) is not None and (name == role or vocabulary.types[i] in (UNKNOWN, CONTROL)):
+            config[f"{name}_token"] = vocabulary.tokens[i]
+    config |= _chat_templates(Keys(metadata, "tokenizer"), config["bos_token"] if adds_bos else None)
+    folder.mkdir()
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    # vLLM wants a model beside a tokenizer. For some types, such as qwen2, Transformers would replace our class.
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "transformers_version": "5.0.0"}))
+    specials = [token.content for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
+    text = _PROBE.join(["", *specials[:_SAMPLES], ""])
+    return Expected(samples, text, tokenizer.encode(text).ids)
+
+
+def check(tokenizer: Any, expected: Expected) -> None:
+    """Takes the tokenizer that vLLM has loaded, which may be of another class than we saved, or from --tokenizer."""
+    ids = tokenizer.get_vocab()
+    for word, in_file in expected.words.items():
+        if ids.get(word) != in_file:
+            raise ValueError(f"its token {in_file} is {word!r}, so the tokenizer is that of another model")
+    if expected.ids is not None and tokenizer.encode(expected.text) != expected.ids:
+        raise ValueError(f"vLLM's {type(tokenizer).__name__} splits text otherwise than the file's tokenizer does")
+
+
+def build(vocabulary: Vocabulary, metadata: dict[str, Any]) -> tuple[Tokenizer, bool]:
+    """Returns the tokenizer, and whether it starts a text with BOS."""
+    keys = vocabulary.keys
+    split = keys.text("pre", "default")
+    if vocabulary.kind == "llama":
+        tokenizer, adds_bos = _sentencepiece(vocabulary), keys.flag("add_bos_token", True)
+    elif vocabulary.kind == "gpt2" and split in SPLITS:
+        tokenizer, adds_bos = _byte_level(vocabulary, split), keys.flag("add_bos_token", SPLITS[split].adds_bos)
+    else:
+        kind = f"{vocabulary.kind[:40]}, {split[:40]}"
+        raise ValueError(f"its tokenizer is of an unknown kind ({kind}); name the original with --tokenizer")
+    tokenizer.add_tokens(_special_tokens(vocabulary, Keys(metadata, "general").text("name", "").lower()))
+
+    before, after = ["bos"] * adds_bos, ["eos"] * keys.flag("add_eos_token", False)
+    around = []
+    for role in (*before, *after):
+        if (i := vocabulary.named(role)) is None:
+            raise ValueError(f"it has no tokenizer.ggml.{role}_token_id")
+        around.append({"id": role, "ids": [i], "tokens": [vocabulary.tokens[i]]})
+    one = [*before, "$A", *after]
+    tokenizer.post_processor = processors.TemplateProcessing(one, [*one, "$B", *after], around)
+    return tokenizer, adds_bos
+
+
+def _special_tokens(vocabulary: Vocabulary, model_name: str) -> list[AddedToken]:
+    """Most of Phi-3's swallow the spaces after them. Only the model's name tells."""
+    is_phi3, keep_spaces = "phi-3" in model_name or "phi3" in model_name, ("<unk>", "<s>", "<|endoftext|>")
+    return [
+        AddedToken(token, normalized=False, special=kind != USER_DEFINED, rstrip=is_phi3 and token not in keep_spaces)
+        for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=False)
+        if kind in (UNKNOWN, CONTROL, USER_DEFINED)
+    ]
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
+    """It has no list of merges. Two neighbours merge if they make a token, and that of highest score goes first."""
+    keys, tokens, ids = vocabulary.keys, vocabulary.tokens, vocabulary.ids
+    if not tokens or max(map(len, tokens)) > _LONGEST_PIECE:
+        raise ValueError(f"tokenizer.ggml.tokens must hold tokens, of at most {_LONGEST_PIECE:,} characters")
+    scores = keys.array("scores", [float, int], [0] * len(tokens), at_least=len(tokens))
+    if any(map(math.isnan, scores)):
+        raise ValueError("tokenizer.ggml.scores has a NaN")
+    cuts = ((x[:i], x[i:], score) for x, score in zip(tokens, scores, strict=False) for i in range(1, len(x)))
+    # Of equal scores the leftmost pair merges first. In a run of spaces, that is the one with the longest left part.
+    ranked = sorted((x for x in cuts if x[0] in ids and x[1] in ids), key=lambda x: (-x[2], -len(x[0])))
+    unknown = vocabulary.named("unknown")
+    options = {"unk_token": None if unknown is None else tokens[unknown], "byte_fallback": True}
+    tokenizer = Tokenizer(models.BPE(ids, [(left, right) for left, right, _ in ranked], **options))
+
+    has_prefix = keys.flag("add_space_prefix", True)  # A space before each stretch of text between special tokens.
+    to_pieces = [*[normalizers.Prepend(_SPACE)] * has_prefix, normalizers.Replace(" ", _SPACE)]
+    to_text = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.normalizer = normalizers.Sequence(to_pieces)
+    tokenizer.decoder = decoders.Sequence([*to_text, *[decoders.Strip(" ", left=1)] * has_prefix])
+    return tokenizer
+
+
+def _byte_level(vocabulary: Vocabulary, split: str) -> Tokenizer:
+    keys, ids = vocabulary.keys, vocabulary.ids
+    keys.refuse_unless({"metaspace.prepend_scheme": "never"})
+    merges = []
+    for merge in dict.fromkeys(keys.array("merges", [str], at_least=1)):
+        cut = merge.find(" ", 1)
+        left, right = merge[:cut], merge[cut + 1 :]
+        if cut < 0 or left + right not in ids:
+            raise ValueError(f"tokenizer.ggml.merges has {merge[:80]!r}, which makes no token")
+        if left in ids and right in ids:  # Otherwise no text leads to it.
+            merges.append((left, right))
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=SPLITS[split].takes_whole_words))
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[split].patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*cuts, to_bytes]), decoders.ByteLevel()
+    return tokenizer
+
+
+def _chat_templates(keys: Keys, bos: str | None) -> dict[str, Any]:
+    """llama.cpp starts a chat with `bos`, as it does any text. vLLM leaves that to the template."""
+    for_tools, default = keys.text("chat_template.tool_use", ""), keys.text("chat_template", "")
+    if default in ("", "chatml"):
+        default = for_tools or (default and _CHATML)
+    templates = []
+    for name, source in (("default", default), ("tool_use", for_tools)):
+        if "{" in source:  # Otherwise it only names a template, and vLLM asks for --chat-template.
+            lacks_bos = bos and bos not in source and "bos_token" not in source
+            templates.append({"name": name, "template": "{{ bos_token }}" + source if lacks_bos else source})
+    return {"chat_template": templates if len(templates) > 1 else templates[0]["template"]} if templates else {}

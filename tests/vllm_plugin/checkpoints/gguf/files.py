@@ -7,10 +7,13 @@ import tarfile
 from pydoc_data.topics import topics
 
 import gguf
+import numpy
 import sentencepiece
 import torch
 import transformers
 
+from cpu_ops._vllm_plugin.checkpoints.gguf import files
+from cpu_ops._vllm_plugin.checkpoints.gguf import folder as model_folder
 from tests.isas.targets import ROOT
 
 # Its source distribution has all of llama.cpp.
@@ -19,6 +22,15 @@ _BINDINGS = "llama_cpp_python-0.3.38"
 # A model with this size of vocabulary gets SmolLM2's byte-level tokenizer. Any other gets a new one of SentencePiece's.
 SMOLLM2, SMOLLM2_VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
 
+FLOAT = {"dtype": "float32", "enforce_eager": True}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
 SHAPE = {
     "vocab_size": 400,
     "hidden_size": 128,
@@ -107,3 +119,33 @@ def rewrite(source, target, edit=lambda metadata, tensors: None, **options):
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(target)
+
+
+def set_tensor(name, shape, kind="F32"):
+    """An `edit` that makes a tensor all zeros."""
+    data = numpy.zeros(shape, numpy.float32 if kind == "F32" else numpy.uint8)
+    return lambda metadata, tensors: tensors.update({name: (data, gguf.GGMLQuantizationType[kind])})
+
+
+def set_keys(values):
+    """An `edit`. A value of None removes its key."""
+
+    def edit(metadata, tensors):
+        for key, value in values.items():
+            metadata.pop(key, None)
+            if value is not None:
+                metadata[key] = value, gguf.GGUFValueType.get_type(value)
+
+    return edit
+
+
+def prepare(path):
+    return model_folder.prepare(files.find(path), path.parent / "cache", model_folder.Wanted())
+
+
+def as_nvfp4(shape, scale):
+    """Returns random blocks, and their values times `scale`."""
+    blocks = numpy.random.default_rng(sum(shape)).integers(0, 256, (*shape[:-1], shape[-1] // 64, 36), numpy.uint8)
+    blocks[..., :4] = blocks[..., :4] % 16 + 0x30
+    blocks = blocks.reshape(*shape[:-1], -1)
+    return blocks, torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4)) * scale
