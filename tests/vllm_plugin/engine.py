@@ -133,5 +133,5 @@ def with_engine(job, folder, arguments, options):
             return key  # A new key keeps the graph from coming out of a cache, undescribed.
 
     if options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1) == 1:
-        options["compilation_config"] = {"inductor_compile_config": {"post_grad_custom_pre_pass": Describe()}}
+        options.setdefault("compilation_config", {"inductor_compile_config": {"post_grad_custom_pre_pass": Describe()}})
     return job(vllm.LLM(folder, **options), *arguments) | {"graph": "\n".join(graphs)}

@@ -2,6 +2,9 @@
 
 import gc
 import importlib
+import os
+
+INHERITED = set(os.environ)  # From whichever test came first.
 
 for _name in (
     "vllm.entrypoints.llm",
@@ -25,7 +28,9 @@ def _warm_up_inductor():
     joint_graph.lazy_init(torch.device("cpu"))
     post_grad.lazy_init()
     # vLLM gives each model a cache of its own, but the tests' models share many of their C++ kernels.
-    codecache.cache_dir = codecache.default_cache_dir
+    # A test that names a cache gets what vLLM gives.
+    of_model = codecache.cache_dir
+    codecache.cache_dir = lambda: of_model() if "VLLM_CACHE_ROOT" in os.environ else codecache.default_cache_dir()
 
 
 _warm_up_inductor()

@@ -58,14 +58,14 @@ def in_process(job, *arguments, env=None, afresh=False, launcher=()):
         )
 
 
-def serve(model, flags, log, env=None):
+def serve(model, flags, log, env=None, ready=server.VLLM_IS_READY):
     """As `benchmarks.server.serve`, which is for what only the real command and its real processes show."""
 
     def start(address):
         environment = os.environ | server.LOOPBACK_ONLY | (env or {})
         return _fork(_run_vllm, ["serve", str(model), *flags, *address], log, environment).pid
 
-    return server.watch(start, server.VLLM_IS_READY, log)
+    return server.watch(start, ready, log)
 
 
 @contextlib.contextmanager
@@ -93,6 +93,8 @@ def _run_in_fork(function, argument, log, environment):
     from cpu_ops._runtime import forks
 
     forks.trust_openmp()  # The fork server has started no threads, so the ops can run as in any other process.
+    for name in sys.modules[_PRELOAD].INHERITED - environment.keys():
+        os.environ.pop(name, None)
     os.environ.update(environment)
     envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
     with log.open("a") as file:
@@ -108,7 +110,7 @@ def _run_vllm(arguments):
     sys.argv = ["vllm", *arguments]
     try:
         main()
-    except Exception:
+    except (Exception, KeyboardInterrupt):
         sys.excepthook(*sys.exc_info())  # As Python does at the end of a program, and multiprocessing does not.
 
 

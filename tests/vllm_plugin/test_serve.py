@@ -110,7 +110,8 @@ def test_a_cached_prefix_is_used_and_changes_nothing(server):
         server.post("/v1/completions", prompt="Prefix. " + STORY * 12, temperature=0, logprobs=0) for _ in range(2)
     )
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= 128
-    assert first["choices"][0]["text"] == second["choices"][0]["text"]
+    assert first["choices"][0]["logprobs"]["token_logprobs"]
+    assert first["choices"] == second["choices"]
 
 
 def test_requests_in_one_batch_get_their_own_answers(server):

@@ -62,7 +62,7 @@ def _fp8_experts(method: Any, projection: str, tensors: dict[str, Tensor]) -> _E
     # With tensor parallelism, vLLM may have cut the checkpoint's blocks smaller.
     if not (block := getattr(method, "scale_block_size", method.weight_block_size)):
         return [values, _by_row(scales, rows)], {"bits": 8}
-    parts = 2 if projection == "w13" else 1  # Gate and up each start a new block.
+    parts = 2 if projection == "w13" and method.moe.is_act_and_mul else 1  # Gate and up each start a new block.
     scales = scales.unflatten(1, (parts, -1)).repeat_interleave(block[0], 2)[:, :, : rows // parts].flatten(1, 2)
     return [values, scales.float()], {"bits": 8, "block": (1, block[1])}
 

@@ -15,6 +15,8 @@ LINES = (
     ("vllm.config.speculative", "Using custom speculative method"),
     # This is advice for a GPU's batches.
     ("vllm.config.vllm", "This may lead to suboptimal"),
+    # vLLM has itself chosen the dtype, and said so once. It repeats that for each tensor of a float32 checkpoint.
+    ("vllm.model_executor.models.utils", "Attempted to load weight"),
     # Our worker needs nothing preloaded.
     ("vllm.v1.worker.cpu_worker", "not found in LD_PRELOAD"),
     ("vllm.v1.worker.cpu_worker", "without Intel OpenMP in"),

@@ -5,9 +5,15 @@ import logging
 
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import logger
-from cpu_ops._vllm_plugin.patches import gguf_model, hidden_gpus, misleading_lines, model_inspection, runner_features
+from cpu_ops._vllm_plugin.patches import gguf_model, hidden_gpus, misleading_lines, request_checks
 from cpu_ops._vllm_plugin.platform import activation, log
 from cpu_ops._vllm_plugin.refusal import Refusal
+
+# Those for the front end and the engine. worker/patching.py has the rest.
+_PATCHES = (
+    *("adapter_versions", "early_checks", "failed_requests", "model_inspection", "orphans", "runner_features"),
+    "small_queues",
+)
 
 
 def choose() -> str | None:
@@ -40,9 +46,11 @@ def register() -> None:
         return
 
     from cpu_ops._vllm_plugin.checkpoints.gguf import arguments
+    from cpu_ops._vllm_plugin.platform import requests
 
-    gguf_model.PATCH.apply(arguments.redirected)
-    model_inspection.PATCH.apply()
-    runner_features.PATCH.apply()
+    gguf_model.PATCH.apply(arguments)
+    request_checks.PATCH.apply(requests.check)
+    for name in _PATCHES:
+        importlib.import_module(f"cpu_ops._vllm_plugin.patches.{name}").PATCH.apply()
     for registering in ("checkpoints.configs", "speculation.config"):
         importlib.import_module(f"cpu_ops._vllm_plugin.{registering}")

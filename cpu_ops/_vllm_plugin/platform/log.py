@@ -30,7 +30,9 @@ def shorten_refusals() -> None:
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         message = ENGINE_FAILED if str(error).startswith(ENGINE_FAILED) else refusal.within(error)
-        if message and not logger.isEnabledFor(logging.DEBUG):
+        if kind is KeyboardInterrupt:  # vLLM raises this for SIGTERM too, while it starts.
+            logger.info("Stopped by a signal")
+        elif message and not logger.isEnabledFor(logging.DEBUG):
             print(f"error: {message}", file=sys.stderr)
         else:
             print_traceback(kind, error, traceback)

@@ -37,9 +37,10 @@ class CpuOpsPlatform(CpuPlatform):
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         """vLLM calls this with the parser of its command line, and again without one before it reads the model."""
-        from cpu_ops._vllm_plugin.platform import defaults
+        from cpu_ops._vllm_plugin.platform import defaults, folders
 
         defaults.update_environment()
+        folders.update_environment()
         if parser is None:
             log.announce(activation.this_host())
             return

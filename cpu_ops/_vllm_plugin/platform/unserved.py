@@ -54,6 +54,8 @@ def _features(config: VllmConfig) -> Iterator[str]:
         yield "sparse latent attention"
     if config.weight_transfer_config:
         yield "--weight-transfer-config, which writes to weights that it has packed (call reload_weights instead)"
+    if config.cache_config.kv_offloading_size is not None:
+        yield "--kv-offloading-size, since its KV cache is in the host's memory already (--kv-cache-memory-bytes)"
     if config.model_share_config:
         yield "--model-share-config, which copies parameters that it has emptied"
     if not isinstance(config.additional_config, dict):

@@ -23,9 +23,10 @@ from cpu_ops._vllm_plugin import decisions, logger
 from cpu_ops._vllm_plugin.patches import saved_graph
 from cpu_ops._vllm_plugin.runner import compilation, fingerprint, loading, logits_processors, prompt_embeddings
 from cpu_ops._vllm_plugin.runner.connector_hooks import ConnectorHooks
+from cpu_ops._vllm_plugin.runner.failures import Failures
 from cpu_ops._vllm_plugin.runner.recordings import ReplayingModel, log_no_replay
 from cpu_ops._vllm_plugin.runner.replayer import Replayer
-from cpu_ops._vllm_plugin.runner.sampler import Draw, Sampler
+from cpu_ops._vllm_plugin.runner.sampler import Draw, Sampler, tokenless_rows
 from cpu_ops._vllm_plugin.speculation import checkpoints, choice, verify
 from cpu_ops._vllm_plugin.speculation.drafts import FinishedStep, Target
 from cpu_ops._vllm_plugin.speculation.speculators import Speculator
@@ -49,6 +50,7 @@ class ModelRunner(StandaloneCPUModelRunner):
         self._scheduled = SchedulerOutput.make_empty()
         self._sampled: tuple[InputBatch, Tensor] | None = None  # The latest step, until drafts have been made for it.
         self._drafted_at = 0.0
+        self._failures = Failures()
 
     # Starting
 
@@ -161,10 +163,19 @@ class ModelRunner(StandaloneCPUModelRunner):
             verify.add_drafts(batch, drafts, self.req_states)
         return batch
 
+    def _set_active_loras(self, of_logits: Any, of_tokens: Any, adapters: set[LoRARequest], *args: Any) -> None:
+        """A request whose adapter does not load runs this step without one, and then fails."""
+        if failed := self._failures.load_adapters(self.lora_manager, adapters, self.lora_state.lora_requests):
+            of_logits, of_tokens = (tuple(0 if x in failed else x for x in ids) for ids in (of_logits, of_tokens))
+        super()._set_active_loras(of_logits, of_tokens, set(), *args)
+
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | None:
         """The second half of a step: runs the LM head and the sampler."""
         with self._obeying_enforce_eager():
-            return super().sample_tokens(grammar_output)
+            return self._failures.report(super().sample_tokens(grammar_output))
+
+    def pool(self) -> Any:
+        return self._failures.report(super().pool())
 
     def sample(
         self, hidden_states: Tensor, input_batch: InputBatch, grammar_output: GrammarOutput | None
@@ -173,18 +184,27 @@ class ModelRunner(StandaloneCPUModelRunner):
             # The scheduler makes a mask for each draft that a request might have. vLLM's warm-up makes just one.
             masks, requests = grammar_output.grammar_bitmask, grammar_output.structured_output_request_ids
             self.structured_outputs_worker.mask_stride = len(masks) // len(requests)
+        output, tokenless = self._sample_each_row(hidden_states, input_batch, grammar_output)
+        self._sampled = input_batch, hidden_states
+        if tokenless:
+            self._failures.note_tokenless(tokenless, input_batch, output.num_sampled.tolist())
+        if drafts := self._scheduled.scheduled_spec_decode_tokens:
+            verify.keep_agreeing(output, input_batch, drafts, tokenless)
+        return output, output.num_sampled, output.num_rejected
+
+    def _sample_each_row(
+        self, hidden_states: Tensor, input_batch: InputBatch, grammar_output: GrammarOutput | None
+    ) -> tuple[SamplerOutput, dict[int, bool]]:
+        """Returns the samples, and the rows that had no token to sample."""
+        assert self.sampler
         batch = self.replayer.batch if self.replayer else None
         if not batch or batch.logits is None:
-            output = super().sample(hidden_states, input_batch, grammar_output)[0]
-        elif batch.draw and grammar_output is None:
+            return super().sample(hidden_states, input_batch, grammar_output)[0], self.sampler.tokenless
+        if batch.draw and grammar_output is None:
             output = batch.draw(batch.logits)
-        else:
-            with self._model_replaced(SimpleNamespace(compute_logits=lambda _: batch.logits)):  # The head has run.
-                output = super().sample(hidden_states, input_batch, grammar_output)[0]
-        self._sampled = input_batch, hidden_states
-        if drafts := self._scheduled.scheduled_spec_decode_tokens:
-            verify.keep_agreeing(output, input_batch, drafts)
-        return output, output.num_sampled, output.num_rejected
+            return output, tokenless_rows(output.sampled_token_ids, batch.logits)
+        with self._model_replaced(SimpleNamespace(compute_logits=lambda _: batch.logits)):  # The head has run.
+            return super().sample(hidden_states, input_batch, grammar_output)[0], self.sampler.tokenless
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds | None:

@@ -9,7 +9,7 @@ from vllm.forward_context import get_forward_context
 
 from cpu_ops._ops.recurrent import RecurrentBatch
 from cpu_ops._replay import BufferPool, NotReplayable, Recording, record
-from cpu_ops._vllm_plugin import Wrapper, logger
+from cpu_ops._vllm_plugin import Wrapper, allocator, logger
 from cpu_ops._vllm_plugin.layers.attention.metadata import StepMetadata
 from cpu_ops._vllm_plugin.layers.recurrent import state
 
@@ -101,6 +101,7 @@ class ReplayingModel(Wrapper):
         # A second run of a step writes the same keys and values to the same slots, so only recurrent states need care.
         rewind = None if self._is_verified else state.snapshot(get_forward_context().no_compile_layers.values())
         recording = record(step, inputs, self._pool, rewind=rewind)
+        allocator.release_free_memory()  # What stays of a recording would pin the freed memory around it.
         # A warm-up's tokens may give NaN, and any replay would agree with that.
         self._is_verified = self._is_verified or not recording.outputs[0].isnan().any()
         if not self._has_announced:

@@ -30,6 +30,12 @@ class SamplingStates(CPUSamplingStates):
             logits.masked_fill_(logits < thresholds[:, None], -torch.inf)
 
 
+def tokenless_rows(tokens: Tensor, logits: Tensor) -> dict[int, bool]:
+    """The rows that had no token to draw, and so have token 0. Each says whether that is for NaN, and not for masks."""
+    rows = [row for row, token in enumerate(tokens.tolist()) if token in (0, [0])]
+    return {row: bool(logits[row].isnan().any()) for row in rows if not logits[row, 0] > -torch.inf}
+
+
 class Draw:
     """Samples for a decode batch that needs no more than temperature, top-k and top-p. It gives the sampler's tokens.
 
@@ -65,6 +71,7 @@ class Sampler(CPUSampler):
         requests = self.req_states
         self.sampling_states = SamplingStates(requests.max_num_reqs, requests.vocab_size, requests.device)
         self._has_processors = np.zeros(requests.max_num_reqs, dtype=bool)  # Penalties, biases, budgets and the like.
+        self.tokenless: dict[int, bool] = {}  # Of the latest call.
 
     def add_request(self, req_idx: int, sampling_params: Any) -> None:
         super().add_request(req_idx, sampling_params)
@@ -94,9 +101,11 @@ class Sampler(CPUSampler):
         if top_k is not None or top_p is not None:
             processed_logits = processed_logits.to(torch.float32)
             ops._top_k_top_p.default(processed_logits, top_k, top_p)
-        return super()._sample_random(
+        tokens, processed_logits = super()._sample_random(
             processed_logits, expanded_idx_mapping, idx_mapping_np, pos, None, None, use_fused_sampler
         )
+        self.tokenless = tokenless_rows(tokens, processed_logits)
+        return tokens, processed_logits
 
 
 class WatermarkSampler(Sampler, CPUWatermarkSampler):

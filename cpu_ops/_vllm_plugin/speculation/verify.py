@@ -4,6 +4,8 @@ A row's logits do not depend on its batch, and a draw depends only on the reques
 is sampled just as it would be in a step of its own, and the output is that of decoding without drafts, bit for bit.
 """
 
+from collections.abc import Container
+
 import numpy as np
 import torch
 from vllm.v1.worker.cpu.input_batch import InputBatch
@@ -42,8 +44,13 @@ def add_drafts(batch: InputBatch, drafts: dict[str, list[int]], states: CPUReque
     batch.expanded_local_pos = torch.from_numpy(concatenated_ranges(0 * counts, counts).astype(np.int32))
 
 
-def keep_agreeing(output: SamplerOutput, batch: InputBatch, drafts: dict[str, list[int]]) -> None:
-    """Takes a sample for every row of logits. Each request keeps those that equal its drafts, and one more."""
+def keep_agreeing(
+    output: SamplerOutput, batch: InputBatch, drafts: dict[str, list[int]], tokenless: Container[int]
+) -> None:
+    """Takes a sample for every row of logits. Each request keeps those that equal its drafts, and one more.
+
+    It stops before a row in `tokenless`, which then fails in a step of its own, unless the answer has ended by then.
+    """
     samples, starts = output.sampled_token_ids.view(-1).tolist(), batch.cu_num_logits_np.tolist()
     kept, rejected = output.num_sampled.tolist()[: batch.num_reqs], [0] * batch.num_reqs
     tokens = np.zeros((batch.num_reqs, 1 + max(map(len, drafts.values()))), np.int64)
@@ -51,7 +58,8 @@ def keep_agreeing(output: SamplerOutput, batch: InputBatch, drafts: dict[str, li
         own = samples[starts[place] : starts[place + 1]]
         tokens[place, : len(own)] = own
         if guesses := drafts.get(request):
-            agreeing = next((i for i, guess in enumerate(guesses) if guess != own[i]), len(guesses))
+            ends = (i for i, guess in enumerate(guesses) if guess != own[i] or starts[place] + i + 1 in tokenless)
+            agreeing = next(ends, len(guesses))
             kept[place], rejected[place] = agreeing + 1, len(guesses) - agreeing
     output.sampled_token_ids = torch.from_numpy(tokens)
     output.num_sampled, output.num_rejected = torch.tensor([kept, rejected], dtype=torch.int32)

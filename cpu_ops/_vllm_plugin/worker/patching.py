@@ -4,13 +4,14 @@ import importlib
 
 from cpu_ops._vllm_plugin.checkpoints import experts
 from cpu_ops._vllm_plugin.checkpoints.linear_kernels import Float4Kernel, Float8Kernel, Int8Kernel, MixedPrecisionKernel
-from cpu_ops._vllm_plugin.patches import float4_kernels, linear_kernels, moe_method, runner_classes
+from cpu_ops._vllm_plugin.patches import float4_kernels, linear_kernels, moe_method, runner_classes, scalar_tails
 from cpu_ops._vllm_plugin.runner.model_runner import ModelRunner
 from cpu_ops._vllm_plugin.runner.sampler import Sampler, WatermarkSampler
 
 _FOR_EVERY_MODEL = (
-    *("batch_invariance", "encoder_attention", "fp8_scales", "kv_cache_allocation", "latent_attention", "logprobs"),
-    *("quantized_embedding", "router_bias", "saved_transformers_graph", "stock_packing"),
+    *("batch_invariance", "cut_libraries", "encoder_attention", "fp8_scales", "kv_cache_allocation"),
+    *("latent_attention", "logprobs", "quantized_embedding", "router_bias", "saved_transformers_graph"),
+    "stock_packing",
 )
 # Each of these imports its model's code.
 _BY_MODEL_TYPE = {
@@ -25,6 +26,7 @@ _BY_MODEL_TYPE = {
 def apply(model_type: str) -> None:
     for name in (*_FOR_EVERY_MODEL, *_BY_MODEL_TYPE.get(model_type, ())):
         importlib.import_module(f"cpu_ops._vllm_plugin.patches.{name}").PATCH.apply()
+    scalar_tails.apply()
     float4_kernels.PATCH.apply(Float4Kernel)
     linear_kernels.PATCH.apply(MixedPrecisionKernel, Int8Kernel, Float8Kernel)
     moe_method.PATCH.apply(experts.choose_method)

@@ -1,13 +1,14 @@
 """vLLM's CPU worker, which here also places the threads, sizes the KV cache and shows packed weights as plain ones."""
 
 import contextlib
+import importlib
+import multiprocessing
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import envs
-from vllm.model_executor.model_loader import register_model_loader
 from vllm.utils.cpu_resource_utils import get_visible_memory_node
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -15,8 +16,8 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_ops._runtime import threads
 from cpu_ops._vllm_plugin import allocator, decisions, logger
-from cpu_ops._vllm_plugin.checkpoints import gguf, is_quantized_by_us
-from cpu_ops._vllm_plugin.patches import available_memory, engine_fork
+from cpu_ops._vllm_plugin.checkpoints import is_quantized_by_us
+from cpu_ops._vllm_plugin.patches import available_memory, engine_fork, orphans
 from cpu_ops._vllm_plugin.refusal import Refusal
 from cpu_ops._vllm_plugin.runner import compilation
 from cpu_ops._vllm_plugin.runner.model_runner import ModelRunner
@@ -30,6 +31,8 @@ class Worker(CPUWorker):
     @refusals.in_one_sentence()
     def init_device(self) -> None:
         engine_fork.adopt_threads()
+        if multiprocessing.current_process().name.startswith("VllmWorker"):
+            orphans.end_with_parent()
         self._placement = placement.choose(self.parallel_config)
         if self._placement.threads:
             torch.set_num_threads(self._placement.threads)  # vLLM's `init_device` disables this function.
@@ -41,10 +44,7 @@ class Worker(CPUWorker):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         # Bind before packing, so that the weights are spread over the NUMA nodes on which the threads will run.
         threads.bind(self._placement.cpus, explicit=self._placement.explicit)
-        if self.load_config.load_format == gguf.LOAD_FORMAT:
-            from cpu_ops._vllm_plugin.checkpoints.gguf.loader import Loader
-
-            register_model_loader(gguf.LOAD_FORMAT)(Loader)
+        importlib.import_module("cpu_ops._vllm_plugin.checkpoints.gguf.loader")  # It registers itself.
         super().load_model(load_dummy_weights=load_dummy_weights)
         spoken_for = self.cache_config.kv_cache_memory_bytes or 0
         self.model_runner.start_speculating(max(0, memory.available(self._memory_nodes()) - spoken_for))

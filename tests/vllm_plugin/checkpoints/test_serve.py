@@ -8,8 +8,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.quantize import formats, quantize
-from benchmarks.server import serve
+from cpu_ops._runtime import machine
 from cpu_ops._testing.reference import round_inputs
+from tests.vllm_plugin.process import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,12 +41,16 @@ def dequantized(folder, dtype):
     return model
 
 
-def test_logprobs_are_about_as_close_to_the_dequantised_model_as_its_own_in_bfloat16(folder):
+@pytest.mark.parametrize("provider", ["native", "zentorch"])
+def test_logprobs_are_about_as_close_to_the_dequantised_model_as_its_own_in_bfloat16(provider, folder):
+    if provider == "zentorch" and not machine.is_zen_with_avx512():
+        pytest.skip("zentorch takes bfloat16 only on Zen with AVX-512")
     prompt = AutoTokenizer.from_pretrained(MODEL).encode(json.__doc__)[:150]
-    with serve(str(folder), [], folder / "log") as server:
+    with serve(str(folder), [], folder / "log", env={"CPU_OPS_PROVIDER": provider}) as server:
         options = {"temperature": 0, "logprobs": 0, "echo": True, "return_tokens_as_token_ids": True}
         choice = server.post("/v1/completions", prompt=prompt, max_tokens=8, ignore_eos=True, **options)["choices"][0]
-    assert f"{4 * len(formats(0)) + 1} linear layers" in server.log.read_text()
+    assert f"provider {provider}, {4 * len(formats(0)) + 1} linear layers" in server.log.read_text()
+    assert "uses its own kernels in place of" not in server.log.read_text()
     tokens = torch.tensor([[int(x.removeprefix("token_id:")) for x in choice["logprobs"]["tokens"]]])
     assert tokens[0, :-8].tolist() == prompt
 

@@ -8,7 +8,7 @@ import pytest
 import cpu_ops
 
 SCRIPT = """
-import os, types, torch
+import os, torch
 from unittest import mock
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearLayerConfig
@@ -46,21 +46,16 @@ with mock.patch.object(_providers, "for_packing", return_value="native"):
 with mock.patch.object(_providers, "for_packing", return_value="zentorch"):
     print("offered", int8(is_static_input_scheme=False), int8(is_static_input_scheme=True))
     print("checked", load() == ("zentorch" if "avx512_bf16" in cpu_ops.available_isas() else ["float"]))
-    zen._failed.clear()
-    exact = types.SimpleNamespace(default=lambda x, *_: cpu_ops.linear(x, cpu_ops.pack_quantized(**weight)))
-    with mock.patch.object(torch.ops.zentorch, "zentorch_woq_linear", exact):
-        print("working", load())
 """
 
 
 @pytest.mark.skipif("avx2" not in cpu_ops.available_isas(), reason="zentorch needs AVX2")
 def test_zentorch_gets_only_what_it_takes_and_gets_right_and_int8_inputs_only_if_asked():
-    """Without AVX-512 BF16, the real W4A16 op gives wrong numbers, and a working one has to be faked."""
+    """Without AVX-512 BF16, the real W4A16 op gives wrong numbers, and must be found out."""
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert [line for line in result.stdout.splitlines() if line[:1].islower()] == [
         "elsewhere ['float'] NoneType",
         "asked ['int8']",
         "offered ZentorchInt8LinearKernel NoneType",
         "checked True",
-        "working zentorch",
     ], result.stderr

@@ -1,6 +1,7 @@
 """Models with recurrent layers or latent attention, small and random, against Transformers."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -77,6 +78,12 @@ def build(family, **changes):
     return model
 
 
+def assert_errors_below(errors, median, all_but_two):
+    """Rounding can send a token to another expert, which moves its logprob by any amount."""
+    assert errors.median() < median
+    assert errors.sort().values[-3] < all_but_two
+
+
 def serve_in_every_way(llm, prompts):
     """Together, alone from the prefix cache, alone with none, and together with so few blocks that some must leave."""
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
@@ -125,7 +132,7 @@ def test_compiled_it_is_right_and_has_the_same_bits_however_it_is_served(family,
     assert result.steps == result.cached == result.alone == result.preempted
     assert MODELS[family][1] in result.graph
     assert "Decode steps are replayed" in result.log
-    assert ("recurrent layers" in result.log) == (family in RECURRENT)
+    assert bool(re.search(r"cpu-ops: ISA .* [1-9] recurrent layers", result.log)) == (family in RECURRENT)
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -133,14 +140,15 @@ def test_uncompiled_in_bfloat16_with_no_prefix_caching(family, tmp_path):
     model = build(family).bfloat16()
     options = {"max_model_len": 512, "enforce_eager": True, "enable_prefix_caching": False}
     result = run_engine(model, tmp_path, long_crowd(), **options)
-    assert logprob_errors(model.float(), result).median() < 0.03
+    assert_errors_below(logprob_errors(model.float(), result), median=0.03, all_but_two=0.3)
 
 
 @pytest.mark.parametrize("family", MODELS)
 def test_quantised_at_load(family, tmp_path):
     model = build(family)
     result = run_engine(model, tmp_path, dtype="float32", max_model_len=512, quantization="cpu_int8")
-    assert 1e-4 < logprob_errors(model, result).median() < 0.05
+    assert_errors_below(errors := logprob_errors(model, result), median=0.05, all_but_two=0.3)
+    assert errors.median() > 1e-4
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "deepseek_v3"])
@@ -163,7 +171,10 @@ def test_the_cache_holds_the_latent_once_unless_it_is_float8(cache, size, tmp_pa
     options = {"dtype": "float32", "max_model_len": 512, "enforce_eager": True, "kv_cache_dtype": cache}
     result = in_engine(generate_and_measure_the_cache, tmp_path, crowd_of_prompts(), **options)
     assert result.bytes_per_token == size
-    assert logprob_errors(model, result).median() < 0.1
+    if cache == "fp8":
+        assert_errors_below(logprob_errors(model, result), median=0.1, all_but_two=0.5)
+    else:
+        assert_logprobs_match(model, result, 3e-4)
     assert ("latent attention is expanded" in result.log) == (cache == "fp8")
 
 
@@ -194,6 +205,14 @@ def test_deepseek_in_fp8_blocks(tmp_path):
     result = run_engine(None, tmp_path, dtype="float16", max_model_len=512)
     assert_logprobs_match(model, result, 1e-2)
     assert "latent_attention" in result.graph
+
+
+def test_the_state_is_float32_whatever_the_checkpoint_prefers(tmp_path):
+    model = build("nemotron_h", mamba_ssm_cache_dtype="float16")
+    options = {"dtype": "float32", "max_model_len": 512, "enforce_eager": True}
+    assert_logprobs_match(model, run_engine(model, tmp_path, **options), 3e-4)
+    log = run_engine(None, tmp_path, mamba_ssm_cache_dtype="float16", **options).log
+    assert "does not serve a recurrent state in float16" in log
 
 
 def test_speculation_is_refused_if_it_is_asked_for(tmp_path, monkeypatch):

@@ -50,6 +50,14 @@ def _outcome(architecture, runner="generate"):
     return trial.run(architecture, runner, eager=True)
 
 
+def adapter_versions(folder):
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.core import kv_cache_utils
+
+    first, second = (mock.Mock(lora_request=LoRARequest("x", i, "path")) for i in (1, 2))
+    assert kv_cache_utils._gen_lora_extra_hash_keys(first) == kv_cache_utils._gen_lora_extra_hash_keys(second)
+
+
 def available_memory(folder):
     from vllm.utils import cpu_resource_utils
     from vllm.v1.worker.cpu_worker import get_memory_node_info
@@ -117,6 +125,25 @@ def fp8_scales(folder):
 
 def gemma3n_text(folder):
     assert _outcome("Gemma3nForCausalLM")["outcome"] == trial.WRONG
+
+
+def cut_libraries(folder):
+    from torch._inductor import codecache
+
+    source = inspect.getsource(codecache._worker_compile_cpp)
+    assert "if not os.path.exists(" in source  # A file of that name is all that it asks for,
+    assert not {"rename", "replace", "fsync"} & set(codecache._worker_compile_cpp.__code__.co_names)  # however it ends.
+
+
+def early_checks(folder):
+    with pytest.raises(ValueError, match="requires speculative decoding"):
+        _arguments(folder, per_request_spec_decode_metrics="summary").create_engine_config()
+
+
+def failed_requests(folder):
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    assert not [x.name for x in dataclasses.fields(ModelRunnerOutput) if "error" in x.name or "fail" in x.name]
 
 
 def gguf_model(folder):
@@ -230,6 +257,19 @@ def quantized_embedding(folder):
         _start(folder)
 
 
+def orphans(folder):
+    from vllm.v1.engine.core import EngineCoreProc
+
+    source = inspect.getsource(EngineCoreProc)
+    assert not [word for word in ("parent_process", "getppid", "death_pipe", "PDEATHSIG") if word in source]
+
+
+def request_checks(folder):
+    build("qwen3").save_pretrained(folder)
+    with pytest.raises(ValueError, match="Too many allowed token IDs"):  # That is from inside a step.
+        _start(folder).generate({"prompt_token_ids": [1]}, SamplingParams(allowed_token_ids=[1] * 1025))
+
+
 def router_bias(folder):
     assert _outcome("Ernie4_5_MoeForCausalLM")["outcome"] == trial.WRONG
 
@@ -251,6 +291,17 @@ def runner_features(folder):
     assert config._get_standalone_cpu_model_runner_unsupported_features() == list(PATCHES["runner_features"].SERVED)
     with pytest.raises(ValueError, match="speculative decoding"):
         BeamSearchParams(2, 2, allowed_token_ids=[5]).configure_logprobs(SamplingParams(), config)
+
+
+def scalar_tails(folder):
+    x, silu = torch.randn(1000, 3), torch.nn.functional.silu  # A row alone is shorter than a vector.
+    assert not torch.equal(silu(x), torch.stack([silu(row) for row in x]))
+
+
+def small_queues(folder):
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    assert MessageQueue(1, 1).buffer.total_bytes_of_buffer > 64 << 20
 
 
 def saved_graph(folder):

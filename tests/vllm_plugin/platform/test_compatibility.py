@@ -25,6 +25,7 @@ def test_the_docs_have_the_same_table():
     ("family", "options", "sentence"),
     [
         ("mixtral", {"enable_lora": True}, "cannot obey --enable-lora with experts"),
+        ("qwen3", {"kv_offloading_size": 1}, "does not serve --kv-offloading-size, since"),
         ("qwen3", {"model_share_config": {}}, "does not serve --model-share-config, which copies"),
         ("qwen3", {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True}, "batch-sharded sampling;"),
     ],
@@ -34,6 +35,16 @@ def test_a_setting_is_refused_in_one_sentence_with_the_way_out(family, options, 
     refusal = in_process(configure_with, tmp_path, options).outcome
     assert sentence in refusal
     assert refusal.endswith(WAY_OUT)
+
+
+def test_metrics_of_speculation_need_only_the_default_speculation(tmp_path):
+    configure("qwen3", architectures=["Qwen3ForCausalLM"]).save_pretrained(tmp_path)
+    options = {"per_request_spec_decode_metrics": "summary"}
+    assert in_process(configure_with, tmp_path, options).outcome == 1
+    assert (
+        "since speculation is off"
+        in in_process(configure_with, tmp_path, options, env={"CPU_OPS_SPECULATE": "off"}).outcome
+    )
 
 
 def configure_with(folder, options):

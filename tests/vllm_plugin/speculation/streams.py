@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 import transformers
 
-from tests.vllm_plugin.engine import in_engine
+from tests.vllm_plugin.engine import OPTIONS, in_engine, with_engine
+from tests.vllm_plugin.process import in_process
 from tests.vllm_plugin.test_models import build
 
 VOCABULARY = 288
@@ -158,12 +159,22 @@ def _serve_streams(llm, seeds, known_sequences):
     }
 
 
-def serve_streams(folder, mode, *, seeds=(0, 1), liar_knows=None, settings=None, **options):
+def _with_engine_for_a_large_model(*arguments):
+    from cpu_ops._vllm_plugin.speculation import choice
+
+    choice._FEWEST_BYTES_OF_WEIGHTS, choice._LARGEST_SHARE_OF_WEIGHTS = 0, 1
+    return with_engine(*arguments)
+
+
+def serve_streams(folder, mode, *, seeds=(0, 1), liar_knows=None, settings=None, counts_as_large=False, **options):
     """`mode` is CPU_OPS_SPECULATE. With `liar_knows`, the sequences of another run, a Liar replaces the speculator."""
     # These are read as the model loads, so the process can still be a fork.
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"CPU_OPS_SPECULATE": mode, **(settings or {})}.items():
             patch.setenv(name, value)
+        if counts_as_large:
+            arguments = _serve_streams, str(folder), (seeds, liar_knows), OPTIONS | ENGINE | options
+            return in_process(_with_engine_for_a_large_model, *arguments)
         return in_engine(_serve_streams, folder, seeds, liar_knows, **ENGINE | options)
 
 

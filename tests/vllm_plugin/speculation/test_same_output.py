@@ -42,6 +42,13 @@ def test_our_drafters(mode, least_share, folder, plain):
     assert "not replayed" not in result.log
 
 
+def test_the_default_of_n_grams_with_the_4_bit_copy(folder, plain):
+    result = serve_streams(folder, "auto", seeds=SEEDS, counts_as_large=True)
+    assert "Speculation drafts from n-grams and a 4-bit copy" in result.log
+    assert_same_answers(result, plain)
+    assert result.accepted > 0
+
+
 @pytest.mark.parametrize(
     "family", ["gemma2", "granitemoe", "deepseek_v3"], ids=["a sliding window", "experts", "latent attention"]
 )
