@@ -14,7 +14,7 @@ from cpu_ops._runtime.library import PATH, ops
 NOT_KERNELS = {
     *("_active_isa", "_available_isas", "_select_isa", "_cache_sizes", "_tuning_name", "_compression_pays", "_release"),
     *("_bind_threads", "_peak_multiply_add", "_peak_read", "_set_checks_only", "_rounds_softmax_weights"),
-    *("_spread_over_nodes", "_set_numa_nodes", "_numa_nodes", "_trust_openmp"),
+    *("_spread_over_nodes", "_set_numa_nodes", "_numa_nodes", "_trust_openmp", "_checksum"),
     *("_step_new", "_step_delete", "_step_begin_op", "_step_end_op", "_step_add_kernel", "_replay"),
 }
 

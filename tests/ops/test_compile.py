@@ -26,7 +26,7 @@ def samples(dtype):
     requests, rates = batch_of([3, 1], [0, 4], [1, 0]).arguments(), (torch.randn(4), -torch.rand(4))
     mamba, delta = (Scan(rule, 4, 2, 6, 5, dtype).tokens(4) for rule in ("mamba2", "gated_delta_rule"))
     a, b, adapters = torch.randn(2, 4, 9, dtype=dtype), torch.randn(2, 7, 4, dtype=dtype), torch.tensor([1, -1, 0, 0])
-    written, turn = (batch.keys[0], batch.values[0], batch.cache, batch.slots[0]), torch.randn(20, 4, dtype=dtype)
+    written, turn = (batch.keys[0], batch.values[0], batch.cache, batch.slots[0]), torch.randn(20, 4)
     experts = pack_experts(a).weight._data, pack_experts(torch.randn(2, 9, 2, dtype=dtype)).weight._data, None, None
     return {
         "_moe": [(x[0], torch.tensor([[0], [1], [1]]), torch.rand(3, 1), *experts, 2, 2, 2)],

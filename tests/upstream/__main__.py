@@ -59,7 +59,9 @@ def differences(path, hows, old, new):
         return
     if before.signature != after.signature:
         yield _SIGNATURE, _diff(before.signature, after.signature, context=0)
-    if hows & {uses.OVERRIDES, uses.PATCHES, uses.FOLLOWS} and old.lines(before) != new.lines(after):
+    # A class that we extend is compared member by member, even if a patch puts ours in its place.
+    is_replaced = hows & {uses.OVERRIDES, uses.PATCHES, uses.FOLLOWS} and uses.EXTENDS not in hows
+    if is_replaced and old.lines(before) != new.lines(after):
         yield _SOURCE, _diff(old.lines(before), new.lines(after), context=1)
     if uses.EXTENDS in hows and (added := new.members(after).keys() - old.members(before).keys()):
         yield _ADDED, [", ".join(sorted(added))]

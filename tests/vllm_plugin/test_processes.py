@@ -53,9 +53,10 @@ def test_the_engine_ends_when_its_server_is_killed(ranks, tmp_path):
 def test_a_signal_while_it_compiles_ends_it_there_and_then(tmp_path):
     env = {"VLLM_DISABLE_COMPILE_CACHE": "1"}
     with process.serve(tmp_path, FLAGS, tmp_path / "log", env, ready="Compiling the model") as server:
-        everyone = [psutil.Process(server.pid), *psutil.Process(server.pid).children()]
-        everyone[0].send_signal(signal.SIGTERM)
-        assert survivors([x for x in everyone if "resource_tracker" not in str(x.cmdline())]) == []
+        front = psutil.Process(server.pid)
+        engines = [x for x in front.children() if "resource_tracker" not in str(x.cmdline())]
+        front.send_signal(signal.SIGTERM)
+        assert survivors([front, *engines]) == []
     log = server.log.read_text()
     assert "Stopped by a signal" in log
     assert "Warming up done" not in log

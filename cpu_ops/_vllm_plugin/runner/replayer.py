@@ -14,6 +14,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import ExecuteModelState, Standa
 from cpu_ops._replay import Recording
 from cpu_ops._runtime.library import ops
 from cpu_ops._vllm_plugin import follows
+from cpu_ops._vllm_plugin.layers.attention.builder import MetadataBuilder
 from cpu_ops._vllm_plugin.runner.recordings import ReplayingModel
 from cpu_ops._vllm_plugin.runner.sampler import Draw, Sampler
 
@@ -23,7 +24,7 @@ class DecodeBatch:
     """A batch that was replayed, and what stays the same for as long as its requests all go on decoding."""
 
     inputs: InputBatch
-    scheduled_tokens: dict[str, int] | None  # None if it had drafts, after which no step is like it.
+    scheduled_tokens: dict[str, int] | None  # None if no step can continue it the short way, as after drafts.
     recording: Recording
     logits: Tensor | None  # Where a replay leaves them, if the LM head is part of it.
     draw: Draw | None  # None if a request needs more of the sampler than a draw.
@@ -67,12 +68,13 @@ class Replayer:
         if self.model.latest and (state := self._runner.execute_model_state):
             inputs = state.input_batch
             draw = self._sampler.draw_for(inputs) if self._runner.masked_token_ids is None else None
-            scheduled = dict(step.num_scheduled_tokens) if inputs.num_tokens == inputs.num_reqs else None
+            can_go_on = inputs.num_tokens == inputs.num_reqs and self._has_plain_inputs()
+            scheduled = dict(step.num_scheduled_tokens) if can_go_on else None
             self.batch = DecodeBatch(inputs, scheduled, self.model.latest, self.model.latest_logits, draw)
 
     def continue_batch(self, step: SchedulerOutput) -> bool:
         """Runs the step the short way if its batch is the latest one, and returns whether it has."""
-        if self.batch and self.batch.is_continued_by(step) and self._has_plain_inputs():
+        if self.batch and self.batch.is_continued_by(step):
             self._advance(self.batch, step)
         else:
             self.batch = None
@@ -86,6 +88,8 @@ class Replayer:
             and runner.model_state.rope_state is None
             and not runner.uses_inputs_embeds
             and runner.kv_connector is NO_OP_KV_CONNECTOR
+            # vLLM's subclasses change the batch at each step, as for Llama 4's attention in chunks.
+            and all(x.backend.get_builder_cls() is MetadataBuilder for groups in runner.attn_groups for x in groups)
         )
 
     @follows(

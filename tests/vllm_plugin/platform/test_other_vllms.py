@@ -44,7 +44,8 @@ def test_on_a_later_release_the_last_line_is_ours_even_when_forced_on(tmp_path):
 @pytest.mark.slow
 def test_on_a_real_earlier_release_the_last_line_is_ours(tmp_path):
     packages, uv = ROOT / "build/vllm-0.35", Path(sys.executable).with_name("uv")
-    run(uv, "pip", "install", "--python", sys.executable, "--no-deps", "--target", packages, "vllm==0.35.0")
+    earlier = ["vllm==0.35.0", "orjson"]  # That is the one dependency that it lacks here.
+    run(uv, "pip", "install", "--python", sys.executable, "--no-deps", "--target", packages, *earlier)
     assert last_line_of_serve(tmp_path, {"PYTHONPATH": str(packages)}).startswith(advice("0.35.0"))
 
 
