@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cases import slow_among
 from tests.sweep import trial
 from tests.vllm_plugin.process import in_process
 
@@ -36,7 +37,7 @@ def test_a_refusal_names_its_reason(architecture, reason):
     assert reason in result.detail
 
 
-@pytest.mark.parametrize("architecture", ["Gemma3nForCausalLM", "Llama4ForCausalLM"])
+@pytest.mark.parametrize("architecture", slow_among(["Gemma3nForCausalLM", "Llama4ForCausalLM"], "Gemma3nForCausalLM"))
 def test_an_architecture_with_unusual_steps_is_right_when_compiled(architecture):
     """The first has linear layers on strided inputs. The second makes new tensors for its attention at each step."""
     result = in_process(trial.run, architecture, "generate")

@@ -9,12 +9,13 @@ import pytest
 
 from benchmarks import load
 from benchmarks.server import serve
+from tests.cases import slow_among
 from tests.vllm_plugin.test_models import build
 
 VOCABULARY = 256
 
 
-@pytest.fixture(scope="module", params=["llama", "granitemoe"])
+@pytest.fixture(scope="module", params=slow_among(["llama", "granitemoe"], "granitemoe"))
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("load")
     build(request.param).save_pretrained(folder)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from tests.cases import slow_among
 from tests.vllm_plugin.engine import HEADS, SHAPE, assert_logprobs_match, run_engine
 
 DENSE = SHAPE | HEADS
@@ -66,7 +67,10 @@ def build(family, **changes):
     return model
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    slow_among(FAMILIES, "granite", "qwen2", "qwen3", "gemma3_text", "phi3", "mixtral", "qwen2_moe", "deepseek_v3"),
+)
 def test_logprobs_match(family, tmp_path):
     model = build(family)
     result = run_engine(model, tmp_path, dtype="float32", max_model_len=512)

@@ -97,6 +97,7 @@ def test_a_warm_cache_with_cut_libraries_or_that_is_read_only(tmp_path):
 
 
 @needs_mounts
+@pytest.mark.slow
 @pytest.mark.usefixtures("model")
 def test_a_full_temporary_folder_is_named(tmp_path):
     launcher, env = after_mounting("mount -t tmpfs -o size=256k none /mnt"), {"TMPDIR": "/mnt"}

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from tests.cases import slow_among
 from tests.vllm_plugin.checkpoints.test_checkpoints import packed_tensors, tensors_config
 from tests.vllm_plugin.engine import assert_logprobs_match, run_engine
 from tests.vllm_plugin.test_models import build
@@ -36,7 +37,7 @@ def round_to_fp8(parts, method):
     torch._foreach_copy_(parts, rounded.split([len(part) for part in parts]))
 
 
-@pytest.mark.parametrize("method", LARGEST)
+@pytest.mark.parametrize("method", slow_among(LARGEST, "fp8_per_block"))
 def test_a_plain_checkpoint_is_quantised_to_fp8_as_it_loads(method, tmp_path):
     model = build("granite").half().float()
     model.save_pretrained(tmp_path)

@@ -41,6 +41,7 @@ def dequantized(folder, dtype):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("provider", ["native", "zentorch"])
 def test_logprobs_are_about_as_close_to_the_dequantised_model_as_its_own_in_bfloat16(provider, folder):
     if provider == "zentorch" and not machine.is_zen_with_avx512():

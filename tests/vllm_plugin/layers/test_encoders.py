@@ -7,6 +7,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from tests.cases import slow_among
 from tests.vllm_plugin.engine import HEADS, SHAPE, STEPS, generate, in_engine
 
 REAL = {"skip_tokenizer_init": False, "dtype": "float32", "max_num_batched_tokens": 2048}
@@ -30,6 +31,7 @@ def rerank(llm):
     return {"scores": torch.tensor([output.outputs.score for output in llm.score("Where is Paris?", TEXTS)])}
 
 
+@pytest.mark.slow
 def test_reranking():
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
@@ -135,7 +137,7 @@ IMAGE_CASES = {
 }
 
 
-@pytest.mark.parametrize("case", IMAGE_CASES)
+@pytest.mark.parametrize("case", slow_among(IMAGE_CASES, "gemma3"))
 def test_images(case, tmp_path):
     make, options = IMAGE_CASES[case]
     config, processor, placeholder = make()

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from tests.cases import slow_among
 from tests.vllm_plugin.engine import (
     HEADS,
     SHAPE,
@@ -120,7 +121,7 @@ def long_crowd():
     return [*crowd_of_prompts(), torch.randint(3, 256, (300,)).tolist()]
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", slow_among(MODELS, "deepseek_v2", "granitemoehybrid"))
 def test_compiled_it_is_right_and_has_the_same_bits_however_it_is_served(family, tmp_path):
     model = build(family)
     model.save_pretrained(tmp_path)
@@ -143,7 +144,7 @@ def test_uncompiled_in_bfloat16_with_no_prefix_caching(family, tmp_path):
     assert_errors_below(logprob_errors(model.float(), result), median=0.03, all_but_two=0.3)
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", slow_among(MODELS, *MODELS.keys() - {"nemotron_h", "deepseek_v3"}))
 def test_quantised_at_load(family, tmp_path):
     model = build(family)
     result = run_engine(model, tmp_path, dtype="float32", max_model_len=512, quantization="cpu_int8")
@@ -178,6 +179,7 @@ def test_the_cache_holds_the_latent_once_unless_it_is_float8(cache, size, tmp_pa
     assert ("latent attention is expanded" in result.log) == (cache == "fp8")
 
 
+@pytest.mark.slow
 def test_deepseek_in_fp8_blocks(tmp_path):
     """Its published checkpoints have a scale for each block of 128 x 128, in every projection and expert."""
     from safetensors.torch import load_file, save_file

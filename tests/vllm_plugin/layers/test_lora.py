@@ -52,10 +52,10 @@ def together_alone_and_with_drafts(llm, prompts, folder):
     ("family", "options"),
     [
         ("llama", {}),
-        ("qwen3", {}),
+        pytest.param("qwen3", {}, marks=pytest.mark.slow),
         ("qwen3", {"quantization": "cpu_int8"}),
         ("qwen3", {"enforce_eager": True}),
-        ("qwen3", {"max_loras": 1}),
+        pytest.param("qwen3", {"max_loras": 1}, marks=pytest.mark.slow),
         ("qwen3", {"tensor_parallel_size": 2}),
     ],
     ids=lambda x: x if isinstance(x, str) else ", ".join(x),

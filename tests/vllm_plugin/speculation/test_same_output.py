@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cpu_ops._runtime import machine
+from tests.cases import slow_among
 from tests.vllm_plugin.speculation.streams import assert_same_answers, save_model, serve_streams
 
 SEEDS = range(4)
@@ -50,7 +51,9 @@ def test_the_default_of_n_grams_with_the_4_bit_copy(folder, plain):
 
 
 @pytest.mark.parametrize(
-    "family", ["gemma2", "granitemoe", "deepseek_v3"], ids=["a sliding window", "experts", "latent attention"]
+    "family",
+    slow_among(["gemma2", "granitemoe", "deepseek_v3"], "deepseek_v3"),
+    ids=["a sliding window", "experts", "latent attention"],
 )
 def test_other_models(family, tmp_path):
     save_model(tmp_path, family)

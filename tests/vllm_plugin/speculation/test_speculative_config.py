@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.cases import slow_among
 from tests.vllm_plugin.speculation import heads
 from tests.vllm_plugin.speculation.streams import assert_same_answers, save_model, serve_streams
 
@@ -14,7 +15,7 @@ DRAFTERS = [
 ]
 
 
-@pytest.mark.parametrize("kind", DRAFTERS)
+@pytest.mark.parametrize("kind", slow_among(DRAFTERS, heads.Eagle, heads.Eagle3, heads.Mtp))
 def test_a_drafter_with_weights_of_its_own(kind, tmp_path):
     drafter = kind(tmp_path)
     config = drafter.config | {"num_speculative_tokens": 3}

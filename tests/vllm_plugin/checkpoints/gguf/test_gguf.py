@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cpu_ops._runtime import machine
+from tests.cases import slow_among
 from tests.vllm_plugin.checkpoints.gguf.files import (
     FLOAT,
     LLAMA3_ROPE,
@@ -68,7 +69,7 @@ def test_two_ranks_share_each_expert(tmp_path):
 
 
 @pytest.mark.usefixtures("float_activations")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_among(FAMILIES, "mixtral", "qwen2", "qwen3_moe", "gemma", "gemma2"))
 def test_each_architecture(family, tmp_path):
     model, source = convert(family, tmp_path, **FAMILIES[family])
     round_like_file(model)
