@@ -44,6 +44,7 @@ FOR_VLLM = {
     "cohere2": {"sliding_window": 19},
     "cohere2_moe": {"sliding_window": 19},
     "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "ergo": {"head_dim": 32},
     "glm4_moe_lite": {"first_k_dense_replace": 1, "topk_method": "noaux_tc"},
     "gte": {"position_embedding_type": "rope"},
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True, "qk_norm": True},
@@ -81,7 +82,11 @@ RENAMES = {
 }
 
 # vLLM's own refusals, which name their reason.
-REFUSALS = ("Flint requires FlashInfer attention", "Custom model state from Qwen4ExpForCausalLM is not supported")
+REFUSALS = (
+    "Custom model state from Qwen4ExpForCausalLM is not supported",
+    "Ergo normalizes every route before the top-k sum",
+    "Flint requires FlashInfer attention",
+)
 
 # Options of the engine. Ergo takes only a tokenizer of its own. vLLM does not build the other two in float32, and
 # Transformers cannot write Inkling's published layout. Both are refused, so their weights do not matter.
