@@ -101,6 +101,7 @@ Tuning random_tuning() {
           .transposed_slice_k = up_to(1024),
           .hardware_prefetch_streams = between(1, 8),
           .transposed_in_place_rows = between(0, 32),
+          .grouped_in_place_rows = between(0, 32),
           .attention_min_rows = attention_min_rows,
           .attention_max_rows = attention_min_rows + up_to(256),
           .attention_rows_l2 = share(),

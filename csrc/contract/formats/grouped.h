@@ -143,6 +143,7 @@ struct Operands {
   Index k_begin = 0;  // A multiple of kBlock.
   Index k_end = 0;    // A multiple of kBlock, or the padded end of K.
   bool accumulate = false;
+  bool in_place = false;  // Every block of rows unpacks the codes in registers, if the ISA has such microkernels.
   Prefetch next;
 };
 

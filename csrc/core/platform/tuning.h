@@ -50,6 +50,9 @@ struct Tuning {
   // Up to this many rows, a weight that is stored as [K, N] is read in place, not packed.
   Index transposed_in_place_rows = 16;
 
+  // Up to this many rows, avx512_bf16 unpacks grouped codes in registers, and not into L1. Measured on Zen 5.
+  Index grouped_in_place_rows = 32;
+
   // An attention task has between these numbers of rows. Its queries and softmax states fill at most this share of L2.
   Index attention_min_rows = 24;
   Index attention_max_rows = 192;

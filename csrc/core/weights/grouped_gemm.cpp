@@ -26,6 +26,7 @@ WeightTraits GemmWeight::traits(const Context& /*context*/, Index /*m*/) const {
 void GemmWeight::choose_slices(const Context& context, Index /*m*/, Blocking& blocking) const {
   const Index bytes = share_of(context.caches.l1, context.tuning->quantized_slice_l1);
   blocking.slice_k = max(kBlock, bytes / (blocking.slice_panels * chunk_bytes(codes_)) * kChunk);
+  blocking.in_place = blocking.mc <= context.tuning->grouped_in_place_rows;
 }
 
 // Packed A depends on the activations' type, and on the group size and the bias of the codes.
@@ -58,6 +59,7 @@ void GemmWeight::multiply(const TaskState& task, const Slice& slice, Gemm gemm) 
       .k_begin = slice.k.begin,
       .k_end = round_up(slice.k.end, kChunk),
       .accumulate = gemm.accumulate,
+      .in_place = task.blocking->in_place,
       .next = gemm.next,
   });
 }

@@ -24,6 +24,9 @@ struct Avx512Bf16 : Avx512Vnni {
   static constexpr int kKMultiple = 2;
   static constexpr int kPrefetchStreams = 1;  // On Zen 4, one stream is up to 8% faster than two.
 
+  // 3x64 is 12 sums + 12 of C + 3 of A + 1 of B = 28 registers. On Zen 5 it is 5% to 15% faster than 6x64.
+  static constexpr int kGroupedMrBesideC = 3;
+
   // This instruction flushes denormals to zero. That is fine for softmax weights, but outputs keep the inherited
   // store().
   CPU_OPS_INLINE static void store_a(BFloat16* to, Floats x) { write(to, _mm512_maskz_cvtneps_pbh(kAll, x)); }

@@ -293,6 +293,9 @@ struct Vector {
   static constexpr int kGroupedMr = 2;
   static constexpr int kGroupedNrPanels = 1;
 
+  // If this is not 0, it is the MR for int8 activations, with which the block of C stays in registers too.
+  static constexpr int kGroupedMrBesideC = 0;
+
  private:
   // The difference between the exponent biases of float32 and float16, placed in a float32's exponent field.
   static constexpr std::uint32_t kRebias = (127 - 15) << 23;

@@ -159,6 +159,13 @@ struct Int16Dot : ByteDot<V> {
 template <class Dot>
 inline constexpr bool kIsInteger = std::is_integral_v<typename Dot::Element>;
 
+// Whether the microkernel keeps C in registers, and its MR.
+template <class Dot>
+inline constexpr bool kHoldsTotals = kIsInteger<Dot> && Dot::V::kGroupedMrBesideC > 0;
+
+template <class Dot>
+inline constexpr int kMostRows = kHoldsTotals<Dot> ? Dot::V::kGroupedMrBesideC : Dot::V::kGroupedMr;
+
 template <class V>
 concept LooksUpHalves = requires { &V::look_up_halves; };
 

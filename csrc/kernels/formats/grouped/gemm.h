@@ -7,7 +7,8 @@
 //           for each group                     group_microkernel()
 //
 // So a type costs only its decoding and unpacking, which all rows share. A single row has nobody to share with, and
-// unpacks in registers. Both paths add the same products in the same order, so they give the same bits.
+// unpacks in registers. So do a few rows on Zen 4 and 5, whose adders are idle beside the dots. All paths add the same
+// products in the same order, so they give the same bits.
 #pragma once
 
 #include "kernels/formats/grouped/microkernel.h"
@@ -29,7 +30,11 @@ class GroupedLoops {
  public:
   static void multiply(const Operands& gemm) {
     if (!gemm.accumulate) clear_c<V>(gemm.c, gemm.m, gemm.panels);
-    gemm.m == 1 ? multiply_one_row(gemm) : multiply_rows(gemm);
+    if (gemm.m == 1) return multiply_one_row(gemm);
+    if constexpr (kHoldsTotals<Dot>) {
+      if (gemm.in_place) return multiply_in_place(gemm);
+    }
+    multiply_rows(gemm);
   }
 
  private:
@@ -83,8 +88,15 @@ class GroupedLoops {
   // The chunks of a slab. It takes at most 16 KiB, which leaves half of a small L1 for A, C and the factors.
   static constexpr Index kSlabChunks = min(kBlock / kChunk, (16 << 10) / (kChunkWords * sizeof(std::uint32_t)));
 
+  static void multiply_in_place(const Operands& gemm) {
+    const ARowBlocks<Dot> blocks(gemm.m);
+    for_each_block<kPanels>(gemm, blocks.count() * StoredB<Dot, kCodes, kPanels>::kPrefetchSteps,
+                            [&](const auto& b, const Pass& pass, Index a_chunk, float* c, Prefetcher& ahead)
+                                CPU_OPS_INLINE_LAMBDA { run_row_blocks(gemm, blocks, a_chunk, b, pass, c, ahead); });
+  }
+
   static void multiply_rows(const Operands& gemm) {
-    const ARowBlocks<V> blocks(gemm.m);
+    const ARowBlocks<Dot> blocks(gemm.m);
     alignas(kCacheLine) std::uint32_t slab[kSlabChunks * kChunkWords];
     const Index prefetch_steps =
         kUnpackPrefetches * kVectors + blocks.count() * UnpackedB<Dot, kPanels>::kPrefetchSteps;
@@ -94,12 +106,7 @@ class GroupedLoops {
             pass.chunks = min(kSlabChunks, end - pass.first_chunk);
             for (Index chunk = 0; chunk < pass.chunks; ++chunk, b.next_chunk())
               unpack(b, slab + chunk * kChunkWords, ahead);
-            for (Index block = 0; block < blocks.count(); ++block) {
-              const Index row = blocks.first_row(block);
-              const Index mr = blocks.rows(block);
-              const Chunk* const a = as<Chunk>(gemm.a) + row * gemm.a_chunks + (a_chunk + pass.first_chunk) * mr;
-              run_row_block<V::kGroupedMr>(mr, a, {slab}, pass, c + row * pass.c_stride, ahead);
-            }
+            run_row_blocks(gemm, blocks, a_chunk, UnpackedB<Dot, kPanels>{slab}, pass, c, ahead);
           }
         });
   }
@@ -125,12 +132,23 @@ class GroupedLoops {
     }
   }
 
+  template <class B>
+  CPU_OPS_INLINE static void run_row_blocks(const Operands& gemm, const ARowBlocks<Dot>& blocks, Index a_chunk,
+                                            const B& b, const Pass& pass, float* c, Prefetcher& ahead) {
+    for (Index block = 0; block < blocks.count(); ++block) {
+      const Index row = blocks.first_row(block);
+      const Index mr = blocks.rows(block);
+      const Chunk* const a = as<Chunk>(gemm.a) + row * gemm.a_chunks + (a_chunk + pass.first_chunk) * mr;
+      run_row_block<kMostRows<Dot>>(mr, a, b, pass, c + row * pass.c_stride, ahead);
+    }
+  }
+
   // This recurses until kMr equals `mr`.
-  template <int kMr>
-  CPU_OPS_INLINE static void run_row_block(Index mr, const Chunk* a, const UnpackedB<Dot, kPanels>& b, const Pass& pass,
-                                           float* c, Prefetcher& ahead) {
+  template <int kMr, class B>
+  CPU_OPS_INLINE static void run_row_block(Index mr, const Chunk* a, const B& b, const Pass& pass, float* c,
+                                           Prefetcher& ahead) {
     // Several rows are split evenly, so a block has a single row only if MR is 2.
-    if constexpr (kMr > (V::kGroupedMr > 2 ? 2 : 1)) {
+    if constexpr (kMr > (kMostRows<Dot> > 2 ? 2 : 1)) {
       if (mr < kMr) return run_row_block<kMr - 1>(mr, a, b, pass, c, ahead);
     }
     group_microkernel<Dot, kGroup, kMr, kPanels>(a, b, pass, c, ahead);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/formats/grouped/pack_a.h"
+#include "kernels/formats/grouped/totals.h"
 #include "kernels/gemm/accumulators.h"
 
 namespace cpu_ops::grouped {
@@ -78,35 +79,25 @@ struct Unrolling {
   static constexpr int prefetches_before(int step) { return step * B::kPrefetchSteps / (kChunk / Dot::kStepK); }
 };
 
-// Adds a finished group to C, which stays in L1: the accumulators leave no registers for it.
-template <class Dot, int kMr, int kVectors>
+// Adds a finished group to C.
+template <class Dot, int kMr, int kVectors, class Totals>
 CPU_OPS_INLINE void add_group(typename Dot::Floats (&sums)[kMr][kVectors], const AChunk<typename Dot::Element>* a,
-                              int group_in_chunk, const Pass& pass, Index group, float* c) {
+                              int group_in_chunk, const Pass& pass, Index group, Totals& totals) {
   using V = typename Dot::V;
   constexpr int kPerPanel = kPanel / V::kLanes;
-  float* rows[kMr];
-  CPU_OPS_UNROLL
-  for (int r = 0; r < kMr; ++r, c += pass.c_stride) {
-    // Hides the pointer from GCC, which would work out the address of every vector before the loop, and spill those.
-    asm volatile("" : "+r"(c));
-    rows[r] = c;
-  }
   const auto add = [&]<bool kHasOffsets>(std::bool_constant<kHasOffsets> /*tag*/) CPU_OPS_INLINE_LAMBDA {
-    CPU_OPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      if (v > 0 && v % kPerPanel == 0 && v / kPerPanel == pass.panels) [[unlikely]]
-        break;
+    totals.for_each_vector([&](int v, auto update_row) CPU_OPS_INLINE_LAMBDA {
       const Factors& factors = pass.factors[v / kPerPanel];
       const auto scales = V::load(factors.scales[group] + v % kPerPanel * V::kLanes);
       const auto offsets = kHasOffsets ? V::load(factors.offsets[group] + v % kPerPanel * V::kLanes) : scales;
       CPU_OPS_UNROLL
       for (int r = 0; r < kMr; ++r) {
-        float* const at = rows[r] + v * V::kLanes;
-        auto total = V::fma(Dot::to_floats(sums[r][v]) * a[r].scale, scales, V::load(at));
-        if constexpr (kHasOffsets) total = V::fma(V::broadcast(a[r].sums[group_in_chunk]), offsets, total);
-        V::store(at, total);
+        update_row(r, [&](auto total) CPU_OPS_INLINE_LAMBDA {
+          total = V::fma(Dot::to_floats(sums[r][v]) * a[r].scale, scales, total);
+          return kHasOffsets ? V::fma(V::broadcast(a[r].sums[group_in_chunk]), offsets, total) : total;
+        });
       }
-    }
+    });
   };
   pass.has_offsets ? add(std::true_type()) : add(std::false_type());
 }
@@ -124,6 +115,8 @@ template <class Dot, int kGroup, int kMr, int kPanels, class B>
   const Pass pass = shared;
   B b = first_b;
   Prefetcher ahead = prefetcher;
+  std::conditional_t<kHoldsTotals<Dot>, TotalsInRegisters<V, kMr, kVectors>, TotalsInMemory<V, kMr, kVectors>> totals(
+      {c, pass.c_stride}, pass.panels);
   const auto prefetch_for = [&](int step, int steps) CPU_OPS_INLINE_LAMBDA {
     const int count = Loop::prefetches_before(step + steps) - Loop::prefetches_before(step);
     CPU_OPS_UNROLL
@@ -153,9 +146,10 @@ template <class Dot, int kGroup, int kMr, int kPanels, class B>
               [](Floats sum, auto x, auto word) CPU_OPS_INLINE_LAMBDA { return Dot::add(sum, x, word); });
         }
       }
-      add_group<Dot>(sums, a, g, pass, chunk * kGroups + g, c);
+      add_group<Dot>(sums, a, g, pass, chunk * kGroups + g, totals);
     }
   }
+  totals.finish();
   prefetcher = ahead;
 }
 

@@ -18,8 +18,8 @@ struct AChunk {
   std::uint32_t starts[2];  // What an integer accumulator starts from.
 };
 
-template <class V>
-using ARowBlocks = RowBlocks<V::kGroupedMr>;
+template <class Dot>
+using ARowBlocks = RowBlocks<kMostRows<Dot>>;
 
 // Folds the halves of `x` onto each other with combine(low, high), until one subvector is left.
 template <class Ints, class Combine>
@@ -116,7 +116,7 @@ void pack_a(const PackA& arguments) {
   const PackA task = arguments;
   const CodeTraits weight = traits_of(task.codes);
   const T* const by_k = as<T>(task.scaling.by_k);
-  const ARowBlocks<V> blocks(task.m);
+  const ARowBlocks<Dot> blocks(task.m);
 
   for (Index r = 0; r < task.m; ++r) {
     const Index block = blocks.block_of(r);
