@@ -1,5 +1,6 @@
 """Counts a program's variants for one cell of the table, by the protocol, and checks their results."""
 
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ class Bench:
     def __init__(self, folder: Path, quick: bool) -> None:
         self._folder = folder
         self._quick = quick
-        self._copies: dict[Path, Path] = {}
+        self._copies: dict[tuple[Path, bool], Path] = {}
 
     def measure(self, program: Program, isa: str, case: str, m: int) -> Iterator[tuple[Count, list[Block]]]:
         counter = Counter(MACHINES[isa], self._folder)
@@ -39,18 +40,19 @@ class Bench:
         result = self._folder / "out.f32"
         # The branches of a softmax do depend on its scores.
         quick = self._quick and isinstance(CASES[case], Linear)
-        path = self._without_multiplies(program.path) if quick else program.path
+        path = self._copy(program.path, quick)
         for variant in variants:
             result.write_bytes(b"")
             blocks = counter.count(path, isa, case, str(m), variant, self._folder)
             error = None if quick else _check(f"{program.name} ({isa} {case} {m} {variant})", result, expected)
             yield Count(program.name, isa, case, m, variant, sum(block.executed for block in blocks), error), blocks
 
-    def _without_multiplies(self, path: Path) -> Path:
-        if path not in self._copies:
-            self._copies[path] = self._folder / f"program{len(self._copies)}"
-            copy_without_multiplies(path, self._copies[path])
-        return self._copies[path]
+    def _copy(self, path: Path, quick: bool) -> Path:
+        """The length of a program's path moves its stack, and memset takes more steps at some alignments."""
+        if (path, quick) not in self._copies:
+            copy = self._copies[path, quick] = self._folder / f"program{len(self._copies):02}"
+            (copy_without_multiplies if quick else shutil.copy)(path, copy)
+        return self._copies[path, quick]
 
 
 def _check(who: str, path: Path, expected: Floats) -> float:

@@ -147,5 +147,4 @@ def test_our_kernels_give_right_results_and_the_same_counts_without_their_arithm
         assert run.returncode == 0, run.stderr
         counts.append([count.instructions for count in results.load(tmp_path / name)])
     assert len(counts[0]) == len(MACHINES) * len(CASES)
-    # The program's path moves its stack, and the C library's memset takes a few more steps at some alignments.
-    assert counts[0] == pytest.approx(counts[1], rel=2e-5)
+    assert counts[0] == counts[1]
