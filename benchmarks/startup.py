@@ -11,8 +11,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from benchmarks.scoreboard.vllm_server import FLAGS, stock_flags
 from benchmarks.server import OUR_VLLM, serve
-from benchmarks.serving.vllm_server import FLAGS, stock_flags
 from cpu_ops._cli.timing.report import markdown_table
 from cpu_ops._cli.timing.rounds import Figures, take_turns
 

@@ -28,10 +28,9 @@ def _read_answer(name: str, process: "subprocess.Popen[str]") -> dict[str, float
     raise RuntimeError(f"{name} ended without an answer")
 
 
-def compare(commands: Mapping[str, str], rounds: int) -> None:
-    """Starts all the shell commands, times one at a time, and prints each figure's median and range."""
+def sample(commands: Mapping[str, str], rounds: int) -> dict[str, dict[str, list[float]]]:
+    """Starts all the shell commands, times one at a time, and returns each one's figures in each round."""
     # A contestant imports this module too, perhaps in an environment that has no cpu-ops.
-    from cpu_ops._cli.timing.report import print_samples
     from cpu_ops._cli.timing.rounds import settle, take_turns
 
     def ask(name: str) -> dict[str, float]:
@@ -48,5 +47,11 @@ def compare(commands: Mapping[str, str], rounds: int) -> None:
         }
         for name, process in processes.items():
             _read_answer(name, process)
-        samples = take_turns({name: functools.partial(ask, name) for name in commands}, rounds)
-    print_samples(samples)
+        return take_turns({name: functools.partial(ask, name) for name in commands}, rounds)
+
+
+def compare(commands: Mapping[str, str], rounds: int) -> None:
+    """Prints the median and the range of each figure that `sample` gives."""
+    from cpu_ops._cli.timing.report import print_samples
+
+    print_samples(sample(commands, rounds))

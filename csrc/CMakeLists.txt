@@ -5,7 +5,7 @@
 #   core/weights/NAME.cpp          its class, derived from Weight
 #
 # docs/internals/adding-a-format.md has the steps.
-set(formats plain packed compressed quantized grouped)
+set(formats plain packed compressed quantized)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS core/*.cpp)
 add_library(cpu_ops_core STATIC ${core_sources})

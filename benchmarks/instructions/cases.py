@@ -45,6 +45,31 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Blocks(Linear):
+    """A linear layer whose weight is blocks of one of GGUF's types, or of ours, with integer activations."""
+
+    type_name: str = ""
+
+    def write_inputs(self, folder: Path, m: int) -> Floats:
+        import torch  # It takes seconds to import, and the other cases do without.
+
+        from cpu_ops._testing.samples import GGUF_TYPES, gguf_blocks
+        from cpu_ops._weights.formats.blocks import BlockFormat
+
+        torch.manual_seed(0)
+        if self.type_name in GGUF_TYPES:
+            format, data = BlockFormat.pack(
+                gguf_blocks(N, K, self.type_name), None, self.type_name, K, True, torch.float32
+            )
+        else:
+            format, data = BlockFormat.quantize(torch.randn(N, K) / 32, self.type_name)
+        format.blocks(data)[0].numpy().tofile(folder / "blocks.u8")
+        return (
+            _write_bfloat16(folder / "x.bf16", torch.randn(m, K).numpy()) @ format.unpack(data, torch.float32).numpy().T
+        )
+
+
+@dataclass(frozen=True)
 class Attention:
     """Causal attention for one request, whose queries are the last M tokens of its context."""
 
@@ -72,5 +97,6 @@ CASES: dict[str, Linear | Attention] = {
     "w4a8": Linear(4),
     "w4a8_g128": Linear(4, 128),
     "w4a8_g32": Linear(4, 32),
+    **{name: Blocks(type_name=name) for name in ("Q4_0", "Q4_K", "Q8_0", "ROT4", "ROT8", "INT12")},
     "attention": Attention(),
 }

@@ -70,22 +70,34 @@ std::span<std::byte> pack_bfloat16(const Context& context, const Command& comman
   return memory;
 }
 
-std::span<std::byte> pack_quantized(const Context& context, const Command& command) {
+std::span<std::byte> pack_arrays(const Context& context, const Command& command) {
   auto codes = command.read<std::int8_t>("codes.i8");
   auto scales = command.read<std::uint16_t>("scales.bf16");
   const quantized::Scheme scheme = {.n = kN,
                                     .k = kK,
+                                    .type_index = command.name == "w8a8" ? quantized::kInt8 : quantized::kInt4,
                                     .group_size = kN * kK / std::ssize(scales),
-                                    .code = command.name == "w8a8" ? quantized::Code::kInt8 : quantized::Code::kInt4,
                                     .inputs = quantized::Inputs::kInt8,
                                     .scale_dtype = kDtype};
-  const auto memory = allocate(quantized::size_bytes(context, scheme));
-  quantized::pack(context, scheme, {bytes_in(codes), bytes_in(scales)}, memory.data());
+  const auto memory = allocate(quantized::size_bytes(context, "count", scheme));
+  quantized::pack_arrays(context, scheme, {bytes_in(codes), bytes_in(scales)}, memory.data());
+  return memory;
+}
+
+std::span<std::byte> pack_blocks(const Context& context, const Command& command) {
+  auto blocks = command.read<std::uint8_t>("blocks.u8");
+  const quantized::Scheme scheme = {.n = kN,
+                                    .k = kK,
+                                    .type_index = quantized::find_type("count", command.name),
+                                    .inputs = quantized::Inputs::kGrouped};
+  const auto memory = allocate(quantized::size_bytes(context, "count", scheme));
+  quantized::pack_blocks(context, scheme, bytes_in(blocks), nullptr, memory.data());
   return memory;
 }
 
 Bfloat16s run_linear(const Context& context, const Command& command) {
-  const auto memory = command.name == "bf16" ? pack_bfloat16(context, command) : pack_quantized(context, command);
+  const auto pack = command.name == "bf16" ? pack_bfloat16 : command.name.starts_with('w') ? pack_arrays : pack_blocks;
+  const auto memory = pack(context, command);
   const auto weight = open_weight(context, "linear", memory, kDtype);
   auto x = command.read<std::uint16_t>("x.bf16");
   Bfloat16s out(command.m * kN);

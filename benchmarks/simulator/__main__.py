@@ -14,7 +14,7 @@ from torch import set_num_threads  # An engine replaces torch's attribute with a
 from transformers import AutoConfig, LlamaConfig
 
 from benchmarks import step
-from benchmarks.serving.workloads import Sizes
+from benchmarks.scoreboard.workloads import Sizes
 from benchmarks.simulator.prediction import Hardware, predict, program
 from cpu_ops._cli.timing.report import markdown_table
 from cpu_ops._cli.timing.roofline import Roofline

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.instructions.machines import output
-from benchmarks.serving.workloads import head_size_of
+from benchmarks.scoreboard.workloads import head_size_of
 from cpu_ops import active_isa
 
 _SOURCES = Path(__file__).parent

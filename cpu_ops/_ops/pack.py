@@ -8,17 +8,18 @@ from torch import Tensor
 from cpu_ops._runtime.forks import serial_after_fork
 from cpu_ops._runtime.library import fake
 from cpu_ops._weights import recipes
-from cpu_ops._weights.formats import grouped
-from cpu_ops._weights.formats.grouped import GroupedFormat
-from cpu_ops._weights.formats.quantized import ACTIVATION_TYPES, Codes, QuantizedFormat, Scheme
+from cpu_ops._weights.formats.arrays import ACTIVATION_TYPES, ArrayFormat, Codes, Scheme
+from cpu_ops._weights.formats.blocks import BlockFormat, block_of
 from cpu_ops._weights.packed_weight import PackedWeight, pack
+
+_BLOCK_ACTIVATIONS = ("float", "int8_grouped")
 
 
 def pack_weight(weight: Tensor, *, compress: bool | None = None, quantize: str | None = None) -> PackedWeight:
     """Copies a weight [N, K] into the layout of the active ISA, or of the active provider.
 
     `compress` holds bfloat16 in 12 bits, and changes no result. By default `CPU_OPS_COMPRESS` decides.
-    `quantize` is "int8" or "int4". It rounds the weight to GGUF's Q8_0 or Q4_K, which run with int8 activations.
+    `quantize` is "int12", "int8" or "int4". It rounds the weight to that many bits, and then x to 16 bits or to 8.
     """
     if not isinstance(weight, Tensor):
         raise TypeError(f"cpu_ops.pack_weight: weight is a {type(weight).__name__}, but must be a Tensor")
@@ -31,7 +32,7 @@ def pack_weight(weight: Tensor, *, compress: bool | None = None, quantize: str |
         raise ValueError(
             "cpu_ops.pack_weight: compress is True, but only a weight that is not quantised can be compressed"
         )
-    return PackedWeight(*GroupedFormat.quantize(weight, recipes.TYPES[quantize]))
+    return PackedWeight(*BlockFormat.quantize(weight, recipes.TYPES[quantize]))
 
 
 @fake("_pack_weight", returns_floats=False)
@@ -98,7 +99,7 @@ def pack_quantized(
     scale = None if input_scale is None else float(input_scale)
     zero = 0 if input_zero_point is None else int(input_zero_point)
     scheme = Scheme(bits, block[1], ACTIVATION_TYPES.index(activations), scale, zero)
-    return PackedWeight(*QuantizedFormat.pack(codes, scheme))
+    return PackedWeight(*ArrayFormat.pack(codes, scheme))
 
 
 def pack_gguf(blocks: Tensor, type_name: str, *, activations: str = "float") -> PackedWeight:
@@ -113,10 +114,8 @@ def pack_gguf(blocks: Tensor, type_name: str, *, activations: str = "float") -> 
         raise TypeError(f"cpu_ops.pack_gguf: blocks is a {type(blocks).__name__}, but must be a Tensor")
     if not isinstance(type_name, str):
         raise TypeError(f"cpu_ops.pack_gguf: type_name is a {type(type_name).__name__}, but must be a str")
-    if activations not in grouped.ACTIVATION_TYPES:
-        raise ValueError(
-            f"cpu_ops.pack_gguf: activations is {activations!r}, but must be one of {grouped.ACTIVATION_TYPES}"
-        )
+    if activations not in _BLOCK_ACTIVATIONS:
+        raise ValueError(f"cpu_ops.pack_gguf: activations is {activations!r}, but must be one of {_BLOCK_ACTIVATIONS}")
     return pack_blocks(blocks, type_name, int8_activations=activations != "float")
 
 
@@ -129,15 +128,15 @@ def pack_blocks(
     row_scales: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> PackedWeight:
-    """As `pack_gguf`, with the options of `GroupedFormat` for our own callers."""
-    weights, size = grouped.block_of(type_name)
+    """As `pack_gguf`, with the options of `BlockFormat` for our own callers."""
+    weights, size = block_of(type_name)
     if blocks.dim() != 2 or blocks.shape[1] % size != 0:
         raise ValueError(
             f"cpu_ops.pack_gguf: blocks has shape {list(blocks.shape)}, "
             f"but must be [N, a multiple of {size}] for {type_name}"
         )
     k = blocks.shape[1] // size * weights if in_features is None else in_features
-    return PackedWeight(*GroupedFormat.pack(blocks, row_scales, type_name, k, int8_activations, dtype))
+    return PackedWeight(*BlockFormat.pack(blocks, row_scales, type_name, k, int8_activations, dtype))
 
 
 def _refusal(reason: str) -> ValueError:

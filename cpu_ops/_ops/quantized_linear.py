@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cpu_ops._runtime.library import FAKES, define, ops
-from cpu_ops._weights.formats.quantized import Scheme
+from cpu_ops._weights.formats.arrays import Scheme
 
 
 class _Entry(NamedTuple):

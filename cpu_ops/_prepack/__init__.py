@@ -17,8 +17,8 @@ def prepack(module: _Module, *, quantize: str | None = None) -> _Module:
     `.weight` stays a parameter with the same shape, dtype and values, but no longer requires a gradient.
     To undo this, call `module.load_state_dict(module.state_dict(), assign=True)`.
 
-    `quantize` is "int8" or "int4". It rounds the values too, which cannot be undone. With "int4", the layers that a
-    model needs most keep 5 or 6 bits. They are known by their names in Transformers.
+    `quantize` is "int12", "int8" or "int4". It rounds the values too, which cannot be undone. With "int4", the layers
+    that a model needs most keep 5 or 6 bits. They are known by their names in Transformers.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"cpu_ops.prepack: module is a {type(module).__name__}, but must be a torch.nn.Module")
@@ -35,13 +35,13 @@ def prepack(module: _Module, *, quantize: str | None = None) -> _Module:
         weight = layer._parameters.get("weight")
         if weight is None or layer in read_directly or type(layer).forward is not nn.Linear.forward:
             continue
-        gguf_type = None
+        block_type = None
         if quantize and (isinstance(weight, PackedTensor) or is_packable(weight)):
-            gguf_type = recipes.type_of_layer(quantize, path.rpartition(".")[2], weight.shape[1])
+            block_type = recipes.type_of_layer(quantize, path.rpartition(".")[2], weight.shape[1])
         if isinstance(weight, PackedTensor):
-            weight.repack(gguf_type)
+            weight.repack(block_type)
         elif type(weight) is nn.Parameter and is_packable(weight):
-            packed = nn.Parameter(PackedTensor.of(weight, gguf_type), requires_grad=False)
+            packed = nn.Parameter(PackedTensor.of(weight, block_type), requires_grad=False)
             vars(packed).update(vars(weight))
             for owner, name in owners[id(weight)]:
                 setattr(owner, name, packed)

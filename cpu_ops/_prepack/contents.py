@@ -29,7 +29,7 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from cpu_ops._weights.formats.grouped import GroupedFormat
+from cpu_ops._weights.formats.blocks import BlockFormat
 from cpu_ops._weights.packed_weight import PackedWeight, pack
 
 HOW_TO_UNDO = "to undo cpu_ops.prepack, call module.load_state_dict(module.state_dict(), assign=True)"
@@ -57,36 +57,36 @@ def _alias(tensor: Tensor) -> Tensor:
     return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def pack_as(plain: Tensor, gguf_type: str | None, before: PackedWeight | Tensor | None = None) -> PackedWeight:
+def pack_as(plain: Tensor, block_type: str | None, before: PackedWeight | Tensor | None = None) -> PackedWeight:
     """Packs a copy of `plain`, and quantises it if there is a type.
 
     Quantising values a second time changes them. So a row that has its values in `before` keeps its blocks.
     """
-    if not gguf_type:
+    if not block_type:
         return pack(plain)
     format = before._format if isinstance(before, PackedWeight) and before.shape == plain.shape else None
-    if not (isinstance(before, PackedWeight) and isinstance(format, GroupedFormat) and format.type_name == gguf_type):
-        return PackedWeight(*GroupedFormat.quantize(plain, gguf_type))
+    if not (isinstance(before, PackedWeight) and isinstance(format, BlockFormat) and format.type_name == block_type):
+        return PackedWeight(*BlockFormat.quantize(plain, block_type))
     is_changed = (before.unpack().to(plain.dtype) != plain).any(1)
     if before.dtype == plain.dtype and not is_changed.any():
         return before
     blocks, _ = format.blocks(before._data)
     if is_changed.any():
-        changed, data = GroupedFormat.quantize(plain[is_changed], gguf_type)
+        changed, data = BlockFormat.quantize(plain[is_changed], block_type)
         blocks[is_changed] = changed.blocks(data)[0]
-    return PackedWeight(*GroupedFormat.pack(blocks, None, gguf_type, plain.shape[1], True, plain.dtype))
+    return PackedWeight(*BlockFormat.pack(blocks, None, block_type, plain.shape[1], True, plain.dtype))
 
 
 class Contents:
     """Shared by a prepacked weight and its `.data` and `.detach()`, as a storage is by plain tensors."""
 
-    def __init__(self, weight: PackedWeight | Tensor, gguf_type: str | None, before: "Contents | None" = None) -> None:
+    def __init__(self, weight: PackedWeight | Tensor, block_type: str | None, before: "Contents | None" = None) -> None:
         """A plain `weight` is not copied, so later writes to it are seen.
 
-        New values are quantised to `gguf_type`. They replace those of `before`, and may be the same.
+        New values are quantised to `block_type`. They replace those of `before`, and may be the same.
         """
-        self.gguf_type = gguf_type
-        self._packed: PackedWeight | None = before._packed if before and gguf_type else None
+        self.block_type = block_type
+        self._packed: PackedWeight | None = before._packed if before and block_type else None
         self._plain: Tensor | None = None
         self._aliases: list[weakref.ref[Tensor]] = []
         self._stays_plain = False
@@ -158,8 +158,8 @@ class Contents:
         _owners[id(packed._data)] = self
 
     def _take_writes(self, plain: Tensor) -> None:
-        if self.gguf_type:
-            self._set_packed(pack_as(plain, self.gguf_type, self._packed))
+        if self.block_type:
+            self._set_packed(pack_as(plain, self.block_type, self._packed))
         else:
             self._packed = None  # Frees the old buffer before a new one is made.
 
@@ -190,8 +190,8 @@ class Contents:
 class TracedContents(Contents):
     """The contents of the stand-in for a prepacked weight that the compiler traces with. Its state is fixed."""
 
-    def __init__(self, weight: PackedWeight | Tensor, gguf_type: str | None) -> None:
-        self._weight, self.gguf_type = weight, gguf_type
+    def __init__(self, weight: PackedWeight | Tensor, block_type: str | None) -> None:
+        self._weight, self.block_type = weight, block_type
 
     def settle(self) -> PackedWeight | Tensor:
         return self._weight
@@ -213,5 +213,5 @@ class TracedContents(Contents):
         plain = self._weight.unpack()
         yield plain
         provider = self._weight._format.provider
-        packed = pack_as(plain, self.gguf_type) if self.gguf_type else pack(plain, provider=provider)
+        packed = pack_as(plain, self.block_type) if self.block_type else pack(plain, provider=provider)
         self._weight._data.set_(packed._data)  # type: ignore[call-overload]

@@ -18,8 +18,8 @@ from cpu_ops._prepack import direct_access
 from cpu_ops._prepack.contents import HOW_TO_UNDO, Contents, TracedContents, pack_as
 from cpu_ops._prepack.linear import try_linear
 from cpu_ops._runtime.library import FLOAT_DTYPES
+from cpu_ops._weights.formats.blocks import BlockFormat
 from cpu_ops._weights.formats.floating import FloatFormat
-from cpu_ops._weights.formats.grouped import GroupedFormat
 from cpu_ops._weights.packed_weight import PackedWeight
 
 aten = torch.ops.aten
@@ -94,24 +94,24 @@ class PackedTensor(Tensor):
         return self
 
     @staticmethod
-    def of(plain: Tensor, gguf_type: str | None = None) -> "PackedTensor":
+    def of(plain: Tensor, block_type: str | None = None) -> "PackedTensor":
         """Packs a copy of `plain`, and quantises it if there is a type."""
-        return PackedTensor.wrap(Contents(pack_as(plain, gguf_type), gguf_type), plain.shape, plain.dtype)
+        return PackedTensor.wrap(Contents(pack_as(plain, block_type), block_type), plain.shape, plain.dtype)
 
     @_never_traced
-    def repack(self, gguf_type: str | None = None) -> None:
+    def repack(self, block_type: str | None = None) -> None:
         """Packs a weight that has had to stay plain, or is to get another type. Its aliases keep the old values."""
-        gguf_type = gguf_type or self._gguf_type
-        if self._contents.follows_a_plain_copy() or gguf_type != self._gguf_type:
-            self._contents = self._packed_anew(self._plain, gguf_type)
+        block_type = block_type or self._block_type
+        if self._contents.follows_a_plain_copy() or block_type != self._block_type:
+            self._contents = self._packed_anew(self._plain, block_type)
 
-    def _packed_anew(self, plain: Tensor, gguf_type: str | None) -> Contents:
-        return Contents(pack_as(plain, gguf_type, self._contents.settle() if gguf_type else None), gguf_type)
+    def _packed_anew(self, plain: Tensor, block_type: str | None) -> Contents:
+        return Contents(pack_as(plain, block_type, self._contents.settle() if block_type else None), block_type)
 
     @property
     @_never_traced
-    def _gguf_type(self) -> str | None:
-        return self._contents.gguf_type
+    def _block_type(self) -> str | None:
+        return self._contents.block_type
 
     @property
     @_never_traced
@@ -162,7 +162,7 @@ class PackedTensor(Tensor):
         plain = self._plain
         func(plain, *args, **kwargs)
         _check_shape(self, plain)
-        self._contents = Contents(plain.contiguous(), self._gguf_type, self._contents)
+        self._contents = Contents(plain.contiguous(), self._block_type, self._contents)
         return self
 
     @property
@@ -180,9 +180,9 @@ class PackedTensor(Tensor):
             contents = value._contents
         elif is_packable(value) and sys._getframe(1).f_code is nn.Module._apply.__code__:
             # `Module.to`, `.half` and the like drop `value` at once, so no alias remains and packing need not wait.
-            contents = self._packed_anew(value, self._gguf_type)
+            contents = self._packed_anew(value, self._block_type)
         elif is_packable(value):
-            contents = Contents(value.detach().contiguous(), self._gguf_type, self._contents)
+            contents = Contents(value.detach().contiguous(), self._block_type, self._contents)
         else:
             self._become_plain(value.detach())
             return
@@ -230,12 +230,12 @@ class PackedTensor(Tensor):
 
     @_never_traced
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if self._gguf_type and isinstance(weight := self._contents.settle(), PackedWeight):
+        if self._block_type and isinstance(weight := self._contents.settle(), PackedWeight):
             # Quantising the values again might change them.
-            contents = Contents(weight._with_data(weight._data.clone()), self._gguf_type)
+            contents = Contents(weight._with_data(weight._data.clone()), self._block_type)
             twin = self._like_self(PackedTensor.wrap(contents, self.shape, self.dtype))
         else:
-            twin = self._like_self(PackedTensor.of(self.detach().clone(), self._gguf_type))
+            twin = self._like_self(PackedTensor.of(self.detach().clone(), self._block_type))
         if not isinstance(self, nn.Parameter):  # Torch copies the attributes of a tensor, but not those of a parameter.
             vars(twin).update(copy.deepcopy(self._user_attributes(), memo))
         return twin
@@ -266,24 +266,24 @@ class PackedTensor(Tensor):
         # `ExportedProgram.run_decompositions` keeps the tensors that are named here, and users save them, so it must
         # get plain values. A compilation needs the packed buffer. Only the caller's module name distinguishes the two.
         is_saved = sys._getframe(1).f_globals.get("__name__", "").endswith(".subclass_parametrization")
-        return ["_plain" if is_saved else "_data"], (self._provider, self.dtype, self._gguf_type)
+        return ["_plain" if is_saved else "_data"], (self._provider, self.dtype, self._block_type)
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], metadata: Any, shape: Any, strides: Any) -> Tensor:
         if "_plain" in tensors:
             return tensors["_plain"]
-        data, (provider, dtype, gguf_type) = tensors["_data"], metadata
+        data, (provider, dtype, block_type) = tensors["_data"], metadata
         # A graph returns a weight's `.data` or `.detach()` as its buffer. The result must share the weight's contents.
         if owner := Contents.owning(data):
             return PackedTensor.wrap(owner, shape, dtype)
         kind = Contents if type(data) is Tensor and data.is_cpu else TracedContents
-        fields = shape[0], shape[1], dtype, provider
-        format = GroupedFormat(*fields, gguf_type, int8_activations=True) if gguf_type else FloatFormat(*fields)
+        n, k = shape
+        format = BlockFormat.of(shape, dtype, block_type) if block_type else FloatFormat(n, k, dtype, provider)
         weight = data if provider is None else PackedWeight(format, data)
-        return PackedTensor.wrap(kind(weight, gguf_type), shape, dtype)
+        return PackedTensor.wrap(kind(weight, block_type), shape, dtype)
 
     def _stable_hash_for_caching(self) -> str:
-        return repr((self._provider, self._gguf_type, self.dtype, self.shape, self._data.shape, self.requires_grad))
+        return repr((self._provider, self._block_type, self.dtype, self.shape, self._data.shape, self.requires_grad))
 
 
 def _refuse_graph_that_returns_a_view() -> None:

@@ -49,7 +49,7 @@ def int4_takes_int8() -> bool:
     return _choice("VLLM_CPU_INT4_W4A8", "0", "1") == "1"
 
 
-def grouped_takes_int8() -> bool:
+def blocks_take_int8() -> bool:
     """The same setting for GGUF, `cpu_int8` and `cpu_int4`. Those have int8 activations unless it is 0."""
     return _choice("VLLM_CPU_INT4_W4A8", "1", "0") == "1"
 

@@ -69,11 +69,14 @@ def linear(
     gated: bool = False,
     out_scale: float = 1.0,
     residual: Tensor | None = None,
+    magnitudes: tuple[Tensor, Tensor] | None = None,
 ) -> Expected:
+    """`magnitudes` are those of the factors that a kernel multiplies, if they can exceed those of x and the weight."""
     x, weight = x.double(), weight.double()
+    of_x, of_weight = magnitudes or (x.abs(), weight.abs())
     offset = weight.new_zeros(len(weight)) if bias is None else bias.double()
     sums = x @ weight.T + offset
-    slack = (x.abs() @ weight.abs().T + offset.abs()) * _sum_roundoff(x.shape[-1])
+    slack = (of_x @ of_weight.T + offset.abs()) * _sum_roundoff(x.shape[-1])
 
     width = len(weight) // 2 if gated else len(weight)
     value = ACTIVATIONS[activation](sums[..., :width])
@@ -95,16 +98,27 @@ def dequantize(values: Tensor, scales: Tensor, zero_points: Tensor | None, block
     return (values.double() - (0 if zero_points is None else spread(zero_points))) * spread(scales)
 
 
-def round_inputs(x: Tensor, activations: str, scale: float | None = None, zero_point: int | None = None) -> Tensor:
-    """Quantises x to int8 and dequantises it again. The scale is computed in float32, as the kernels compute it."""
-    if activations == "float":
-        return x
+def round_by_chunks(x: Tensor, bits: int) -> Tensor:
+    """Quantises x as "int8_grouped" does, for codes of `bits` in groups of 32, and dequantises it again."""
+    limit = {4: 120.0, 5: 112.0}.get(bits, 127.0)
+    chunks = F.pad(x.float(), (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    largest = chunks.abs().amax(-1, keepdim=True)
+    codes = (chunks * (torch.tensor(limit) / largest).where(largest > 0, 0)).round()
+    return (codes.double() * (largest / limit)).flatten(-2)[..., : x.shape[-1]]
+
+
+def round_for_gguf(x: Tensor, activations: str, type_name: str) -> Tensor:
+    # The doubled values of MXFP4 take 5 bits, and those of IQ4 take 8.
+    bits = {"Q4": 4, "Q5": 5, "MX": 5}.get(type_name[:2], 8)
+    return x if activations == "float" else round_by_chunks(x, bits)
+
+
+def round_by_rows(x: Tensor, activations: str, scale: float | None, zero_point: int | None) -> tuple[Tensor, Tensor]:
+    """Returns x, quantised to int8 and dequantised again, and its zero point times its scale.
+
+    The scale is computed in float32, as the kernels compute it.
+    """
     x = x.float()
-    if activations == "int8_grouped":
-        groups = F.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
-        largest = groups.abs().amax(-1, keepdim=True)
-        codes = (groups * (torch.tensor(127.0) / largest).where(largest > 0, 0)).round()
-        return (codes.double() * (largest / 127)).flatten(-2)[..., : x.shape[-1]]
     low, high = F.pad(x, (0, 1)).aminmax(dim=-1, keepdim=True)
     if scale is not None:
         step, zero = torch.tensor(scale), torch.tensor(float(zero_point or 0))
@@ -112,13 +126,20 @@ def round_inputs(x: Tensor, activations: str, scale: float | None = None, zero_p
         step = torch.maximum(high, -low) / 127 if activations == "int8" else (high - low) / 255
         step = step.where(step > 0, 1)
         zero = torch.zeros(()) if activations == "int8" else (-128 - low / step).round()
-    return (((x / step).round() + zero).clamp(-128, 127) - zero).double() * step
+    return (((x / step).round() + zero).clamp(-128, 127) - zero).double() * step, zero.double() * step
 
 
 def quantized_linear(x: Tensor, weight: dict[str, Any], **epilogue: Any) -> Expected:
-    """`weight` holds the keyword arguments of `pack_quantized`."""
-    x = round_inputs(x, weight.get("activations", "float"), weight.get("input_scale"), weight.get("input_zero_point"))
-    return linear(x, dequantize(*(weight[name] for name in ("values", "scales", "zero_points", "block"))), **epilogue)
+    """`weight` holds the keyword arguments of `pack_quantized`. The kernels multiply zero points by themselves."""
+    activations, zero = weight.get("activations", "float"), torch.zeros(())
+    if activations == "int8_grouped":
+        x = round_by_chunks(x, weight["bits"])
+    elif activations != "float":
+        x, zero = round_by_rows(x, activations, weight.get("input_scale"), weight.get("input_zero_point"))
+    values, scales, zero_points, block = (weight[name] for name in ("values", "scales", "zero_points", "block"))
+    negated = None if zero_points is None else -zero_points.double().abs()
+    magnitudes = x.double().abs() + 2 * zero.abs(), dequantize(values.double().abs(), scales.abs(), negated, block)
+    return linear(x, dequantize(values, scales, zero_points, block), magnitudes=magnitudes, **epilogue)
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None = None, eps: float = 0.0) -> Expected:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cpu_ops._ops.attention import allocate_kv_cache, paged_attention, write_kv_cache
 from cpu_ops._testing import reference
-from cpu_ops._weights.formats.grouped import block_of
+from cpu_ops._weights.formats.blocks import block_of
 
 
 class PagedBatch:
@@ -136,6 +136,15 @@ GGUF_TYPES = {
     "IQ4_XS": (0,),
     "MXFP4": (),
     "NVFP4": (),
+}
+
+# For our own types: bounds on the relative errors of a normally distributed weight and x, once they are rounded.
+ROUNDING_ERRORS = {
+    "INT12": (0.00045, 0.0001),
+    "ROT8": (0.007, 0.0075),
+    "ROT6": (0.018, 0.006),
+    "ROT5": (0.038, 0.0075),
+    "ROT4": (0.074, 0.0075),
 }
 
 

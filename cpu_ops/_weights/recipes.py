@@ -1,7 +1,7 @@
-"""Which of GGUF's types each layer of a model gets when we quantise it. docs/quantization.md has their accuracy."""
+"""Which type each layer of a model gets when we quantise it. docs/quantization.md has their accuracy."""
 
 # The values of `quantize`, and the type that each means for a weight by itself.
-TYPES = {"int8": "Q8_0", "int4": "Q4_K"}
+TYPES = {"int12": "INT12", "int8": "ROT8", "int4": "ROT4"}
 
 # Errors in these layers cost a model most: the value projection, and the MLP's output.
 _SENSITIVE = ("v_proj", "down_proj")
@@ -12,13 +12,13 @@ _NARROW = 1024
 
 def check(function: str, quantize: object) -> None:
     if quantize not in (None, *TYPES):
-        raise ValueError(f'cpu_ops.{function}: quantize is {quantize!r}, but must be None, "int8" or "int4"')
+        raise ValueError(f'cpu_ops.{function}: quantize is {quantize!r}, but must be None, "int12", "int8" or "int4"')
 
 
 def type_of_layer(quantize: str, name: str, in_features: int) -> str:
     """`name` is the layer's own name in a Transformers model, such as "q_proj". An embedding counts as "lm_head"."""
-    if quantize == "int8":
+    if quantize != "int4":
         return TYPES[quantize]
     if name == "lm_head":
-        return "Q6_K"
-    return f"Q{4 + (name in _SENSITIVE) + (in_features < _NARROW)}_K"
+        return "ROT6"
+    return f"ROT{4 + (name in _SENSITIVE) + (in_features < _NARROW)}"

@@ -3,7 +3,7 @@
 import pytest
 from transformers import LlamaConfig
 
-from benchmarks.serving.workloads import Sizes
+from benchmarks.scoreboard.workloads import Sizes
 from benchmarks.simulator.prediction import Hardware, predict
 
 pytestmark = [pytest.mark.native, pytest.mark.slow]  # It builds the core once more.

@@ -25,5 +25,5 @@ def test_a_contestant_that_dies_is_named():
 
 
 def test_scripts_that_run_in_other_environments_do_not_import_cpu_ops():
-    script = "import sys, benchmarks.engines, benchmarks.quantize; print('cpu_ops' in sys.modules)"
+    script = "import sys, benchmarks.turns, benchmarks.quantize; print('cpu_ops' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"

@@ -84,29 +84,29 @@ Index up_to(Index high) { return between(1, max(1, high >> between(0, 10))); }
 Tuning random_tuning() {
   const auto share = [] { return static_cast<double>(up_to(4096)) / 1024; };
   const Index attention_min_rows = up_to(64);
-  Tuning tuning = {.rows_per_read = up_to(32),
-                   .weights_per_worker = up_to(1 << 16),
-                   .attention_per_worker = up_to(1 << 16),
-                   .kv_writes_per_worker = up_to(1 << 12),
-                   .mc = up_to(256),
-                   .nc_panels = up_to(64),
-                   .wide_nc_panels = up_to(128),
-                   .narrow_nc_panels = up_to(16),
-                   .stripe_panels = up_to(256),
-                   .a_block_l2 = share() / 4,
-                   .packed_slice_l1 = share(),
-                   .quantized_slice_l1 = share(),
-                   .plain_slice_l1 = share(),
-                   .in_place_slice_l2 = share(),
-                   .transposed_slice_k = up_to(1024),
-                   .hardware_prefetch_streams = between(1, 8),
-                   .transposed_in_place_rows = between(0, 32),
-                   .attention_min_rows = attention_min_rows,
-                   .attention_max_rows = attention_min_rows + up_to(256),
-                   .attention_rows_l2 = share(),
-                   .moe_rows_per_expert = up_to(512)};
-  tuning.grouped_in_place_rows = tuning.transposed_in_place_rows;  // No weight heeds both.
-  return tuning;
+  return {.rows_per_read = up_to(32),
+          .weights_per_worker = up_to(1 << 16),
+          .attention_per_worker = up_to(1 << 16),
+          .kv_writes_per_worker = up_to(1 << 12),
+          .mc = up_to(256),
+          .nc_panels = up_to(64),
+          .narrow_nc_panels = up_to(16),
+          .stripe_panels = up_to(256),
+          .wide_nc_panels = up_to(128),
+          .wide_stripe_panels = up_to(1024),
+          .a_block_l2 = share() / 4,
+          .packed_slice_l1 = share(),
+          .quantized_slice_l1 = share(),
+          .plain_slice_l1 = share(),
+          .in_place_slice_l2 = share(),
+          .transposed_slice_k = up_to(1024),
+          .hardware_prefetch_streams = between(1, 8),
+          .transposed_in_place_rows = between(0, 32),
+          .quantized_in_place_rows = between(0, 32),
+          .attention_min_rows = attention_min_rows,
+          .attention_max_rows = attention_min_rows + up_to(256),
+          .attention_rows_l2 = share(),
+          .moe_rows_per_expert = up_to(512)};
 }
 
 }  // namespace cpu_ops::test

@@ -41,14 +41,14 @@ StoredWeight StoredWeight::packed(const Context& context, const WeightShape& sha
 
 StoredWeight StoredWeight::quantized(const Context& context, Dtype dtype, const quantized::Scheme& scheme,
                                      quantized::Arrays<const std::byte> arrays) {
-  return {context, dtype, quantized::size_bytes(context, scheme),
-          [&](std::byte* out) { quantized::pack(context, scheme, arrays, out); }};
+  return {context, dtype, quantized::size_bytes(context, "test", scheme),
+          [&](std::byte* out) { quantized::pack_arrays(context, scheme, arrays, out); }};
 }
 
-StoredWeight StoredWeight::grouped(const Context& context, Dtype dtype, const grouped::Scheme& scheme,
-                                   const std::byte* blocks) {
-  return {context, dtype, grouped::size_bytes("test", scheme),
-          [&](std::byte* out) { grouped::pack(context, scheme, blocks, nullptr, out); }};
+StoredWeight StoredWeight::blocks(const Context& context, Dtype dtype, const quantized::Scheme& scheme,
+                                  const std::byte* blocks) {
+  return {context, dtype, quantized::size_bytes(context, "test", scheme),
+          [&](std::byte* out) { quantized::pack_blocks(context, scheme, blocks, nullptr, out); }};
 }
 
 std::optional<StoredWeight> StoredWeight::compressed(const Context& context, const WeightShape& shape,
@@ -78,7 +78,7 @@ std::unique_ptr<Weight> weight_for_planning(const Context& context, const Weight
 }
 
 std::unique_ptr<Weight> weight_for_planning(const Context& context, Dtype dtype, const quantized::Scheme& scheme) {
-  return open_header(context, "cpu-opsQ", scheme, quantized::size_bytes(context, scheme), dtype);
+  return open_header(context, "cpu-opsQ", scheme, quantized::size_bytes(context, "test", scheme), dtype);
 }
 
 }  // namespace cpu_ops::test

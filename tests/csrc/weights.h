@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "buffer.h"
-#include "core/weights/grouped.h"
 #include "core/weights/quantized.h"
 
 namespace cpu_ops::test {
@@ -16,8 +15,8 @@ class StoredWeight {
   static StoredWeight packed(const Context& context, const WeightShape& shape, const Matrix& values);
   static StoredWeight quantized(const Context& context, Dtype dtype, const quantized::Scheme& scheme,
                                 quantized::Arrays<const std::byte> arrays);
-  static StoredWeight grouped(const Context& context, Dtype dtype, const grouped::Scheme& scheme,
-                              const std::byte* blocks);
+  static StoredWeight blocks(const Context& context, Dtype dtype, const quantized::Scheme& scheme,
+                             const std::byte* blocks);
 
   // Returns nothing if the weight does not shrink enough.
   static std::optional<StoredWeight> compressed(const Context& context, const WeightShape& shape, const Matrix& values);

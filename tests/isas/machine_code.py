@@ -1,9 +1,10 @@
 """Checks on the disassembly and the symbols of an ISA's object file. They need no CPU that can run that ISA.
 
 `python -m tests.isas.machine_code` counts the instructions in the inner loop of each ISA's largest microkernels.
-`--mca` adds the cycles that llvm-mca predicts for the float ones.
+`--mca` adds the cycles that llvm-mca predicts for them.
 """
 
+import functools
 import os
 import re
 import sys
@@ -11,13 +12,17 @@ from dataclasses import dataclass
 
 from tests.isas.targets import TARGETS, output
 
-# The demangled names of the microkernels. The groups are the dtype or the Code, then MR, then NR in panels.
+# The demangled names of the microkernels. The groups are the dtype, then MR, then NR in panels.
 _FLOAT_MICROKERNEL = r".*::microkernel<.*?(float|BFloat16|Float16), (\d+), (\d+)>"
-_INT8_MICROKERNEL = r".*?(?:Int8|Symmetric)Microkernels<.*?Code\)(\d)>::(?:multiply_part|run)<(\d+), (\d+)[,>]"
+# Here they are the family of tiles, the Dot, MR, whether the inner loop is a whole span, and the source of B.
+_QUANTIZED_MICROKERNEL = (
+    r".*::span_microkernel<.*?(\w+)Tiles<.*?(\w+)Dot<.*>, (\d+), [^<]*Round\{\d+(, true)?[^<]*?(Stored|Unpacked)B<"
+)
 
 # The instruction that must do a float microkernel's arithmetic, and how many multiply-adds one of them does.
 _FLOAT32 = {
     "avx2": (r"vfmadd231ps .*ymm", 8),
+    "avx2_vnni": (r"vfmadd231ps .*ymm", 8),
     "avx512": (r"vfmadd231ps .*zmm", 16),
     "avx512_vnni": (r"vfmadd231ps .*zmm", 16),
     "avx512_bf16": (r"vfmadd231ps .*zmm", 16),
@@ -29,17 +34,18 @@ _FLOAT32 = {
 }
 # The same for bfloat16, on the ISAs that do not widen it to float32.
 _BFLOAT16 = {"avx512_bf16": (r"vdpbf16ps .*zmm", 32), "neon_bf16": (r"bfmmla ", 16), "vsx_mma": (r"xvbf16ger2pp ", 32)}
-# The multiply instruction of the int8 microkernels, for int8 codes and for int4 codes.
-_INT8 = {
-    "avx2": ("vpmaddwd .*ymm", "vpmaddubsw .*ymm"),
-    "avx512": ("vpmaddwd .*zmm", "vpmaddubsw .*zmm"),
-    "avx512_vnni": ("vpdpbusd .*zmm",) * 2,
-    "avx512_bf16": ("vpdpbusd .*zmm",) * 2,
-    "neon": ("smull2 ",) * 2,
-    "neon_dotprod": ("sdot ",) * 2,
-    "neon_bf16": ("smmla ",) * 2,
-    "vsx": ("vmsummbm ",) * 2,
-    "vsx_mma": ("xvi8ger4pp ",) * 2,
+# The multiply instructions for words of int8 and of int16.
+_INTEGER = {
+    "avx2": ("vpmaddubsw .*ymm", "vpmaddwd .*ymm"),
+    "avx2_vnni": ("vpdpbusd .*ymm", "vpdpwssd .*ymm"),
+    "avx512": ("vpmaddubsw .*zmm", "vpmaddwd .*zmm"),
+    "avx512_vnni": ("vpdpbusd .*zmm", "vpdpwssd .*zmm"),
+    "avx512_bf16": ("vpdpbusd .*zmm", "vpdpwssd .*zmm"),
+    "neon": ("smull2 ", "smlal2 "),
+    "neon_dotprod": ("sdot ", "smlal2 "),
+    "neon_bf16": ("smmla ", "smlal2 "),
+    "vsx": ("vmsummbm ", "vmsumshm "),
+    "vsx_mma": ("xvi8ger4pp ", "xvi16ger2pp "),
 }
 _FLOAT16_CONVERSION = {"x86_64": "vcvtph2ps", "aarch64": "fcvtl", "ppc64le": "xvcvhpsp"}
 
@@ -54,9 +60,17 @@ _SPILL = {
     "aarch64": r"st(r|p|ur|1) \{?[qdsv]\d|ld\w+ \{?[qdsv]\d.*\[(sp|x29)",
     "ppc64le": r"p?st(xv|vx)|p?lxv\w* .*\(r1\)|xxm[tf]acc",
 }
+# The same for a quantised microkernel, which may load its many constants from the stack, but stores nothing there.
+_STORE_TO_STACK = {
+    "x86_64": r"%[yz]mm\d+,.*\(%r[sb]p\)",
+    "aarch64": r"st\w+ \{?[qv]\d.*\[(sp|x29)",
+    "ppc64le": r"p?stxv\w* .*\(r1\)",
+}
+_JUMP = r"j\w+ |b(?:\.\w+|dnz|ne|eq|lt|le|gt|ge|lr)?[+-]?(?: |$)|cbn?z|tbn?z|ret"
 
 _MCA_CPUS = {
     "avx2": "znver3",
+    "avx2_vnni": "alderlake",
     "avx512": "znver4",
     "avx512_vnni": "icelake-server",
     "avx512_bf16": "znver4",
@@ -93,25 +107,44 @@ def object_file(folder, isa):
     return next(folder.rglob(f"isa/{isa}/isa.cpp.o"))
 
 
-def _loops_by_function(target, path, pattern):
-    """For each function whose name matches `pattern`, yields the match and the function's loops that prefetch.
+@functools.lru_cache(maxsize=2)
+def _functions(target, path):
+    return output(target.tool("objdump"), "--disassemble", "--demangle", "--no-show-raw-insn", path).split("\n\n")
 
-    A loop is the code from a backward branch's target to that branch. A microkernel's main loop always prefetches,
-    which tells it from the loop over the remainder of K.
-    """
-    listing = output(target.tool("objdump"), "--disassemble", "--demangle", "--no-show-raw-insn", path)
-    for function in listing.split("\n\n"):
-        if not (name := re.match(pattern, function)):
-            continue
-        # This strips objdump's comments. On x86 they start with "# ". On ARM, "#" with no space is an immediate.
-        lines = re.findall(r"^ *([0-9a-f]+):\t(.*?) *(?:(?:# |<|//).*)?$", function, re.MULTILINE)
-        code = {int(address, 16): " ".join(text.split()) for address, text in lines}
-        loops = [
-            [text for at, text in code.items() if int(branch[1], 16) <= at <= address]
-            for address, line in code.items()
-            if (branch := re.match(_BRANCH, line))
-        ]
-        yield name, [loop for loop in loops if any(re.match(_PREFETCH, line) for line in loop)]
+
+def _code_by_function(target, path, pattern):
+    """For each function whose name matches `pattern`, yields the match and its instructions, by their addresses."""
+    for function in _functions(target, path):
+        if name := re.match(pattern, function.partition(">(")[0] + ">"):
+            # This strips objdump's comments. On x86 they start with "# ". On ARM, "#" with no space is an immediate.
+            lines = re.findall(r"^ *([0-9a-f]+):\t(.*?) *(?:(?:# |<|//).*)?$", function, re.MULTILINE)
+            yield name, {int(address, 16): " ".join(text.split()) for address, text in lines}
+
+
+def _prefetching_loops(code):
+    """A loop is the code from a backward branch's target to that branch. A float microkernel's main loop always
+    prefetches, which tells it from the loop over the remainder of K."""
+    loops = [
+        [text for at, text in code.items() if int(branch[1], 16) <= at <= address]
+        for address, line in code.items()
+        if (branch := re.match(_BRANCH, line))
+    ]
+    return [loop for loop in loops if any(re.match(_PREFETCH, line) for line in loop)]
+
+
+def _busiest_block(code, pattern):
+    """Returns the run of instructions with no jump into it or out of it in which most match, up to its last match."""
+    targets = {int(jump[1], 16) for line in code.values() if (jump := re.match(rf"(?:{_JUMP}).*?\b([0-9a-f]+)$", line))}
+    blocks = [[]]
+    for address, line in code.items():
+        if address in targets:
+            blocks.append([])
+        blocks[-1].append(line)
+        if re.match(_JUMP, line):
+            blocks.append([])
+    matches = [[i for i, line in enumerate(block) if re.search(pattern, line)] for block in blocks]
+    block, at = max(zip(blocks, matches, strict=True), key=lambda pair: len(pair[1]))
+    return block[: at[-1] + 1] if at else []
 
 
 def _shortest(loops, pattern):
@@ -120,29 +153,40 @@ def _shortest(loops, pattern):
 
 
 def float_loops(target, path):
-    for name, loops in _loops_by_function(target, path, _FLOAT_MICROKERNEL):
+    for name, code in _code_by_function(target, path, _FLOAT_MICROKERNEL):
+        loops = _prefetching_loops(code)
         yield Loop(name[1], int(name[2]), int(name[3]) * 16, _shortest(loops, r"fm(add|la)|madd|ger|dot|dpbf|mmla"))
 
 
-def int8_loops(target, isa, path):
-    """Yields the inner loop of each int8 microkernel, with the multiply instruction that it should have.
+@dataclass(frozen=True)
+class QuantizedLoop:
+    """The inner loop of one quantised microkernel, which has no branch in it, and its multiply instruction."""
 
-    The loop is in `multiply_part`, and in `run` of SymmetricMicrokernels. With Int4ChunkAccumulators, which use
-    vpmaddubsw, the other `run` has an inlined copy too.
-    """
-    for name, loops in _loops_by_function(target, path, _INT8_MICROKERNEL):
-        code, rows, panels = map(int, name.groups())
-        instruction = _INT8[isa][code]
-        if "multiply_part" in name[0] or "Symmetric" in name[0] or "maddubs" in instruction:
-            is_in_strips = instruction in ("sdot ", "smmla ") and rows > 4  # See csrc/isa/neon_dotprod/strips.h.
-            columns = (8 if rows <= 8 else 4) if is_in_strips else panels * 16
-            yield Loop(("int8", "int4")[code], rows, columns, _shortest(loops, instruction)), instruction
+    name: str
+    dot: str
+    rows: int
+    is_span: bool
+    instruction: str
+    code: list[str]
+
+    matching = Loop.matching
+
+
+def quantized_loops(target, isa, path):
+    for name, code in _code_by_function(target, path, _QUANTIZED_MICROKERNEL):
+        tiles, dot, rows, is_span, source = name.groups()
+        # One row takes POWER10's vector instructions, unless it is bfloat16.
+        by = "vsx" if isa == "vsx_mma" and rows == "1" and dot != "BFloat16" else isa
+        floats = {"Float": _FLOAT32, "BFloat16": _BFLOAT16}
+        instruction = floats[dot][by][0] if dot in floats else _INTEGER[by][dot == "Int16"]
+        label = f"{tiles} {dot} {rows} rows, {source.lower()}"
+        yield QuantizedLoop(label, dot, int(rows), bool(is_span), instruction, _busiest_block(code, instruction))
 
 
 def hot_loop_faults(target, isa, path):
     """Yields a message for each microkernel that is missing, lacks its multiply instruction, or spills registers."""
     yield from _float_loop_faults(target, isa, path)
-    yield from _int8_loop_faults(target, isa, path)
+    yield from _quantized_loop_faults(target, isa, path)
 
 
 def _float_loop_faults(target, isa, path):
@@ -160,18 +204,15 @@ def _float_loop_faults(target, isa, path):
             yield f"{loop.name} spills: {'; '.join(spills[:3])}"
 
 
-def _int8_loop_faults(target, isa, path):
-    loops = list(int8_loops(target, isa, path))
-    if len({loop.dtype for loop, _ in loops}) != 2:
-        yield "the int8 microkernels of some code were not found"
-    for loop, instruction in loops:
-        if not loop.code:
-            yield f"{loop.name} has no loop of `{instruction}`"
-        if any(other.rows == loop.rows and other.columns > loop.columns for other, _ in loops):
-            continue  # A narrower microkernel gets only the last few panels of a weight, so a spill costs little.
-        # Int4ChunkAccumulators keep their int32 sums in memory on purpose, and load and store each once an iteration.
-        in_memory = loop.rows * loop.columns // _FLOAT32[isa][1] if "maddubs" in instruction else 0
-        if len(spills := loop.matching(_SPILL[target.architecture])) > 2 * in_memory:
+def _quantized_loop_faults(target, isa, path):
+    loops = list(quantized_loops(target, isa, path))
+    if not {"Float", "Int16"} < {loop.dot for loop in loops}:
+        yield "the quantised microkernels of some Dot were not found"
+    for loop in loops:
+        if len(loop.matching(loop.instruction)) < 2 * loop.rows:
+            yield f"{loop.name} has no loop of `{loop.instruction}`"
+        # A few loops on AVX2 need every register, and one store in 200 instructions costs them nothing.
+        if len(spills := loop.matching(_STORE_TO_STACK[target.architecture])) > 1:
             yield f"{loop.name} spills: {'; '.join(spills[:3])}"
 
 
@@ -221,10 +262,13 @@ def _print_largest_loops(target, isa, path, with_mca):
     for dtype in ("float", "BFloat16", "Float16"):
         loop = max((loop for loop in floats if loop.dtype == dtype), key=lambda loop: (loop.rows, loop.columns))
         print(_describe(isa, loop, loop.multiply(isa)[0]) + (_cycles(target, isa, loop) if with_mca else ""))
-    integers = list(int8_loops(target, isa, path))
-    for dtype in ("int8", "int4"):
-        by_shape = {(loop.rows, loop.columns): (loop, name) for loop, name in integers if loop.dtype == dtype}
-        print(_describe(isa, *by_shape[max(by_shape)]))
+    quantized = list(quantized_loops(target, isa, path))
+    for dot in sorted({loop.dot for loop in quantized} - {"Float", "BFloat16"}):
+        for is_span in (False, True):
+            if loops := [loop for loop in quantized if (loop.dot, loop.is_span) == (dot, is_span)]:
+                loop = min(loops, key=lambda loop: (-loop.rows, len(loop.code)))
+                fold = ", for spans of one round" * is_span
+                print(_describe(isa, loop, loop.instruction) + fold + (_cycles(target, isa, loop) if with_mca else ""))
 
 
 if __name__ == "__main__":

@@ -52,7 +52,8 @@ class Cpu:
         if not command or not shutil.which(command[0]):
             return None
         if Path(command[0]).name.startswith("sde"):
-            return [*command, {"skylake_x": "-skx", "icelake": "-icx", "sapphire_rapids": "-spr"}[self.model], "--"]
+            flags = {"arrow_lake": "-arl", "skylake_x": "-skx", "icelake": "-icx", "sapphire_rapids": "-spr"}
+            return [*command, flags[self.model], "--"]
         return [*command, "--cpu", self.model]
 
 
@@ -95,6 +96,7 @@ TARGETS = {
             (
                 Cpu("Nehalem", "qemu-x86_64", "Nehalem", "portable"),
                 Cpu("Haswell", "qemu-x86_64", "Haswell", "avx2"),
+                Cpu("Arrow Lake", "avx512", "arrow_lake", "avx2_vnni"),
                 Cpu("Skylake-X", "avx512", "skylake_x", "avx512"),
                 Cpu("Ice Lake", "avx512", "icelake", "avx512_vnni"),
                 Cpu("Sapphire Rapids", "avx512", "sapphire_rapids", "avx512_vnni", also_runs="avx512_bf16"),

@@ -65,6 +65,16 @@ def test_a_pickle_of_format_3_opens(isa):
     assert torch.equal(cpu_ops.linear(x, packed), x @ nvfp4_weight().T)
 
 
+def test_a_pickle_of_format_4_opens(isa):
+    """It has a weight of each of our own types, and the values that each unpacked to."""
+    stored, x = load_weight("packed_weight_4.pt"), pattern(3, 80, period=9)
+    assert [packed._format.type_name for packed, _ in stored] == ["ROT4", "ROT5", "ROT6", "ROT8", "INT12"]
+    for packed, values in stored:
+        assert (values - pattern(2, 80, period=13)).abs().max() < 0.12
+        assert torch.equal(packed.unpack(), values)
+        torch.testing.assert_close(cpu_ops.linear(x, packed), x @ values.T, rtol=0, atol=0.05)
+
+
 def test_an_exported_program_with_gguf_blocks_runs(isa):
     program, x = torch.export.load(FOLDER / "exported_gguf_program.pt2"), pattern(3, 80, period=9)
     assert torch.equal(program.module()(x), (x @ nvfp4_weight().T).relu())

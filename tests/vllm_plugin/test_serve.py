@@ -48,6 +48,11 @@ def test_one_line_says_what_runs(server):
     ]
 
 
+def test_the_log_names_int12_once_where_it_is_faster(server):
+    is_faster = cpu_ops.active_isa() in ("avx2", "avx2_vnni", "avx512_vnni")
+    assert server.log.read_text().count("--quantization cpu_int12 is faster") == is_faster
+
+
 def test_the_log_says_what_was_chosen_and_has_no_useless_warning(server):
     text = server.log.read_text()
     steps = ["cpu-ops runs this model", "Resolved architecture", "cpu-ops: ISA", "The KV cache may grow", "Compiling"]

@@ -24,6 +24,7 @@ NATIVE_CHECKS = {
     "linear, compressed": Check(linear.compressed_weights, (torch.bfloat16,)),
     "linear, quantised": Check(linear.quantized_weights),
     "linear, GGUF": Check(linear.gguf_weights),
+    "linear, own types": Check(linear.own_types),
     "linear, fused norm": Check(linear.fused_norm),
     "linear, separate up": Check(linear.separate_up),
     "embedding": Check(linear.embedding),

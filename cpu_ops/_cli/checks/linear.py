@@ -14,7 +14,15 @@ from cpu_ops._runtime.library import ops, use_isa
 from cpu_ops._runtime.linear_args import PLAIN
 from cpu_ops._testing import reference
 from cpu_ops._testing.reference import exact_error
-from cpu_ops._testing.samples import FORMATS, GGUF_TYPES, compressible_weight, gguf_blocks, quantized_weight
+from cpu_ops._testing.samples import (
+    FORMATS,
+    GGUF_TYPES,
+    ROUNDING_ERRORS,
+    compressible_weight,
+    gguf_blocks,
+    quantized_weight,
+)
+from cpu_ops._weights.formats.blocks import BlockFormat
 from cpu_ops._weights.packed_weight import pack
 
 # The up half of a gated weight starts inside a panel. N is nearly whole bands, or padding would rule compression out.
@@ -91,17 +99,28 @@ def gguf_weights(dtype: torch.dtype) -> Iterator[float]:
         for activations in ("float", "int8_grouped"):
             packed, rounded = (
                 cpu_ops.pack_gguf(blocks, type_name, activations=activations),
-                reference.round_inputs(x, activations),
+                reference.round_for_gguf(x, activations, type_name),
             )
             yield reference.linear(rounded[:m], values, **options).error(cpu_ops.linear(x[:m], packed, **options))
             yield from _batch_invariance(x[:8], packed)
             yield exact_error(packed.unpack(), values)
             yield exact_error(packed._format.export(packed._data)[0], blocks)
-    # These are the errors of the two types on normally distributed weights, with a little to spare.
-    for quantize, error in (("int4", 0.075), ("int8", 0.006)):
-        weight = _random(dtype, 40, K)
-        errors = cpu_ops.pack_weight(weight, quantize=quantize).unpack(torch.float32) - weight
-        yield (errors.norm() / weight.float().norm() / error).nan_to_num(nan=torch.inf).item()
+
+
+def own_types(dtype: torch.dtype) -> Iterator[float]:
+    """The bounds are the errors of rounding normally distributed values, with a little to spare."""
+
+    def share(actual: Tensor, exact: Tensor, bound: float) -> float:
+        return ((actual - exact).norm() / exact.norm() / bound).nan_to_num(nan=torch.inf).item()
+
+    weight, x = _random(dtype, 70, K), _random(dtype, 40, K)
+    for type_name, (of_weight, of_x) in ROUNDING_ERRORS.items():
+        packed = cpu_ops.PackedWeight(*BlockFormat.quantize(weight, type_name))
+        values, out = packed.unpack(torch.float32).double(), cpu_ops.linear(x, packed)
+        yield share(values, weight.double(), of_weight)
+        yield share(out, x.double() @ values.T, of_x + torch.finfo(dtype).eps / 3)
+        for m in (1, 2, 3, 4, 7, 11):
+            yield exact_error(cpu_ops.linear(x[-m:], packed), out[-m:])
 
 
 class _GateAndUp(NamedTuple):
@@ -139,7 +158,7 @@ def _every_format(dtype: torch.dtype) -> Iterator[_GateAndUp]:
 
 
 def _with_rounded_inputs(x: Tensor, weight: Tensor, activations: str, **epilogue: Any) -> reference.Expected:
-    return reference.linear(reference.round_inputs(x, activations), weight, **epilogue)
+    return reference.linear(reference.round_for_gguf(x, activations, "Q4_1"), weight, **epilogue)
 
 
 def separate_up(dtype: torch.dtype) -> Iterator[float]:

@@ -27,7 +27,7 @@ def _projection(name: str, n: int, k: int, dtype: torch.dtype) -> tuple[Experts,
         stacked: dict[str, Any] = {key: torch.cat([expert[key] for expert in codes]) for key in ("values", "scales")}
         together = Experts(cpu_ops.pack_quantized(**codes[0] | stacked), _EXPERTS, bias)
         return together, [(cpu_ops.pack_quantized(**expert), b) for expert, b in zip(codes, bias, strict=True)]
-    if name == "Q4_K":
+    if name == "int4":
         values, quantize = torch.randn(_EXPERTS, n, k, dtype=dtype) / 50, partial(cpu_ops.pack_weight, quantize="int4")
         return pack_experts(values, bias=bias, packer=quantize), list(zip(map(quantize, values), bias, strict=True))
     values = compressible_weight(_EXPERTS * n, k).to(dtype).view(_EXPERTS, n, k)
@@ -39,8 +39,8 @@ def _projection(name: str, n: int, k: int, dtype: torch.dtype) -> tuple[Experts,
 
 
 def moe_layers(dtype: torch.dtype) -> Iterator[float]:
-    for name in ("packed", *["compressed"] * (dtype == torch.bfloat16), *FORMATS, "Q4_K"):
-        hidden, intermediate = (70, 37) if name in ("packed", "Q4_K") else (256, 128)
+    for name in ("packed", *["compressed"] * (dtype == torch.bfloat16), *FORMATS, "int4"):
+        hidden, intermediate = (70, 37) if name in ("packed", "int4") else (256, 128)
         gate_up, each_gate_up = _projection(name, 2 * intermediate, hidden, dtype)
         down, each_down = _projection(name, hidden, intermediate, dtype)
         for tokens in (1, 23):

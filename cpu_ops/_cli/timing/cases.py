@@ -22,6 +22,7 @@ from cpu_ops._ops.pack import pack_blocks
 from cpu_ops._runtime.library import ops
 from cpu_ops._testing.samples import FORMATS, PagedBatch, gguf_blocks, quantized_weight
 from cpu_ops._vllm_plugin.platform.activation import this_host
+from cpu_ops._weights import recipes
 from cpu_ops._weights.packed_weight import pack
 
 ROWS = (1, 2, 4, 8, 16, 64, 512)
@@ -97,6 +98,8 @@ def linear_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int])
 
 
 def _quantized(name: str, n: int, k: int) -> cpu_ops.PackedWeight:
+    if name in recipes.TYPES:
+        return cpu_ops.pack_weight(torch.randn(n, k), quantize=name)
     if name in FORMATS:
         return cpu_ops.pack_quantized(**quantized_weight(n, k, **FORMATS[name]))
     type_name, activations = name.split()
@@ -105,7 +108,7 @@ def _quantized(name: str, n: int, k: int) -> cpu_ops.PackedWeight:
 
 def quantized_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[int]) -> Iterator[Case]:
     """Each format gets a table of its own, in which the peer is our kernel for packed float weights."""
-    for name in (*FORMATS, "Q4_K A8", "Q6_K A8", "Q8_0 A8", "Q4_0 A16"):
+    for name in (*recipes.TYPES, *FORMATS, "Q4_K A8", "Q6_K A8", "Q8_0 A8", "Q4_0 A16"):
         for label in layers:
             n, k = LAYERS[label]
             first, plain = _quantized(name, n, k), torch.randn(n, k, dtype=dtype)

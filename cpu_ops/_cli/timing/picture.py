@@ -28,16 +28,14 @@ def grid(path: Path, title: str, shape: tuple[int, int], inches: tuple[float, fl
     figure.savefig(path, dpi=110)
 
 
-def draw_ranges(axes: Any, title: str, bars: Mapping[str, list[float]], limit: float | None) -> None:
-    """Draws each contestant's median as a bar, and its range as whiskers. The first contestant is ours."""
+def draw_ranges(axes: Any, title: str, bars: Mapping[str, list[float]], ours: int) -> None:
+    """Draws each contestant's median as a bar, and its range as whiskers. The first `ours` contestants are ours."""
     for place, values in enumerate(bars.values()):
         if values:
             middle = statistics.median(values)
             whiskers = [[middle - min(values)], [max(values) - middle]]
-            bar = axes.barh(place, middle, xerr=whiskers, color=_GREY if place else _OUR_COLORS[0])
+            bar = axes.barh(place, middle, xerr=whiskers, color=_OUR_COLORS[place] if place < ours else _GREY)
             axes.bar_label(bar, [number(middle)], padding=3, fontsize=9)
-    if limit is not None:
-        axes.axvline(limit, **_LIMIT_LINE)
     axes.set_title(title, fontsize=10)
     axes.set_yticks(range(len(bars)), list(bars))
     axes.set_ylim(len(bars) - 0.4, -0.6)

@@ -7,7 +7,7 @@ from cpu_ops._vllm_plugin.checkpoints import gguf
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-AT_LOAD = ("cpu_int8", "cpu_int4")
+AT_LOAD = ("cpu_int12", "cpu_int8", "cpu_int4")
 
 
 def is_quantized_by_us(config: "VllmConfig") -> bool:

@@ -1,4 +1,4 @@
-"""`--quantization cpu_int8` and `cpu_int4`, which quantise each layer of a plain checkpoint once it has been read."""
+"""`--quantization cpu_int12`, `cpu_int8` and `cpu_int4`, which quantise each layer of a checkpoint once it is read."""
 
 import functools
 import itertools
@@ -15,12 +15,13 @@ from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin.layers import linear, moe
 from cpu_ops._vllm_plugin.layers.base import free
 from cpu_ops._weights import recipes
-from cpu_ops._weights.formats.grouped import GroupedFormat
+from cpu_ops._weights.formats.blocks import BlockFormat
 from cpu_ops._weights.packed_weight import PackedWeight
 
 
 def _quantize(weight: Tensor, type_name: str) -> PackedWeight:
-    return PackedWeight(*GroupedFormat.quantize(weight, type_name, settings.grouped_takes_int8()))
+    takes_integers = type_name == "INT12" or settings.blocks_take_int8()  # The setting is about 8 bits, and not 16.
+    return PackedWeight(*BlockFormat.quantize(weight, type_name, takes_integers))
 
 
 class LinearAtLoad(OnlineLinearBase):

@@ -1,4 +1,4 @@
-"""Registers `cpu_int8` and `cpu_int4` with vLLM. Every process imports this, so it leaves vLLM's layers for later."""
+"""Registers our quantisation methods with vLLM. Every process imports this, so it leaves vLLM's layers for later."""
 
 from typing import Any, ClassVar
 
@@ -34,6 +34,11 @@ class AtLoadConfig(QuantizationConfig):
         from cpu_ops._vllm_plugin.checkpoints import at_load
 
         return at_load.method_for(self.quantize, layer, prefix)
+
+
+@register_quantization_config("cpu_int12")
+class Int12Config(AtLoadConfig):
+    quantize = "int12"
 
 
 @register_quantization_config("cpu_int8")

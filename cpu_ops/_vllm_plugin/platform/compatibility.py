@@ -110,7 +110,7 @@ TABLE = [
     Row(f"a latent with no rotary part or over {MAX_HEAD_SIZE} elements", [LATENT_CACHE], _has_unusual_latent),
     Row("experts", [LORA], lambda c: c.model_config.is_moe),
     # For such logits vLLM reads the head's weight itself.
-    Row("GGUF, cpu_int8 or cpu_int4", [HEAD_DTYPE], is_quantized_by_us),
+    Row("GGUF, cpu_int12, cpu_int8 or cpu_int4", [HEAD_DTYPE], is_quantized_by_us),
 ]
 
 

@@ -20,6 +20,9 @@ from cpu_ops._vllm_plugin.layers.recurrent.state import Recurrent
 from cpu_ops._vllm_plugin.refusal import not_served
 from cpu_ops._vllm_plugin.speculation.config import has_draft_checkpoint
 
+# The ISAs that multiply int16 much faster than floats.
+_INT12_IS_FASTER = ("avx2", "avx2_vnni", "avx512_vnni")
+
 
 @contextlib.contextmanager
 def building(config: VllmConfig) -> Iterator[None]:
@@ -64,3 +67,6 @@ def _summarise(model: nn.Module, config: VllmConfig) -> None:
     logger.info("cpu-ops: ISA %s, provider %s, %s, %d threads", cpu_ops.active_isa(), provider, layers, threads)
     if counts["expert"] and config.kernel_config.moe_backend != "auto":
         logger.warning("Cannot use %s MoE backend: cpu-ops runs its own MoE kernels", config.kernel_config.moe_backend)
+    could_quantize = config.quant_config is None and config.model_config.head_dtype == config.model_config.dtype
+    if could_quantize and cpu_ops.active_isa() in _INT12_IS_FASTER and config.parallel_config.rank == 0:
+        logger.info("On this CPU, --quantization cpu_int12 is faster, and about as accurate as bfloat16")

@@ -15,10 +15,10 @@ from cpu_ops._vllm_plugin import allocator
 from cpu_ops._vllm_plugin.layers.base import parts_by_weight
 from cpu_ops._vllm_plugin.speculation.draft_model import ModelDrafter
 from cpu_ops._vllm_plugin.speculation.drafts import Target
-from cpu_ops._weights.formats.grouped import GroupedFormat, block_of
+from cpu_ops._weights.formats.blocks import BlockFormat, block_of
 from cpu_ops._weights.packed_weight import PackedWeight
 
-_TYPE = "Q4_K"
+_TYPE = "ROT4"
 
 # A lookup of embeddings reads next to nothing, so it keeps the target's weight.
 _LOOKUPS = (ops._unpack_rows.default, ops._unpack_rows_out.default)
@@ -44,7 +44,7 @@ class SelfCopy:
         """Quantises the target's present weights."""
         self._copies.clear()
         for weight, parts in parts_by_weight(self._target).items():
-            _, data = GroupedFormat.quantize(weight.unpack(), _TYPE)
+            _, data = BlockFormat.quantize(weight.unpack(), _TYPE)
             self._copies[weight] = ops._spread_over_nodes(data, parts) if ops._numa_nodes() > 1 else data
         allocator.release_free_memory()
 

@@ -16,7 +16,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_ops._runtime import threads
 from cpu_ops._vllm_plugin import allocator, decisions, logger
-from cpu_ops._vllm_plugin.checkpoints import is_quantized_by_us
+from cpu_ops._vllm_plugin.checkpoints import AT_LOAD, is_quantized_by_us
 from cpu_ops._vllm_plugin.patches import available_memory, engine_fork, orphans
 from cpu_ops._vllm_plugin.refusal import Refusal
 from cpu_ops._vllm_plugin.runner import compilation
@@ -106,7 +106,7 @@ class Worker(CPUWorker):
     ) -> None:
         """By default vLLM makes new parameters for one layer at a time. Its two other ways write to the old ones."""
         if is_quantized_by_us(self.vllm_config):
-            raise Refusal("cpu-ops does not serve reload_weights for GGUF, cpu_int8 or cpu_int4; start a new engine")
+            raise Refusal(f"cpu-ops does not serve reload_weights for GGUF or {', '.join(AT_LOAD)}; start a new engine")
         with contextlib.ExitStack() as stack:
             if not is_checkpoint_format or envs.VLLM_RELOAD_MODE == "direct":
                 action = "VLLM_RELOAD_MODE=direct" if is_checkpoint_format else "is_checkpoint_format=False"

@@ -104,8 +104,14 @@ void choose_tasks(Tiling& tiling, const Context& context, const WeightShape& sha
   tiling.blocking.nc_panels =
       ceil_div(ceil_div(panels, tiling.panel_multiple), tiling.column_tasks) * tiling.panel_multiple;
   if (reuses_a) {
-    // Number the tasks so that a worker goes along the same rows, for about its share of the columns.
-    tiling.stripe_tasks = max(1, clamp(panels / tiling.workers, tuning.nc_panels, tuning.stripe_panels) / width);
+    // Number the tasks so that a worker goes along the same rows, for about its share of the columns. Where packing A
+    // is costly, workers divide the rows among them first, so that fewer pack the same ones.
+    const Index on_same_rows = max(context.nodes, ceil_div(tiling.workers, tiling.row_tasks));
+    const Index stripe =
+        traits.prefers_wide_tasks
+            ? round_up(clamp(panels / on_same_rows, tuning.nc_panels, tuning.wide_stripe_panels), width)
+            : clamp(panels / tiling.workers, tuning.nc_panels, tuning.stripe_panels);
+    tiling.stripe_tasks = max(1, stripe / width);
   }
 }
 

@@ -10,7 +10,8 @@ constexpr Tuning kGenericX86 = {.name = "generic_x86", .compress_bfloat16 = true
 constexpr Tuning kZen3 = {.name = "zen3", .compress_bfloat16 = true};
 // Zen 4 has not been timed with plain weights, and follows Zen 5, whose kernels it runs.
 constexpr Tuning kZen4 = {.name = "zen4", .transposed_in_place_rows = 8, .compress_bfloat16 = true};
-constexpr Tuning kZen5 = {.name = "zen5", .transposed_in_place_rows = 8, .compress_bfloat16 = true};
+constexpr Tuning kZen5 = {
+    .name = "zen5", .quantized_slice_l1 = 4, .transposed_in_place_rows = 8, .compress_bfloat16 = true};
 constexpr Tuning kSkylake = {.name = "skylake", .compress_bfloat16 = true};
 constexpr Tuning kIceLake = {.name = "ice_lake", .compress_bfloat16 = true};
 constexpr Tuning kSapphireRapids = {.name = "sapphire_rapids", .compress_bfloat16 = true};
@@ -42,11 +43,11 @@ constexpr Models kModels[] = {
     {Vendor::kAmd, 0x19, 0x20, 0x5f, &kZen3},
     {Vendor::kAmd, 0x19, 0x60, 0xaf, &kZen4},
     {Vendor::kAmd, 0x1a, 0x00, 0x2f, &kZen5},
-    {Vendor::kAmd, 0x1a, 0x40, 0x4f, &kZen5},
-    {Vendor::kAmd, 0x1a, 0x60, 0x7f, &kZen5},
+    {Vendor::kAmd, 0x1a, 0x40, 0x7f, &kZen5},    // Also Zen 6, at 0x50 to 0x57, which has not been timed.
     {Vendor::kIntel, 6, 0x55, 0x55, &kSkylake},  // Also Cascade Lake and Cooper Lake.
     {Vendor::kIntel, 6, 0x6a, 0x6c, &kIceLake},
     {Vendor::kIntel, 6, 0x8f, 0x8f, &kSapphireRapids},
+    {Vendor::kIntel, 6, 0xad, 0xae, &kSapphireRapids},  // Granite Rapids, which has not been timed.
     {Vendor::kIntel, 6, 0xcf, 0xcf, &kSapphireRapids},  // Emerald Rapids, which has nearly the same core.
     {Vendor::kArm, 0, 0xd0c, 0xd0c, &kNeoverseN1},
     {Vendor::kArm, 0, 0xd40, 0xd40, &kNeoverse},  // V1

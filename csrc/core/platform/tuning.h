@@ -24,13 +24,14 @@ struct Tuning {
   Index mc = 96;
   Index nc_panels = 32;
 
-  // NC for formats that prefer wide tasks.
-  Index wide_nc_panels = 64;
-
   // NC if packed A fits in L2 for all of K. A worker then reuses it from task to task, so tasks can be narrow, which
   // helps the workers to finish together. Consecutive tasks stay on the same rows for at most stripe_panels.
   Index narrow_nc_panels = 8;
   Index stripe_panels = 128;
+
+  // The same two limits for formats that prefer wide tasks.
+  Index wide_nc_panels = 64;
+  Index wide_stripe_panels = 512;
 
   // The share of L2 that packed A may fill. It sets KC.
   double a_block_l2 = 0.375;
@@ -50,8 +51,9 @@ struct Tuning {
   // Up to this many rows, a weight that is stored as [K, N] is read in place, not packed.
   Index transposed_in_place_rows = 16;
 
-  // Up to this many rows, avx512_bf16 unpacks grouped codes in registers, and not into L1. Measured on Zen 5.
-  Index grouped_in_place_rows = 32;
+  // Up to this many rows, or a multiple for some types, avx512_bf16 unpacks integer codes in registers, and not into
+  // L1.
+  Index quantized_in_place_rows = 12;
 
   // An attention task has between these numbers of rows. Its queries and softmax states fill at most this share of L2.
   Index attention_min_rows = 24;

@@ -20,16 +20,8 @@ struct Avx2 : X86Vector<Avx2, 8> {
   // with a latency of 4 cycles need 8 independent accumulators, so fewer rows get more columns: 1x64 and 2x32.
   static constexpr int kNrPanels[] = {4, 2, 1, 1, 1, 1};
 
-  // Each vector of columns needs a register for its codes too. 1x48 is 6 accumulators + 6 of codes, 2x32 is 8 + 4, and
-  // 4x16 is 8 + 2. The other registers hold the dequantised weights, the broadcast of A, constants and zero points.
-  static constexpr int kDequantizingNrPanels[] = {3, 2, 1, 1};
-
-  // Without VNNI, a product needs a register before it is added. 5x16 is 10 accumulators + 2 of B + 1 of A + 1 product
-  // + 1 mask for int4 nibbles = 15 registers.
-  static constexpr int kInt8NrPanels[] = {4, 2, 1, 1, 1};
-
   // 6x16 is 12 accumulators + 2 of B + 1 of A + 1 product = all 16 registers.
-  static constexpr int kGroupedMr = 6;
+  static constexpr int kQuantizedMr = 6;
 
   using Vector::load;
   using Vector::store;

@@ -18,11 +18,6 @@ struct X86Vector : Vector<Self, kWidth> {
     return sum;
   }
 
-  // The next five functions take the place of dot_bytes(). formats/quantized/int8_accumulators.h says how they are
-  // used.
-  static constexpr bool kHasByteDot = false;
-
-  // Adds to each int32 of `sum` the dot product of that lane's two int16 in `a` and in `b`.
   CPU_OPS_INLINE static Floats dot_int16(Floats sum, Bits a, Bits b) {
     Bits products;
     asm volatile("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(a), "v"(b));
@@ -30,16 +25,14 @@ struct X86Vector : Vector<Self, kWidth> {
     return sum;
   }
 
-  // Adds multiply_byte_pairs(a, b) to the int16 of `sum`.
-  CPU_OPS_INLINE static Floats dot_byte_pairs(Floats sum, Bits a, Bits b) {
-    asm volatile("vpaddw %2, %1, %0" : "=v"(sum) : "v"(sum), "v"(multiply_byte_pairs(a, b)));
-    return sum;
-  }
+  // The next two functions take the place of dot_bytes(). formats/quantized/dots.h says how they are used.
+  static constexpr bool kHasByteDot = false;
 
-  // Returns in each int16 the dot product of its two signed bytes in `a` and its two unsigned bytes in `b`.
-  CPU_OPS_INLINE static Floats multiply_byte_pairs(Bits a, Bits b) {
-    Floats sum;
-    asm volatile("vpmaddubsw %1, %2, %0" : "=v"(sum) : "v"(a), "v"(b));
+  // Adds to each int16 of `sum` the dot product of its two signed bytes in `a` and its two unsigned bytes in `b`.
+  CPU_OPS_INLINE static Floats dot_byte_pairs(Floats sum, Bits a, Bits b) {
+    Bits products;
+    asm volatile("vpmaddubsw %1, %2, %0" : "=v"(products) : "v"(a), "v"(b));
+    asm volatile("vpaddw %2, %1, %0" : "=v"(sum) : "v"(sum), "v"(products));
     return sum;
   }
 
@@ -47,11 +40,6 @@ struct X86Vector : Vector<Self, kWidth> {
   CPU_OPS_INLINE static Floats sum_int16_pairs(Floats shorts) {
     asm("vpmaddwd %2, %1, %0" : "=v"(shorts) : "v"(shorts), "m"(kOnes));
     return shorts;
-  }
-
-  // Adds both int16 of each lane of `shorts` to the int32 of `sum`, which stays in memory.
-  CPU_OPS_INLINE static void add_int16_pairs(Floats& sum, Floats shorts) {
-    asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %0, %1, %1\n\tvmovups %1, %0" : "+m"(sum), "+v"(shorts) : "m"(kOnes));
   }
 
  private:

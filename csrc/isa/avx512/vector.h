@@ -3,6 +3,7 @@
 #pragma once
 
 #include "isa/avx2/vector.h"
+#include "kernels/formats/quantized/tiles.h"
 
 namespace cpu_ops {
 namespace {
@@ -19,15 +20,14 @@ struct Avx512 : X86Vector<Avx512, 16> {
   // on other CPUs it is still faster than memory can supply B.
   static constexpr int kNrPanels[] = {4, 4, 4, 4, 4, 4};
 
-  // 4x64 is 16 accumulators + 4 of codes + 4 of zero points, which leaves 8 for operands and constants.
-  static constexpr int kDequantizingNrPanels[] = {4, 4, 4, 4};
-
-  // 4x64 is 16 accumulators + 4 of B + 1 of A + 1 product + 1 mask = 23 registers.
-  static constexpr int kInt8NrPanels[] = {4, 4, 4, 4};
-
-  // 6x64 is 24 accumulators + 4 of B + 1 of A + 1 product = 30 registers.
-  static constexpr int kGroupedMr = 6;
-  static constexpr int kGroupedNrPanels = 4;
+  // 6x64 is 24 accumulators + 4 of B + 1 of A + 1 product = 30 registers. A whole block of int16 words fits a slab only
+  // if that is narrower.
+  template <class Dot, quantized::Case kCase>
+  static consteval auto quantized_tiles() {
+    using namespace quantized;
+    constexpr bool kIsNarrow = Dot::kStepK == 2 && kCase.a_type == AType::kInteger && !kCase.in_place;
+    return std::conditional_t<kIsNarrow, BroadcastTiles<Dot, 8, 2>, BroadcastTiles<Dot, 6, 4>>();
+  }
 
   // A row of a panel is one register, so eight rows leave room for the transpose.
   static constexpr int kMaxTransposingRows = 8;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "isa/avx512_vnni/vector.h"
+#include "kernels/formats/quantized/winograd.h"
 
 namespace cpu_ops {
 namespace {
@@ -24,8 +25,44 @@ struct Avx512Bf16 : Avx512Vnni {
   static constexpr int kKMultiple = 2;
   static constexpr int kPrefetchStreams = 1;  // On Zen 4, one stream is up to 8% faster than two.
 
-  // 3x64 is 12 sums + 12 of C + 3 of A + 1 of B = 28 registers. On Zen 5 it is 5% to 15% faster than 6x64.
-  static constexpr int kGroupedMrBesideC = 3;
+  // Zen has two integer adders that are idle beside the dots. With few rows they unpack codes, and with many they do
+  // Winograd's additions. Where spans are short, C stays in registers too: 3x64 is 12 sums + 12 of C + 3 of A + 1 of B,
+  // and 6x32 is 12 + 12 + 4 of B + 2 of A + 2 results of additions. The reaches are where the two ways tie on Zen 5.
+  template <class Dot, quantized::Case kCase>
+  static consteval auto quantized_tiles() {
+    using namespace quantized;
+    using ForShortSpans = BroadcastTiles<Dot, 3, 4, /*kHeld=*/12>;
+    if constexpr (!Dot::kIsInteger || (kCase.a_type == AType::kInteger && kCase.codes == Codes::k8Bit)) {
+      return Avx512::quantized_tiles<Dot, kCase>();
+    } else if constexpr (kCase.codes == Codes::k12Bit) {
+      return std::conditional_t<kCase.in_place, WithReach<BroadcastTiles<Dot, 6, 4>, 5>,
+                                WinogradTiles<Dot, 8, 2, /*kPairs=*/4>>();
+    } else if constexpr (kCase.a_type == AType::kInteger) {
+      return std::conditional_t<kCase.in_place, WithReach<BroadcastTiles<Dot, 4, 4>, 1>, BroadcastTiles<Dot, 6, 4>>();
+    } else if constexpr (a_limit(kCase.codes) < 127) {
+      return std::conditional_t<kCase.in_place, WithReach<ForShortSpans, 3>,
+                                WinogradTiles<Dot, 6, 2, /*kPairs=*/3, /*kHeld=*/12>>();
+    } else {
+      return WithReach<ForShortSpans, 1>();
+    }
+  }
+
+  // Adds (a1 + b2) . (a2 + b1) to `sum`. As one statement, it needs no more than two registers for the additions.
+  template <class Element>
+  CPU_OPS_INLINE static Floats dot_of_sums(Floats sum, Bits a1, Bits b2, Bits a2, Bits b1) {
+    Bits first;
+    Bits second;
+    if constexpr (sizeof(Element) == 1) {
+      asm volatile("vpaddb %3, %4, %1\n\tvpaddb %5, %6, %2\n\tvpdpbusd %2, %1, %0"
+                   : "+v"(sum), "=&v"(first), "=v"(second)
+                   : "v"(a1), "v"(b2), "v"(a2), "v"(b1));
+    } else {
+      asm volatile("vpaddw %3, %4, %1\n\tvpaddw %5, %6, %2\n\tvpdpwssd %2, %1, %0"
+                   : "+v"(sum), "=&v"(first), "=v"(second)
+                   : "v"(a1), "v"(b2), "v"(a2), "v"(b1));
+    }
+    return sum;
+  }
 
   // This instruction flushes denormals to zero. That is fine for softmax weights, but outputs keep the inherited
   // store().

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI: Intel from Cascade Lake on. Only its int8 kernels differ from those of Avx512.
+// AVX-512 with VNNI: Intel from Cascade Lake on. Only its integer kernels differ from those of Avx512.
 #pragma once
 
 #include "isa/avx512/vector.h"
@@ -16,13 +16,13 @@ struct Avx512Vnni : Avx512 {
 
   static constexpr bool kHasByteDot = true;
 
-  // vpdpbusd adds straight to its accumulator. 6x64 is 24 accumulators + 4 of B + 1 of A + 1 mask for int4 = 30
-  // registers.
-  static constexpr int kInt8NrPanels[] = {4, 4, 4, 4, 4, 4};
-
-  template <int kBits>
   CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits a, Bits b) {
     asm volatile("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+
+  CPU_OPS_INLINE static Floats dot_int16(Floats sum, Bits a, Bits b) {
+    asm volatile("vpdpwssd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 };

@@ -4,7 +4,7 @@
 #include <arm_neon.h>
 
 #include "contract/features.h"
-#include "kernels/gemm/accumulators.h"
+#include "isa/neon/tiles.h"
 
 namespace cpu_ops {
 namespace {
@@ -28,16 +28,15 @@ struct Neon : Vector<Neon, 4> {
   static constexpr int kBytesPerPrefetch = 256;
   static constexpr int kPrefetchStreams = 1;
 
-  // 1x32 is 8 accumulators + 8 of codes + 8 of zero points, and 4x16 is 16 + 4 + 4. Both leave 8 registers for operands
-  // and constants.
-  static constexpr int kDequantizingNrPanels[] = {2, 1, 1, 1};
+  // Without SDOT, 3x16 is 12 accumulators, and the other registers hold the operands and their int16 products.
+  template <class Dot, quantized::Case kCase>
+  static consteval auto quantized_tiles() {
+    using namespace quantized;
+    return std::conditional_t<Dot::kStepK == 4, BroadcastTiles<Dot, 3, 1>, LaneTiles<Dot, wide_rows<Dot>(kCase)>>();
+  }
 
-  // 2x32 and 4x16 have 16 accumulators. Without SDOT, the other 16 registers hold the operands and their int16
-  // products.
-  static constexpr int kInt8NrPanels[] = {2, 2, 1, 1};
-
-  // 5x16 is 20 accumulators + 4 of B + 1 of A, which leaves 7 registers for products.
-  static constexpr int kGroupedMr = 5;
+  static constexpr Index kDecodedK = 2048;
+  static constexpr bool kShiftsBytes = true;
 
   using Vector::load;
   using Vector::store;
@@ -63,6 +62,20 @@ struct Neon : Vector<Neon, 4> {
   template <class Value>
   CPU_OPS_INLINE static void pair_up(Value first, Value second) {
     asm volatile("" : : "w"(first), "w"(second));
+  }
+
+  CPU_OPS_INLINE static void load_pair(Floats* from, Floats& first, Floats& second) {
+    asm volatile("" : "+m"(from[0]), "+m"(from[1]));
+    first = from[0];
+    second = from[1];
+    asm volatile("" : "+w"(first), "+w"(second));
+  }
+
+  // Broadcasts values[i]. A multiply can take it from its lane, so one load serves four. That may reach past the array.
+  CPU_OPS_INLINE static Floats broadcast_from_four(const float* values, int i) {
+    Floats four = load(values + i / 4 * 4);
+    asm("" : "+w"(four));  // Or GCC would load each lane by itself.
+    return vdupq_n_f32(four[i % 4]);
   }
 
   // Loads two vectors. Except for float8, that is one load instruction.
@@ -105,8 +118,7 @@ struct Neon : Vector<Neon, 4> {
     return bit_cast<Bits>(vqtbl1q_u8(bit_cast<uint8x16_t>(table), bit_cast<uint8x16_t>(indices)));
   }
 
-  // ARM's instructions multiply signed bytes by signed bytes, so int8 codes are stored as they are.
-  static constexpr int kInt8Offset = 0;
+  static constexpr bool kDotsSignedBytes = true;
 
   template <int kFractionBits>
   CPU_OPS_INLINE static Floats from_fixed_point(Bits x) {
@@ -117,20 +129,20 @@ struct Neon : Vector<Neon, 4> {
     }
   }
 
-  // With int4 codes, two products can be added in int16. With int8 codes they are widened first, because
-  // 2 * (-128 * -128) does not fit.
-  template <int kBits>
+  // The products are widened before they are added, because 2 * (-128 * -128) does not fit int16.
   CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits a, Bits b) {
     const auto x = bit_cast<int8x16_t>(a);
     const auto codes = bit_cast<int8x16_t>(b);
     const int16x8_t low = vmull_s8(vget_low_s8(x), vget_low_s8(codes));
     const int16x8_t high = vmull_high_s8(x, codes);
-    if constexpr (kBits == 4) {
-      asm volatile("sadalp %0.4s, %1.8h" : "+w"(sum) : "w"(vpaddq_s16(low, high)));
-    } else {
-      asm volatile("add %0.4s, %0.4s, %1.4s" : "+w"(sum) : "w"(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high))));
-    }
+    asm volatile("add %0.4s, %0.4s, %1.4s" : "+w"(sum) : "w"(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high))));
     return sum;
+  }
+
+  // SMLAL takes the first value of each column's pair from the low half, and SMLAL2 the second from the high half.
+  CPU_OPS_INLINE static Bits order_int16_pairs(Bits b) {
+    const auto halves = bit_cast<uint16x8_t>(b);
+    return bit_cast<Bits>(shuffle<0, 2, 4, 6, 1, 3, 5, 7>(halves, halves));
   }
 };
 

@@ -12,10 +12,8 @@ struct Portable : Vector<Portable, 4> {
   static constexpr Features kNeeds = {};
 
   // The shapes are sized for the 16 registers of SSE2. 1x32 and 2x16 have 8 accumulators each, which leaves 8 registers
-  // for operands, conversions and products. The dequantising 1x16 has 4 accumulators + 4 of codes + 4 of zero points.
+  // for operands, conversions and products.
   static constexpr int kNrPanels[] = {2, 1};
-  static constexpr int kDequantizingNrPanels[] = {1};
-  static constexpr int kInt8NrPanels[] = {1, 1};
 };
 
 }  // namespace

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "contract/features.h"
-#include "kernels/formats/quantized/int8_accumulators.h"
+#include "kernels/formats/quantized/tiles.h"
 
 namespace cpu_ops {
 namespace {
@@ -15,16 +15,15 @@ struct Vsx : Vector<Vsx, 4> {
   // with a latency of 7 cycles need 14 independent accumulators, and every shape has at least 16.
   static constexpr int kNrPanels[] = {4, 2, 2, 2, 1, 1, 1, 1};
 
-  // 2x32 is 16 accumulators + 8 of codes + 8 of zero points, and 4x16 is 16 + 4 + 4.
-  static constexpr int kDequantizingNrPanels[] = {2, 2, 1, 1};
+  // Integers must be in the upper 32 registers. 5x16 is 20 accumulators + 4 of B + 1 of A, and masks. The floats of C
+  // can be in the lower 32.
+  template <class Dot, quantized::Case kCase>
+  static consteval auto quantized_tiles() {
+    return quantized::BroadcastTiles<Dot, 5, 1, /*kHeld=*/20>();
+  }
 
-  // Here everything must be in the upper 32 registers. 5x16 is 20 accumulators + 4 of B + 1 of A, and constants for
-  // int4.
-  static constexpr int kInt8NrPanels[] = {2, 2, 1, 1, 1};
-  static constexpr int kGroupedMr = 5;
-
-  template <int kBits, int kMr, int kPanels>
-  struct Int8Accumulators;
+  static constexpr Index kDecodedK = 1024;
+  static constexpr bool kShiftsBytes = true;
 
   // A cache line is 128 bytes, and a step of the prefetcher is 6 instructions.
   static constexpr int kBytesPerPrefetch = 256;
@@ -91,9 +90,13 @@ struct Vsx : Vector<Vsx, 4> {
     return sum;
   }
 
-  template <int kBits>
   CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits a, Bits b) {
     asm volatile("vmsummbm %0, %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+
+  CPU_OPS_INLINE static Floats dot_int16(Floats sum, Bits a, Bits b) {
+    asm volatile("vmsumshm %0, %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 
@@ -102,13 +105,6 @@ struct Vsx : Vector<Vsx, 4> {
     const auto four = read<std::uint64_t>(from);
     return bit_cast<Bits>(Lanes<std::uint64_t, 2>{four, four});
   }
-};
-
-template <int kBits, int kMr, int kPanels>
-struct Vsx::Int8Accumulators : quantized::ByteDotAccumulators<Vsx, kBits, kMr, kPanels> {
-  static constexpr bool kHasSymmetricPath = true;
-  static constexpr int kSpareRegisters = 20;  // Floats can be in the lower 32 registers.
-  using Scaled = VectorAccumulators<Vsx, kMr, kPanels>;
 };
 
 }  // namespace

@@ -101,11 +101,24 @@ struct MmaAccumulators {
   static constexpr Index row(int row_set, int r) { return min(4 * row_set + r, kMr - 1); }
 };
 
+// Adds the outer product of two vectors of words, whose elements are of type Element. Bytes of A are signed, and those
+// of B unsigned.
+template <class Element>
+struct AddOuterProduct {
+  using Bytes = __vector unsigned char;
+
+  CPU_OPS_INLINE void operator()(__vector_quad* sum, Bytes rows, Bytes columns) const {
+    if constexpr (std::is_same_v<Element, float>) __builtin_mma_xvf32gerpp(sum, rows, columns);
+    if constexpr (std::is_same_v<Element, BFloat16>) __builtin_mma_xvbf16ger2pp(sum, rows, columns);
+    if constexpr (std::is_same_v<Element, std::int16_t>) __builtin_mma_xvi16ger2pp(sum, rows, columns);
+    if constexpr (std::is_same_v<Element, std::int8_t>) __builtin_mma_xvi8ger4pp(sum, rows, columns);
+  }
+};
+
 // For float32 and float16, this widens B and uses xvf32gerpp. For bfloat16 it uses xvbf16ger2pp, on B as it is.
 template <class V, class T, int kMr, int kPanels>
 struct FloatMmaAccumulators : MmaAccumulators<kMr, kPanels> {
   using PackedA = typename V::PackedA;
-  using Bytes = __vector unsigned char;
   static constexpr int kUnrollK = kSubvectorBytes / sizeof(PackedA);
 
   template <int kCount, class Block>
@@ -118,14 +131,7 @@ struct FloatMmaAccumulators : MmaAccumulators<kMr, kPanels> {
       CPU_OPS_UNROLL
       for (int n = 0; n < kPanels * kPanel; n += 8) {
         const T* const from = b + n / kPanel * b_stride + (word * kPanel + n % kPanel) * V::kKMultiple;
-        this->add_word(words[word], n / 4, load_b(from),
-                       [](__vector_quad* sum, Bytes rows, Bytes columns) CPU_OPS_INLINE_LAMBDA {
-                         if constexpr (V::kKMultiple == 2) {
-                           __builtin_mma_xvbf16ger2pp(sum, rows, columns);
-                         } else {
-                           __builtin_mma_xvf32gerpp(sum, rows, columns);
-                         }
-                       });
+        this->add_word(words[word], n / 4, load_b(from), AddOuterProduct<PackedA>());
       }
     }
   }
@@ -137,65 +143,77 @@ struct FloatMmaAccumulators : MmaAccumulators<kMr, kPanels> {
   }
 };
 
-// xvi8ger4pp multiplies signed bytes of A by unsigned codes. A word of B is a quad.
-template <int kBits, int kMr, int kPanels>
-struct Int8MmaAccumulators : MmaAccumulators<kMr, kPanels>, quantized::Int8Operands<Vsx, kBits> {
-  using Bytes = __vector unsigned char;
-  static constexpr int kAStep = 4;
-  static constexpr int kUnrollK = quantized::kChunk;
-  static constexpr int kKPerPrefetch = kUnrollK * kPanels;
-  static constexpr bool kHasSymmetricPath = true;
-  static constexpr int kSpareRegisters = 8;
-  using Scaled = VectorAccumulators<Vsx, kMr, kPanels>;
+// For the quantised GEMM. kernels/formats/quantized/tiles.h says what a tile is.
+template <class Dot, int kMr>
+struct MmaTile : MmaAccumulators<kMr, 1> {
+  using Block = VectorAccumulators<Vsx, kMr, 1>;
+  static constexpr int kHeldVectors = kMr <= 5 ? 8 : 0;  // The finished sums take 4 registers for each row.
 
-  template <class Block>
-  CPU_OPS_INLINE void add(Block a, Rows<const std::byte> b, Prefetcher& ahead) {
+  CPU_OPS_INLINE MmaTile(const float* /*terms*/, const float* /*factors*/) {
+    this->load(nullptr, 0, /*accumulate=*/false);
+  }
+
+  template <int kSteps, class A, class B>
+  CPU_OPS_INLINE void add(A a, const B& b, int first, Prefetcher& ahead) {
     ahead.step();
     CPU_OPS_UNROLL
-    for (int k = 0; k < kUnrollK; k += 8, a.advance(8), b.data += kBits * kPanel) {
-      Subvector words[2][Int8MmaAccumulators::kRowSets];
-      this->template load_words<2, kAStep>(a, words);
+    for (int step = 0; step < kSteps; ++step, a.advance(1)) {
+      Subvector words[1][MmaTile::kRowSets];
+      this->template load_words<1, 1>(a, words);
       CPU_OPS_UNROLL
-      for (int n = 0; n < kPanels * kPanel; n += 8) {
-        const std::byte* const codes = b.data + n / kPanel * b.stride + n % kPanel * 4;
-        TwoVectors halves[] = {load_two(codes), {}};
-        if constexpr (kBits == 8) {
-          halves[1] = load_two(codes + 4 * kPanel);
-        } else {
-          halves[1] = {high_nibbles(halves[0].at[0]), high_nibbles(halves[0].at[1])};
-          halves[0] = {halves[0].at[0] & 0x0f0f0f0f, halves[0].at[1] & 0x0f0f0f0f};
-        }
-        CPU_OPS_UNROLL
-        for (int word = 0; word < 2; ++word) {
-          this->add_word(words[word], n / 4, halves[word],
-                         [](__vector_quad* sum, Bytes rows, Bytes columns)
-                             CPU_OPS_INLINE_LAMBDA { __builtin_mma_xvi8ger4pp(sum, rows, columns); });
-        }
+      for (int v = 0; v < Block::kVectors; v += 2) {
+        this->add_word(words[0], v, {b.word(first + step, v), b.word(first + step, v + 1)},
+                       AddOuterProduct<typename Dot::Element>());
       }
     }
   }
 
- private:
-  // Power can shift bytes, so this needs no mask.
-  CPU_OPS_INLINE static Subvector high_nibbles(Subvector x) { return bit_cast<Subvector>(bit_cast<Bytes>(x) >> 4); }
+  // The compiler keeps the array in registers.
+  CPU_OPS_INLINE Block finish() {
+    float rows[kMr * kPanel];
+    this->store(rows, kPanel);
+    Block sums;
+    sums.load(rows, kPanel, /*accumulate=*/true);
+    return sums;
+  }
+};
+
+template <class Dot>
+struct MmaTiles : quantized::TilesBase<Dot, 8, 1> {
+  static constexpr int kRowMultiple = 4;
+  static constexpr int kAWords = 1;
+
+  // A single row would use a quarter of the matrix unit. Only bfloat16 has no other instruction that rounds alike.
+  static constexpr bool uses_matrix_unit(Index mr) { return mr > 1 || std::is_same_v<typename Dot::Element, BFloat16>; }
+
+  static constexpr bool starts_from_zero(Index mr) { return uses_matrix_unit(mr); }
+
+  template <int kMr, int kPanels>
+  using Tile = std::conditional_t<uses_matrix_unit(kMr), MmaTile<Dot, kMr>, quantized::BroadcastTile<Dot, 1, 1, 4>>;
+
+  template <class B>
+  static constexpr int prefetch_steps(Index mr) {
+    return uses_matrix_unit(mr) ? 1 : B::kPrefetchSteps;
+  }
 };
 
 // The vector type for float32 and float16. Float16 is widened, although the matrix unit can multiply it, because A
 // would then be float16 too, and attention would have to round its softmax weights to that.
 //
-// xvf32gerpp does one FMA for each element. So the kernels that use Vsx::accumulate() instead, on plain and on
-// quantised weights, give the same bits.
+// xvf32gerpp does one FMA for each element. So the kernels that use Vsx::accumulate() instead give the
+// same bits.
 struct VsxMma : Vsx {
   static constexpr Features kNeeds = {.hwcap = kPowerVsx, .hwcap2 = kPowerIsa30 | kPowerIsa31 | kPowerMma};
 
   // 4x32 is 1 x 8 accumulators, and 8x16 is 2 x 4. Both use all 8, which occupy 32 of the 64 registers. The other 32
   // hold up to 8 vectors of transposed A, and B.
   static constexpr int kNrPanels[] = {2, 2, 2, 2, 1, 1, 1, 1};
-  static constexpr int kInt8NrPanels[] = {2, 2, 2, 2, 1, 1, 1, 1};
   static constexpr int kRowMultiple = 4;
 
-  template <int kBits, int kMr, int kPanels>
-  using Int8Accumulators = Int8MmaAccumulators<kBits, kMr, kPanels>;
+  template <class Dot, quantized::Case kCase>
+  static consteval auto quantized_tiles() {
+    return MmaTiles<Dot>();
+  }
 
   template <class T, int kMr, int kPanels>
   using Accumulators = FloatMmaAccumulators<VsxMma, T, kMr, kPanels>;

@@ -37,11 +37,38 @@ struct VectorAccumulators {
   static constexpr int kColumns = kPanels * kWidth;     // NR.
   static constexpr int kPerPanel = kWidth / V::kLanes;  // The vectors in one row of one panel.
   static constexpr int kVectors = kPanels * kPerPanel;  // The vectors in one row of the block.
-  static constexpr int kRegisters = kMr * kVectors;
 
   Floats sums[kMr][kVectors];
 
   CPU_OPS_INLINE Floats& operator[](int i) { return sums[i / kVectors][i % kVectors]; }
+
+  // For the quantised GEMM, a block of accumulators is a grid of row sets by column sets. of_rows() and of_columns()
+  // take a value for each row or each column, and give it in every lane of a set that belongs to that row or column.
+  static constexpr int kRowSets = kMr;
+  static constexpr int kColumnSets = kVectors;
+  CPU_OPS_INLINE Floats& at(int r, int j) { return sums[r][j]; }
+  CPU_OPS_INLINE static Floats of_columns(const float* values, int j) { return V::load(values + j * V::kLanes); }
+  CPU_OPS_INLINE static Floats of_rows(const float* values, int r) {
+    if constexpr (kMr > 1 && requires { V::broadcast_from_four(values, r); }) return V::broadcast_from_four(values, r);
+    return bit_cast<Floats>(read<std::uint32_t>(values + r) + typename V::Bits{});
+  }
+
+  // As load() and store(), where only the first `panels` panels exist.
+  CPU_OPS_INLINE void load_panels(Rows<float> c, Index panels) {
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kMr * kVectors; ++i) {
+      const int v = i / kMr;
+      sums[i % kMr][v] = exists(v, panels) ? V::load(c.data + i % kMr * c.stride + v * V::kLanes) : Floats{};
+    }
+  }
+  CPU_OPS_INLINE void store_panels(Rows<float> c, Index panels) const {
+    CPU_OPS_UNROLL
+    for (int i = 0; i < kMr * kVectors; ++i) {
+      const int v = i / kMr;
+      if (exists(v, panels)) V::store(c.data + i % kMr * c.stride + v * V::kLanes, sums[i % kMr][v]);
+    }
+  }
+  static constexpr bool exists(int v, Index panels) { return v < kPerPanel || v / kPerPanel < panels; }
 
   // Starts from the block at `c` if `accumulate` is true, and from zeros otherwise.
   CPU_OPS_INLINE void load(const float* c, Index stride, bool accumulate) {
@@ -62,7 +89,7 @@ struct VectorAccumulators {
   }
 };
 
-// For a GEMM that adds to C in memory, one quantisation group at a time.
+// For a GEMM that adds to C in memory, one span at a time.
 template <class V>
 CPU_OPS_INLINE void clear_c(Rows<float> c, Index m, Index panels) {
   for (Index n = 0; n < panels * kPanel; n += kPanel) {

@@ -26,6 +26,14 @@
 // For a short remainder loop, which is not worth the size of unrolled code.
 #define CPU_OPS_ROLLED _Pragma("GCC unroll 1")
 
+// On x86, GCC tries to give one register to all the values of an inlined variable, such as the `sum` of a dot product.
+// In a loop that starts and finishes its accumulators too, that makes it spill them.
+#if defined(__x86_64__) && !defined(__clang__)
+#define CPU_OPS_SEPARATE_VALUES [[gnu::optimize("no-tree-coalesce-vars")]]
+#else
+#define CPU_OPS_SEPARATE_VALUES
+#endif
+
 namespace cpu_ops {
 namespace {
 

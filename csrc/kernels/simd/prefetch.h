@@ -42,7 +42,7 @@ class Prefetcher {
     gap_ = stride_ - row_bytes;
   }
 
-  // A cheaper step(), for a rectangle of one row.
+  // A cheaper step(), with no branch. If the rectangle has several rows, every few of these need a turn_at_row_end().
   CPU_OPS_INLINE void step_along_row() {
     prefetch(at_);
     prefetch(at_ + second_);
@@ -51,6 +51,10 @@ class Prefetcher {
 
   CPU_OPS_INLINE void step() {
     step_along_row();
+    turn_at_row_end();
+  }
+
+  CPU_OPS_INLINE void turn_at_row_end() {
     if (__builtin_expect_with_probability(at_ >= row_end_, 1, 0.001)) {
       at_ = row_end_ + gap_;
       row_end_ += stride_;

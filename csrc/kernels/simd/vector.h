@@ -4,12 +4,10 @@
 // ISA derives from it, and hides the functions for which it has better instructions. Arithmetic, comparisons and
 // `mask ? a : b` need no functions, since generic vectors have those operators.
 //
-// An ISA must also define four constants that have no default:
+// An ISA must also define two constants that have no default:
 //
-//   kNeeds                  the CPU features that it needs
-//   kNrPanels               the shapes of its float microkernels (see gemm/accumulators.h)
-//   kDequantizingNrPanels   the same for quantised weights and float activations (formats/quantized/float_gemm.h)
-//   kInt8NrPanels           the same for int8 activations (formats/quantized/int8_gemm.h)
+//   kNeeds      the CPU features that it needs
+//   kNrPanels   the shapes of its float microkernels (see gemm/accumulators.h)
 #pragma once
 
 #include "kernels/simd/shuffle.h"
@@ -104,6 +102,12 @@ struct Vector {
   // Says that two vectors come from neighbouring addresses, or go to them. Some ISAs move both in one instruction.
   template <class Value>
   CPU_OPS_INLINE static void pair_up(Value /*first*/, Value /*second*/) {}
+
+  // Loads from[0] and from[1], at this very point of the code.
+  CPU_OPS_INLINE static void load_pair(Floats* from, Floats& first, Floats& second) {
+    first = from[0];
+    second = from[1];
+  }
 
   // ---- Stores. They round to nearest even, keep denormals, and store a NaN as a NaN. ----
 
@@ -227,7 +231,7 @@ struct Vector {
   // With more, a GEMM of few row blocks prefetches only the start of the next slice, and leaves the rest to the CPU.
   static constexpr int kBytesPerPrefetch = 2 * kCacheLine;
 
-  // Whether a GEMM prefetches as one sequential stream or as two. Zen 3 reads memory faster with two.
+  // Whether a float GEMM prefetches as one sequential stream or as two. Zen 3 reads memory faster with two.
   static constexpr int kPrefetchStreams = 2;
 
   // Up to this many rows of A, a B that is stored as [N, K] is transposed in registers, and not packed.
@@ -254,16 +258,25 @@ struct Vector {
 
   CPU_OPS_INLINE static Floats accumulate(Floats sum, Floats a, Floats b) { return Self::fma(a, b, sum); }
 
-  // ---- The steps of an int8 microkernel ----
+  // ---- The steps of a quantised microkernel ----
   //
-  // Their sums are int32, but have the type Floats, so that they can share the float microkernels' loads and stores.
+  // Integer sums are int32, but have the type Floats, so that they can share the float microkernels' loads and stores.
 
-  // What is added to an int8 weight when it is stored. Most dot product instructions multiply signed bytes by unsigned
-  // ones, and the weight is the unsigned side.
-  static constexpr int kInt8Offset = 128;
+  // MR, for an NR of one panel, unless the ISA has tiles of its own: see formats/quantized/tiles.h. It takes a register
+  // for each accumulator, for each vector of a row of B, for a word of A, and perhaps for a product.
+  static constexpr int kQuantizedMr = 2;
+
+  // How much of K one call of the microkernel covers at most. More saves instructions, and takes more of L1.
+  static constexpr Index kDecodedK = 256;
+
+  // Whether it has shifts of single bytes.
+  static constexpr bool kShiftsBytes = false;
 
   // Whether the microkernels use dot_bytes(). If not, the ISA must define the int16 functions of X86Vector.
   static constexpr bool kHasByteDot = true;
+
+  // Most dot product instructions multiply signed bytes by unsigned ones, and the weight is the unsigned side.
+  static constexpr bool kDotsSignedBytes = false;
 
   // Converts int32 lanes to float32, and divides them by 2^kFractionBits.
   template <int kFractionBits>
@@ -271,12 +284,7 @@ struct Vector {
     return __builtin_convertvector(bit_cast<Ints>(x), Floats) * (1.0F / (1 << kFractionBits));
   }
 
-  // Loads 32 bits of a row of A, in the form that dot_bytes() takes.
-  CPU_OPS_INLINE static Bits load_a_word(const void* from) { return read<std::uint32_t>(from) + Bits{}; }
-
   // Adds to each lane of `sum` the dot product of that lane's four bytes in `a` and in `b`. Those of `a` are signed.
-  // Those of `b` are stored codes of kBits bits, one in each byte.
-  template <int kBits>
   CPU_OPS_INLINE static Floats dot_bytes(Floats sum, Bits a, Bits b) {
     using Shorts = Lanes<std::int16_t, 2 * kLanes>;
     static_assert(128 * 255 <= INT16_MAX);
@@ -288,13 +296,12 @@ struct Vector {
     return bit_cast<Floats>(bit_cast<Bits>(sum) + bit_cast<Bits>(add_halves(even) + add_halves(odd)));
   }
 
-  // MR, and NR in panels, of the microkernel of formats/grouped/. It needs a register for each accumulator, for each
-  // vector of a row of B, for a word of A, and perhaps for a product.
-  static constexpr int kGroupedMr = 2;
-  static constexpr int kGroupedNrPanels = 1;
-
-  // If this is not 0, it is the MR for int8 activations, with which the block of C stays in registers too.
-  static constexpr int kGroupedMrBesideC = 0;
+  // The same for two signed int16. `b` has been through order_int16_pairs().
+  CPU_OPS_INLINE static Floats dot_int16(Floats sum, Bits a, Bits b) {
+    const auto high = [](Bits x) { return bit_cast<Bits>(bit_cast<Ints>(x) >> 16); };
+    return bit_cast<Floats>(bit_cast<Bits>(sum) + high(a) * high(b) + high(a << 16) * high(b << 16));
+  }
+  CPU_OPS_INLINE static Bits order_int16_pairs(Bits b) { return b; }
 
  private:
   // The difference between the exponent biases of float32 and float16, placed in a float32's exponent field.

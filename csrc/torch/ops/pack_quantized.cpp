@@ -1,4 +1,4 @@
-// Packing and unpacking quantised weights.
+// Packing and unpacking quantised weights that are plain arrays of codes and scales.
 #include <torch/csrc/stable/library.h>
 
 #include <array>
@@ -11,7 +11,6 @@
 namespace cpu_ops {
 namespace {
 
-using quantized::Code;
 using quantized::Inputs;
 using quantized::Scheme;
 
@@ -31,7 +30,7 @@ Tensor pack_quantized_op(Tensor values_tensor, Tensor scales_tensor, MaybeTensor
   if (activations < 0 || activations > 3) refuse(kOp, "activations is ", activations, ", but must be from 0 to 3");
   const auto inputs = static_cast<Inputs>(activations);
   const auto fixed_scale = static_cast<float>(input_scale.value_or(0));
-  if (input_scale && inputs == Inputs::kInt8Grouped) {
+  if (input_scale && inputs == Inputs::kGrouped) {
     refuse(kOp, "input_scale is given, but int8_grouped activations find their own scales");
   }
   if (input_scale && (inputs == Inputs::kFloat || !std::isnormal(fixed_scale) || fixed_scale < 0)) {
@@ -46,13 +45,13 @@ Tensor pack_quantized_op(Tensor values_tensor, Tensor scales_tensor, MaybeTensor
   const Scheme scheme = {
       .n = values.size(0),
       .k = values.size(1),
+      .type_index = is_float ? quantized::kFloat8 : (bits == 8 ? quantized::kInt8 : quantized::kInt4),
       .group_size = min(group, max(1, values.size(1))),
-      .input_scale = fixed_scale,
-      .input_zero_point = static_cast<std::int8_t>(input_zero_point),
-      .code = is_float ? Code::kFloat8 : (bits == 8 ? Code::kInt8 : Code::kInt4),
       .inputs = inputs,
       .scale_dtype = scales.float_dtype(),
       .has_zero_points = zero_points.has_value(),
+      .input_zero_point = static_cast<std::int8_t>(input_zero_point),
+      .input_scale = fixed_scale,
   };
   const std::array shape = {scheme.n, scheme.groups()};
   quantized::Arrays<const std::byte> arrays = {values.dense().bytes(),
@@ -62,8 +61,8 @@ Tensor pack_quantized_op(Tensor values_tensor, Tensor scales_tensor, MaybeTensor
     zeros.emplace(kOp, "zero_points", std::move(*zero_points));
     arrays.zero_points = zeros->with_dtype(ScalarType::Char).with_shape(shape, "[N, groups]").dense().bytes();
   }
-  Tensor packed = allocate_streamed(quantized::size_bytes(context, scheme));
-  quantized::pack(context, scheme, arrays, static_cast<std::byte*>(packed.data_ptr()));
+  Tensor packed = allocate_streamed(quantized::size_bytes(context, kOp, scheme));
+  quantized::pack_arrays(context, scheme, arrays, static_cast<std::byte*>(packed.data_ptr()));
   return packed;
 }
 
@@ -73,17 +72,17 @@ void unpack_quantized_op(Tensor weight, Tensor values, Tensor scales, MaybeTenso
   const Context context = current_context();
   Argument packed(kOp, "weight", std::move(weight));
   const std::optional opened = quantized::read_scheme(context, kOp, packed.packed_bytes());
-  if (!opened) packed.refuse(" has no layout id, but must come from pack_quantized");
+  if (!opened || opened->type().has_blocks()) packed.refuse(" has no layout id, but must come from pack_quantized");
   const Scheme& scheme = *opened;
-  if (scheme.has_zero_points != zero_points.has_value())
+  if ((scheme.has_zero_points != 0) != zero_points.has_value())
     refuse(kOp, "zero_points must be given if weight has them, and only then");
 
   const auto fill = [&](Tensor& tensor, Index width, ScalarType type) {
     return static_cast<std::byte*>(output(kOp, tensor, std::array{scheme.n, width}, type, {&packed}).data_ptr());
   };
-  quantized::unpack(
+  quantized::unpack_arrays(
       context, scheme, packed.bytes(),
-      {fill(values, scheme.k, scheme.code == Code::kFloat8 ? ScalarType::Float8_e4m3fn : ScalarType::Char),
+      {fill(values, scheme.k, scheme.type_index == quantized::kFloat8 ? ScalarType::Float8_e4m3fn : ScalarType::Char),
        fill(scales, scheme.groups(), scalar_type(scheme.scale_dtype)),
        zero_points ? fill(*zero_points, scheme.groups(), ScalarType::Char) : nullptr});
 }

@@ -75,7 +75,7 @@ TEST(a_corrupted_header_is_refused_or_stays_inside_its_weight) {
   Index refused = 0;
   for (Index round = 0; round < rounds(); ++round) {
     const WeightShape shape = {Dtype::kFloat32, between(1, 40), between(1, 70)};
-    const quantized::Scheme scheme = {shape.n, shape.k, 32, 0, 0, static_cast<quantized::Code>(round % 3)};
+    const quantized::Scheme scheme = {.n = shape.n, .k = shape.k, .type_index = round % 3, .group_size = 32};
     const std::vector<std::byte> zeros(shape.n * shape.k * 4);
     const StoredWeight weight =
         round % 2 == 0 ? StoredWeight::quantized(context, shape.dtype, scheme, {zeros.data(), zeros.data()})

@@ -10,15 +10,13 @@
 namespace cpu_ops::test {
 namespace {
 
-using quantized::Code;
-
 constexpr Index kExperts = 3;
 constexpr Index kTopK = 2;
 
-// One layer of all experts, quantised if `code` is given. The weights are integers that fit in 4 bits, times a scale.
+// One layer of all experts, quantised if `type` is given. The weights are integers that fit in 4 bits, times a scale.
 class Stack {
  public:
-  Stack(const Context& context, const WeightShape& shape, std::optional<Code> code)
+  Stack(const Context& context, const WeightShape& shape, std::optional<Index> type)
       : k_(shape.k), rows_(shape.panels() * kPanel), values_(shape.dtype, kExperts * rows_ * k_) {
     std::vector<std::byte> codes(values_.size());
     for (Index i = 0; i < values_.size(); ++i) {
@@ -28,9 +26,10 @@ class Stack {
     }
     const Index n = kExperts * rows_;
     const std::vector scales(n, kScale);
-    stored_ = code ? StoredWeight::quantized(context, shape.dtype, {.n = n, .k = k_, .group_size = k_, .code = *code},
-                                             {codes.data(), std::as_bytes(std::span(scales)).data()})
-                   : StoredWeight::packed(context, {shape.dtype, n, k_}, {values_.at(), k_, 1});
+    stored_ =
+        type ? StoredWeight::quantized(context, shape.dtype, {.n = n, .k = k_, .type_index = *type, .group_size = k_},
+                                       {codes.data(), std::as_bytes(std::span(scales)).data()})
+             : StoredWeight::packed(context, {shape.dtype, n, k_}, {values_.at(), k_, 1});
   }
 
   [[nodiscard]] Projection projection() const { return {stored_->get()}; }
@@ -49,9 +48,9 @@ class Stack {
   std::optional<StoredWeight> stored_;
 };
 
-void check(const Context& context, Dtype dtype, std::optional<Code> code, Index tokens, Index width, Index inner) {
-  const Stack gate_up(context, {dtype, 2 * inner, width}, code);
-  const Stack down(context, {dtype, width, inner}, code);
+void check(const Context& context, Dtype dtype, std::optional<Index> type, Index tokens, Index width, Index inner) {
+  const Stack gate_up(context, {dtype, 2 * inner, width}, type);
+  const Stack down(context, {dtype, width, inner}, type);
   const Buffer x = Buffer::random(dtype, tokens * width);
   const Buffer weights = Buffer::random(Dtype::kFloat32, tokens * kTopK);
   std::vector<std::int32_t> ids(tokens * kTopK);
@@ -92,9 +91,9 @@ void check(const Context& context, Dtype dtype, std::optional<Code> code, Index 
 
 TEST(experts_are_right_in_every_format_and_across_batches) {
   for (const Dtype dtype : kAllDtypes) {
-    for (const std::optional<Code> code : {std::optional<Code>(), {Code::kInt8}, {Code::kInt4}}) {
-      check(context, dtype, code, 1, 32, 16);
-      check(with_threads(context, 3), dtype, code, 13, 37, 21);
+    for (const std::optional<Index> type : {std::optional<Index>(), {quantized::kInt8}, {quantized::kInt4}}) {
+      check(context, dtype, type, 1, 32, 16);
+      check(with_threads(context, 3), dtype, type, 13, 37, 21);
     }
   }
   check(context, Dtype::kFloat32, {}, 400, 5, 3);

@@ -22,6 +22,7 @@ constexpr Machine kMachines[] = {
     {"Zen 3 with AVX off in XCR0", {0xfeda3203, 0x219c07a9, 0x0040061c, 0, 0x3}, "portable"},
     {"Zen 3 with FMA hidden", {0xfeda2203, 0x219c07a9, 0x0040061c, 0, 0x207}, "portable"},
     {"Knights Landing, with no BW or VL", {0x7ff8f3bf, 0x1c0d23ab, 0x1, 0, 0xe7}, "avx2"},
+    {"Alder Lake", {0x7ffafbff, 0x239ca7eb, 0x98c027ac, 0x400810, 0x207}, "avx2_vnni", Vendor::kIntel},
     {"Skylake-X", {0x7ffefbff, 0xd39ffffb, 0x18, 0, 0x2ff}, "avx512"},
     {"Ice Lake, with VNNI and no BF16", {0x7ffefbff, 0xf3bfbffb, 0x40417f5e, 0, 0x2e7}, "avx512_vnni"},
     {"Sapphire Rapids", {0x7ffefbff, 0xf3bfbffb, 0x40417f5e, 0x1c30, 0x602e7}, "avx512_vnni", Vendor::kIntel},

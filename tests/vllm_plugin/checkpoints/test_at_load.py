@@ -1,9 +1,9 @@
-"""`--quantization cpu_int8` and `cpu_int4`."""
+"""`--quantization cpu_int12`, `cpu_int8` and `cpu_int4`."""
 
 import pytest
 import torch
 
-from cpu_ops._weights.formats.grouped import GroupedFormat
+from cpu_ops._weights.formats.blocks import BlockFormat
 from cpu_ops._weights.packed_weight import PackedWeight
 from tests.vllm_plugin.engine import assert_logprobs_match, logprob_errors, run_engine
 from tests.vllm_plugin.test_models import build
@@ -14,8 +14,8 @@ def round_weights(model, quantize):
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1 and "router" not in name:
             has_six_bits = any(word in name for word in ("v_proj", "down_proj", "embed", "lm_head"))
-            type_name = "Q8_0" if quantize == "int8" else "Q6_K" if has_six_bits else "Q5_K"
-            packed = PackedWeight(*GroupedFormat.quantize(parameter.flatten(0, -2), type_name))
+            type_name = {"int12": "INT12", "int8": "ROT8", "int4": "ROT6" if has_six_bits else "ROT5"}[quantize]
+            packed = PackedWeight(*BlockFormat.quantize(parameter.flatten(0, -2), type_name))
             parameter.data = packed.unpack().view_as(parameter)
 
 
@@ -36,6 +36,16 @@ def test_each_layer_gets_the_type_of_the_recipe(family, quantize, options, monke
     round_weights(model, quantize)
     assert_logprobs_match(model, result, 0.001)
     assert result.plain_weights < 1000  # The routers.
+
+
+def test_int12_is_close_to_the_plain_model_in_linear_layers_experts_and_the_head(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_CPU_INT4_W4A8", "0")  # It does not concern int12.
+    model = build("granitemoe", tie_word_embeddings=False)
+    result = run_engine(model, tmp_path, quantization="cpu_int12", dtype="float32", enforce_eager=True)
+    plain = logprob_errors(model, result).max()
+    round_weights(model, "int12")
+    assert logprob_errors(model, result).max() < plain / 2 < 0.005
+    assert result.plain_weights < 1000
 
 
 def test_it_is_compiled_and_fused_with_int8_activations(tmp_path):

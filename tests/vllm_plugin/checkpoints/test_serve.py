@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.quantize import formats, quantize
 from cpu_ops._runtime import machine
-from cpu_ops._testing.reference import round_inputs
+from cpu_ops._testing.reference import round_by_rows
 from tests.vllm_plugin.process import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,7 +37,7 @@ def dequantized(folder, dtype):
                     "int8" if inputs.get("symmetric", True) else "int8_asymmetric",
                     *(x if x is None else x.item() for x in fixed),
                 )
-                layer.register_forward_pre_hook(lambda _, x, how=rounding: round_inputs(x[0], *how).to(dtype))
+                layer.register_forward_pre_hook(lambda _, x, how=rounding: round_by_rows(x[0], *how)[0].to(dtype))
     return model
 
 

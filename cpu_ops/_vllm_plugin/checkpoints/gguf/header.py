@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from cpu_ops._weights.formats.grouped import block_of
+from cpu_ops._weights.formats.blocks import block_of
 
 MAGIC = b"GGUF"
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

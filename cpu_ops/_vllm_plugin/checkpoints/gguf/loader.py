@@ -27,7 +27,7 @@ from cpu_ops._vllm_plugin import allocator, dtype_of
 from cpu_ops._vllm_plugin.checkpoints.gguf import LOAD_FORMAT, files, folder
 from cpu_ops._vllm_plugin.checkpoints.gguf.header import FLOAT_TYPES, StoredTensor
 from cpu_ops._vllm_plugin.layers import linear, moe
-from cpu_ops._weights.formats.grouped import block_of
+from cpu_ops._weights.formats.blocks import block_of
 from cpu_ops._weights.packed_weight import PackedWeight, pack
 
 # An address is (tensor's number << 40) + (row << 12) + part. Numbers start at 1, since vLLM pads with rows of zeros.
@@ -120,7 +120,7 @@ class _Load:
             return pack(_finite(rows.view(FLOAT_TYPES[type_name]).to(self._dtype), tensors))
         try:
             row_scales = scales.flatten().contiguous() if type_name == "NVFP4" else None
-            takes_int8 = settings.grouped_takes_int8()
+            takes_int8 = settings.blocks_take_int8()
             return pack_blocks(rows, type_name, int8_activations=takes_int8, row_scales=row_scales, dtype=self._dtype)
         except ValueError as error:
             raise _damage(tensors, str(error).removeprefix("cpu_ops.pack_gguf: ")) from None

@@ -1,33 +1,105 @@
-// Reading the codes of a panel. Integer codes are usually stored in quads: the codes of four consecutive values of K of
-// one column, which fill one 32-bit lane. Eight values of K of a panel look like this:
-//
-//   int8   | column 0: k0 k1 k2 k3 | ... | column 15: k0 k1 k2 k3 | column 0: k4 k5 k6 k7 | ... |      128 bytes
-//   int4   | column 0: k0/k4 k1/k5 k2/k6 k3/k7 | ... | column 15 |      64 bytes, each low nibble/high nibble
+// Reading the codes of a panel from their bit planes. contract/formats/quantized.h draws those.
 #pragma once
 
 #include "contract/formats/quantized.h"
-#include "kernels/simd/prefetch.h"
+#include "kernels/simd/vector.h"
 
 namespace cpu_ops::quantized {
 namespace {
 
-// Int4 codes run from -8 to 7. In quads they are stored as 0 to 15, so that a mask extracts one with no sign to extend.
-inline constexpr int kInt4Offset = 8;
+inline constexpr int kQuadK = 4;
 
-// The bytes that a panel's codes take for each value of K.
-template <Code kCode>
-inline constexpr Index kBytesPerK = kCode == Code::kInt4 ? kPanel / 2 : kPanel;
+// From one column's codes to those of the next.
+template <Codes kCodes>
+inline constexpr int kColumnBytes = kCodes == Codes::kFloat8 ? 1 : kQuadK;
 
-// How many values of K of one panel fill one step of the Prefetcher.
-template <Code kCode>
-inline constexpr Index kCodeKPerPrefetch = Prefetcher::kStepBytes / kBytesPerK<kCode>;
+// The bits that a plane of kBits bits has of quad number `quad`, moved to bit kAt of their bytes.
+template <class V, int kBits, int kAt>
+CPU_OPS_INLINE typename V::Bits load_plane(const std::byte* plane, int quad) {
+  using Bits = typename V::Bits;
+  using Bytes = Lanes<std::uint8_t, sizeof(Bits)>;
+  constexpr int kQuadsPerLine = 8 / kBits;
+  constexpr std::uint8_t kMask = ((1U << kBits) - 1) << kAt;
+  const auto line = read<Bits>(plane + quad / kQuadsPerLine * kCacheLine);
+  const int shift = quad % kQuadsPerLine * kBits - kAt;
+  if constexpr (V::kShiftsBytes) {
+    const Bytes moved = shift >= 0 ? bit_cast<Bytes>(line) >> shift : bit_cast<Bytes>(line) << -shift;
+    const bool is_alone = (shift >= 0 ? 0xff >> shift : 0xff << -shift & 0xff) == kMask;
+    return bit_cast<Bits>(is_alone ? moved : moved & kMask);
+  } else {
+    return (shift >= 0 ? line >> shift : line << -shift) & kMask * 0x01010101U;
+  }
+}
 
-// Loads the quads of a vector of columns, from `column` on, with one code of kBits bits in each byte. `codes` points
-// into a panel, at a multiple of 8 values of K. `half` is 0 for the first four of those, and 1 for the other four.
-template <class Bits, int kBits>
-CPU_OPS_INLINE Bits load_quads(const std::byte* codes, int column, int half) {
-  if constexpr (kBits == 8) return read<Bits>(codes + (half * kPanel + column) * 4);
-  return read<Bits>(codes + column * 4) >> 4 * half & 0x0f0f0f0f;
+// The table of kCodes with kAdded added to each entry, once for every subvector of the widest vector.
+template <Codes kCodes, int kAdded>
+struct ByteTable {
+  std::uint8_t entries[kCacheLine] = {};
+
+  consteval ByteTable() {
+    for (int i = 0; i < kCacheLine; ++i) entries[i] = traits_of(kCodes).table[i % kSubvectorBytes] + kAdded;
+  }
+};
+
+template <class Bits>
+CPU_OPS_INLINE Bits add_bytes(Bits x, Bits y) {
+  using Bytes = Lanes<std::uint8_t, sizeof(Bits)>;
+  return bit_cast<Bits>(bit_cast<Bytes>(x) + bit_cast<Bytes>(y));
+}
+
+template <class Bits>
+CPU_OPS_INLINE Bits add_to_bytes(Bits x, int added) {
+  return add_bytes(x, static_cast<std::uint8_t>(added) * 0x01010101U + Bits{});
+}
+
+// Loads one quad of a vector of columns, with a value in each byte: signed, or else unsigned with the bias added.
+// `chunk` points at the first of those columns in the chunk's first line.
+template <class V, Codes kCodes, bool kSigned>
+CPU_OPS_INLINE typename V::Bits load_quad(const std::byte* chunk, int quad) {
+  using Bits = typename V::Bits;
+  constexpr CodeTraits kTraits = traits_of(kCodes);
+  Bits codes = load_plane<V, kTraits.low_bits, 0>(chunk, quad);
+  if constexpr (kTraits.high_bits > 0) {
+    codes |= load_plane<V, kTraits.high_bits, kTraits.low_bits>(chunk + kTraits.low_bits * kCacheLine, quad);
+  }
+  if constexpr (kTraits.has_table) {
+    static constexpr ByteTable<kCodes, kSigned ? 0 : kTraits.bias> kTable;
+    return V::look_up(read<Bits>(kTable.entries), codes);
+  } else {
+    return kSigned ? add_to_bytes(codes, -kTraits.bias) : codes;
+  }
+}
+
+// load_floats() returns values that are this many times too large. An integer is converted from the top byte of its
+// lane, which saves the shift that would extend its sign.
+static constexpr float float_factor(Codes codes) { return codes == Codes::kFloat8 ? kLoadFactor<Float8E4M3> : 0x1p24F; }
+
+// The values of the 16 codes of a type of 4 bits.
+template <Codes kCodes>
+struct FloatTable {
+  float entries[16] = {};
+
+  consteval FloatTable() {
+    constexpr CodeTraits kTraits = traits_of(kCodes);
+    for (int i = 0; i < 16; ++i) {
+      entries[i] = static_cast<float>(kTraits.has_table ? kTraits.table[i] : i - kTraits.bias) * float_factor(kCodes);
+    }
+  }
+};
+
+// Loads value `k` of a chunk, for a vector of columns. It is exact even in bfloat16.
+template <class V, Codes kCodes>
+CPU_OPS_INLINE typename V::Floats load_floats(const std::byte* chunk, int k) {
+  if constexpr (kCodes == Codes::kFloat8) {
+    return V::load_finite(as<Float8E4M3>(chunk) + k * kPanel);
+  } else if constexpr (requires { &V::look_up_floats; } && chunk_bytes(kCodes) == 4 * kCacheLine) {
+    static constexpr FloatTable<kCodes> kTable;
+    const int shift = k % kQuadK * 8 + k / kQuadK % 2 * 4;
+    return V::look_up_floats(kTable.entries, read<typename V::Bits>(chunk + k / 8 * kCacheLine) >> shift);
+  } else {
+    const auto quad = load_quad<V, kCodes, /*kSigned=*/true>(chunk, k / kQuadK);
+    return __builtin_convertvector(V::byte_to_top(quad, k % kQuadK), typename V::Floats);
+  }
 }
 
 }  // namespace

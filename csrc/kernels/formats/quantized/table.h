@@ -1,67 +1,74 @@
 // The quantised format's kernels for one ISA.
 #pragma once
 
-#include "kernels/formats/quantized/float_gemm.h"
-#include "kernels/formats/quantized/int8_gemm.h"
-#include "kernels/formats/quantized/quantize_a.h"
-#include "kernels/formats/quantized/read_block.h"
+#include "kernels/formats/quantized/gemm.h"
+#include "kernels/formats/quantized/quantize.h"
+#include "kernels/formats/quantized/scales.h"
 
 namespace cpu_ops::quantized {
 namespace {
 
-template <class Types, class T, Code kCode>
-consteval CodeKernels float_kernels() {
-  using V = typename Types::template For<T>;
-  return {
-      .a_bytes = sizeof(typename V::PackedA),
-      .nr_panels = float_input_nr_panels<V, kCode>,
-      .code_order = kCode == Code::kFloat8 ? kPlainOrder : kQuadOrder,
-      .code_offset = kCode == Code::kInt4 ? kInt4Offset : 0,
-      .multiply = multiply_float_inputs<V, kCode>,
-      .find_range = nullptr,
-      .quantize_a = nullptr,
-  };
-}
-
-template <class Types, class T, Code kCode>
-consteval CodeKernels int8_kernels() {
-  using V = typename Types::Int8;
-  using Microkernels = Int8Microkernels<V, kCode>;
-  using Operands = typename Microkernels::Operands;
-  return {
-      .a_bytes = sizeof(typename Operands::PackedA),
-      .nr_panels = GemmLoops<Microkernels>::nr_panels,
-      .code_order = Operands::kCodeOrder,
-      .code_offset = Operands::kCodeOffset,
-      .multiply = multiply_int8_inputs<V, kCode>,
-      .find_range = find_range<V, T>,
-      .quantize_a = quantize_a<V, T, typename Operands::PackedA, typename Microkernels::Order>,
-  };
-}
-
-// Fills in the kernels for activations of type T, which `dtype` names.
-template <class Types, class T>
-consteval void add_dtype(Kernels& kernels, Dtype dtype) {
-  CodeKernels* const floats = kernels.float_inputs[static_cast<int>(dtype)];
-  floats[static_cast<int>(Code::kInt8)] = float_kernels<Types, T, Code::kInt8>();
-  floats[static_cast<int>(Code::kInt4)] = float_kernels<Types, T, Code::kInt4>();
-  floats[static_cast<int>(Code::kFloat8)] = float_kernels<Types, T, Code::kFloat8>();
-  CodeKernels* const integers = kernels.int8_inputs[static_cast<int>(dtype)];
-  integers[static_cast<int>(Code::kInt8)] = int8_kernels<Types, T, Code::kInt8>();
-  integers[static_cast<int>(Code::kInt4)] = int8_kernels<Types, T, Code::kInt4>();
-}
-
+// Whether some type multiplies these codes by this kind of A.
 template <class Types>
-consteval Kernels make_kernels() {
-  Kernels kernels = {.read_block = read_block<typename Types::Fma>};
-  add_dtype<Types, float>(kernels, Dtype::kFloat32);
-  add_dtype<Types, BFloat16>(kernels, Dtype::kBFloat16);
-  add_dtype<Types, Float16>(kernels, Dtype::kFloat16);
+consteval bool is_used(AType type, Codes codes) {
+  if (has_multipliers(codes)) return type == AType::kInteger && Types::Int8::kHasByteDot;
+  if (codes == Codes::k12Bit) return type == AType::kInteger;
+  if (codes == Codes::kFloat8) return type == AType::kFloat;
+  return type != AType::kInteger || codes == Codes::k4Bit || codes == Codes::k8Bit;
+}
+
+template <class Types, class T, AType kType, Codes kCodes>
+consteval GemmKernels gemm_kernels() {
+  if constexpr (is_used<Types>(kType, kCodes)) {
+    using Dot = decltype(choose_dot<Types, T, kType, kCodes>());
+    using Gemm = QuantizedGemm<Dot, kType, kCodes>;
+    return {
+        .a_bytes = sizeof(typename Dot::Element),
+        .max_span = Gemm::kMaxSpan,
+        .code_order = Gemm::kCodeOrder,
+        .nr_panels = Gemm::nr_panels,
+        .pack_a = Gemm::template pack_a<T>,
+        .multiply = Gemm::multiply,
+    };
+  }
+  return {};
+}
+
+// Fills in the kernels for activations of type T, which `dtype` names. kAt runs over the ATypes and the kinds of codes.
+template <class Types, class T, int... kAt>
+consteval void add_dtype(Kernels& kernels, Dtype dtype, std::integer_sequence<int, kAt...> /*all*/) {
+  const auto type = static_cast<int>(dtype);
+  ((kernels.gemm[type][kAt / kCodeKinds][kAt % kCodeKinds] =
+        gemm_kernels<Types, T, AType{kAt / kCodeKinds}, Codes{kAt % kCodeKinds}>()),
+   ...);
+  kernels.find_range[type] = find_range<typename Types::Fma, T>;
+  kernels.load_row[type] = load_row<typename Types::Fma, T>;
+}
+
+template <class V, Codes kCodes, Scales kScales>
+consteval void add_quantizer(Kernels& kernels) {
+  kernels.quantize[static_cast<int>(kCodes)][static_cast<int>(kScales)] = quantize<V, kCodes, kScales>;
+}
+
+template <class Types, int... kKinds>
+consteval Kernels make_kernels(std::integer_sequence<int, kKinds...> /*all scales*/) {
+  using V = typename Types::Fma;
+  Kernels kernels = {
+      .read_factors = {read_factors<V, Scales{kKinds}>...}, .decoded_k = V::kDecodedK, .rotate_back = rotate_back<V>};
+  constexpr std::make_integer_sequence<int, kATypes * kCodeKinds> kAll;
+  add_dtype<Types, float>(kernels, Dtype::kFloat32, kAll);
+  add_dtype<Types, BFloat16>(kernels, Dtype::kBFloat16, kAll);
+  add_dtype<Types, Float16>(kernels, Dtype::kFloat16, kAll);
+  add_quantizer<V, Codes::k4Bit, Scales::kMultipliersAsScales>(kernels);
+  add_quantizer<V, Codes::k5Bit, Scales::kMultipliersAsScales>(kernels);
+  add_quantizer<V, Codes::k6Bit, Scales::kQ6K>(kernels);
+  add_quantizer<V, Codes::k8Bit, Scales::kAffine>(kernels);
+  add_quantizer<V, Codes::k12Bit, Scales::kAffine>(kernels);
   return kernels;
 }
 
 template <class Types>
-constexpr Kernels kKernels = make_kernels<Types>();
+constexpr Kernels kKernels = make_kernels<Types>(std::make_integer_sequence<int, kScaleKinds>());
 
 }  // namespace
 }  // namespace cpu_ops::quantized

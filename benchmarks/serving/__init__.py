@@ -1,1 +1,0 @@
-"""Times serving end to end, against stock vLLM, llama.cpp and the machine's roofline."""
