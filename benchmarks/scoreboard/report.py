@@ -50,8 +50,16 @@ def ours_in(board: Board) -> list[str]:
 
 
 def over_best_peer(board: Board, name: str, figure: str) -> float | None:
-    """None unless every peer has the figure, since a missing one might be the best."""
-    peers = [samples.get(figure, []) for peer, samples in board.items() if peer not in (*ours_in(board), LIMIT)]
+    """None unless every peer has the figure, since a missing one might be the best.
+
+    Where we run a GGUF file, whose type ends our name, only the peers that run that file count.
+    """
+    kind = name.rpartition(", ")[2]
+    peers = [
+        samples.get(figure, [])
+        for peer, samples in board.items()
+        if peer not in (*ours_in(board), LIMIT) and (peer.endswith(kind) or not kind.isupper())
+    ]
     if figure == PEAK or not (peers and all(peers) and board[name].get(figure)):
         return None
     return median(board[name][figure]) / max(map(median, peers))

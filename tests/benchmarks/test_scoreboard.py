@@ -41,6 +41,12 @@ def test_every_round_reaches_the_file_and_the_table(monkeypatch, tmp_path):
     ]
 
 
+def test_a_gguf_file_is_compared_with_itself_and_our_own_format_with_all():
+    speeds = {"cpu-ops, cpu_int4": 8, "cpu-ops, Q4_K_M": 6, "peer, Q4_K_M": 2, "peer, Q4_0": 4}
+    board = {name: {"decode": [speed]} for name, speed in speeds.items()}
+    assert [report.over_best_peer(board, name, "decode") for name in report.ours_in(board)] == [2, 3]
+
+
 def test_a_file_keeps_its_other_boards_and_refuses_another_machine(tmp_path):
     path = tmp_path / "cpu.json"
     for title, speed in (("a", 1), ("b", 2), ("a", 3)):

@@ -152,6 +152,8 @@ class QuantizedGemm {
     }
   }
 
+  // A round is a stride of B, or the smallest group if that is less. Where every span is that short, the microkernel
+  // has no inner loop.
   template <class B, bool kHasShortSpans = false>
   static constexpr Round round_for() {
     const int k = min(B::kStrideK, kTraits.min_group);

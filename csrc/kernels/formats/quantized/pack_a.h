@@ -85,7 +85,7 @@ class RowPacker {
     terms_ = a.terms.data + first_row * a.terms.stride + (row - first_row);
   }
 
-  // Each of the next three takes a whole number of chunks that is one span, or two that are half a chunk each.
+  // The put functions take one span, which is a whole number of chunks, or else one chunk that holds two spans.
 
   CPU_OPS_INLINE void put_floats(const float* x, Index size) {
     Floats sums[2] = {};

@@ -1,8 +1,7 @@
 // Rotating both operands of a GEMM along K, which leaves their product as it is.
 //
 // Each kRotationK values get fixed random signs, and are multiplied by a Hadamard matrix, scaled to be orthogonal. That
-// spreads an outlier over all of them, so that a whole block can share one scale. It costs six additions for each
-// value.
+// spreads an outlier over all of them, so that a whole block can share one scale. A value costs six additions.
 //
 // The signs and the matrix are part of the stored format.
 #pragma once
