@@ -22,7 +22,7 @@ inline constexpr Index kChunk = 32;
 // The longest range of K for which a type has one record, and for which the kernels choose one scale of A.
 inline constexpr Index kBlock = 256;
 
-// A rotated weight has each this many values of K multiplied by an orthogonal matrix: see kernels/.../rotation.h.
+// A rotated weight has each this many values of K multiplied by an orthogonal matrix: see rotation.h.
 inline constexpr Index kRotationK = 64;
 
 enum class Codes : std::uint8_t {
@@ -199,8 +199,8 @@ static constexpr Place place_of(const Layout& layout, Index k) {
           .chunk = at + round_up(records * layout.record_bytes, kCacheLine) + in_block / kChunk * layout.chunk_bytes};
 }
 
-// Decoded factors are [span][kFactorKinds][columns]. For Scales::kMultipliers, the span's row is followed by one for
-// each chunk, with the bits of its multipliers and addends in place of scales and offsets.
+// Decoded factors are [span][kFactorKinds][columns], and start on a cache line. For Scales::kMultipliers, there is also
+// a row for each chunk, with the bits of its multipliers and addends in place of scales and offsets.
 enum FactorKind : std::uint8_t { kScale, kOffset, kColumnStart, kFactorKinds };
 
 // Decodes the factors for `k_size` values of K of one block, from `k` on.
@@ -297,7 +297,7 @@ struct Kernels {
   GemmKernels gemm[kDtypes][kATypes][kCodeKinds];
   ReadFactors read_factors[kScaleKinds];
 
-  // How much of K the GEMM decodes at once, where a type's records allow more than kBlock.
+  // How much of K the GEMM decodes at once. It is a multiple of kBlock.
   Index decoded_k;
 
   // The range of row[k] * by_k[k], where `by_k` may be null.

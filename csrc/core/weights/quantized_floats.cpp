@@ -84,7 +84,7 @@ void dequantize_rows(const Context& context, const Scheme& scheme, const std::by
     for (Index k = 0; k < scheme.k; k += kBlock) {
       const Place place = place_of(layout, k);
       const Index size = min(kBlock, layout.k - k);
-      float factors[kBlock / 16][kFactorKinds][kPanel];
+      alignas(kCacheLine) float factors[kBlock / 16][kFactorKinds][kPanel];
       kernels.read_factors[static_cast<int>(type.scales)]({&layout, k, place.record, size, group, kPanel}, panel,
                                                           factors[0][0]);
       float values[kBlock];

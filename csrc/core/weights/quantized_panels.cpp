@@ -34,7 +34,7 @@ Layout layout_of(const Context& context, const Scheme& scheme) {
       .bias = traits_of(type.codes).bias,
   };
   if (type.has_blocks()) {
-    layout.block_k = type.block_k() == kBlock ? kBlock : decoded_k;
+    layout.block_k = decoded_k;
     layout.record_k = type.block_k();
     layout.record_bytes = kPanel * type.record_bytes();
     layout.has_offsets = traits_of(type.scales).has_offsets;

@@ -59,9 +59,13 @@ struct LaneTile : VectorAccumulators<typename Dot::V, kMr, 1, kWidth> {
         for (int r = 0; r < kMr; ++r) {
           if (v == 0 && step % 4 == 0 && r % 2 == 0) load_two_rows(a, r, step, rows);
           CPU_OPS_UNROLL
-          for (int i = 0; i < 2 * kHeldSteps; ++i) {
-            auto& sum = this->sums[r][v + i % 2];
-            sum = multiply_by_lane(sum, words[i / 2][i % 2], rows[r], (step + i / 2) % 4);
+          for (int j = 0; j < 2; ++j) {
+            auto& sum = this->sums[r][v + j];
+            CPU_OPS_UNROLL
+            for (int i = 0; i < kHeldSteps; i += 2) {
+              sum = (step + i) % 4 == 0 ? add_two_steps<0>(sum, words[i][j], words[i + 1][j], rows[r])
+                                        : add_two_steps<2>(sum, words[i][j], words[i + 1][j], rows[r]);
+            }
           }
         }
       }
@@ -79,20 +83,23 @@ struct LaneTile : VectorAccumulators<typename Dot::V, kMr, 1, kWidth> {
     V::pair_up(rows[r], rows[r + 1]);
   }
 
-  // The lane must be a constant in the assembly, even where nothing is optimised.
-  template <int kLane = 0>
-  CPU_OPS_INLINE static typename V::Floats multiply_by_lane(typename V::Floats sum, Bits word, Bits row, int lane) {
-    if constexpr (kLane < 3) {
-      if (lane != kLane) return multiply_by_lane<kLane + 1>(sum, word, row, lane);
-    }
+  // Multiplies by lanes kLane and kLane + 1 of the row. Between separate statements, GCC would often copy the sum.
+  template <int kLane>
+  CPU_OPS_INLINE static typename V::Floats add_two_steps(typename V::Floats sum, Bits first, Bits second, Bits row) {
     if constexpr (Dot::kStepK == 1) {
-      asm volatile("fmla %0.4s, %1.4s, %2.s[%3]" : "+w"(sum) : "w"(word), "w"(row), "i"(kLane));
-    } else if constexpr (Dot::kStepK == 2) {
-      asm volatile("smlal %0.4s, %1.4h, %2.h[%3]\n\tsmlal2 %0.4s, %1.8h, %2.h[%4]"
+      asm volatile("fmla %0.4s, %1.4s, %3.s[%4]\n\tfmla %0.4s, %2.4s, %3.s[%4 + 1]"
                    : "+&w"(sum)
-                   : "w"(word), "x"(row), "i"(2 * kLane), "i"(2 * kLane + 1));
+                   : "w"(first), "w"(second), "w"(row), "i"(kLane));
+    } else if constexpr (Dot::kStepK == 2) {
+      asm volatile(
+          "smlal %0.4s, %1.4h, %3.h[%4]\n\tsmlal2 %0.4s, %1.8h, %3.h[%4 + 1]\n\t"
+          "smlal %0.4s, %2.4h, %3.h[%4 + 2]\n\tsmlal2 %0.4s, %2.8h, %3.h[%4 + 3]"
+          : "+&w"(sum)
+          : "w"(first), "w"(second), "x"(row), "i"(2 * kLane));
     } else {
-      asm volatile("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sum) : "w"(word), "w"(row), "i"(kLane));
+      asm volatile("sdot %0.4s, %1.16b, %3.4b[%4]\n\tsdot %0.4s, %2.16b, %3.4b[%4 + 1]"
+                   : "+&w"(sum)
+                   : "w"(first), "w"(second), "w"(row), "i"(kLane));
     }
     return sum;
   }

@@ -78,6 +78,17 @@ struct Neon : Vector<Neon, 4> {
     return vdupq_n_f32(four[i % 4]);
   }
 
+  // x * values[i]. Given a broadcast that has several uses, GCC would keep it in a register of its own.
+  CPU_OPS_INLINE static Floats multiply_by_one_of_four(Floats x, const float* values, int i) {
+    const Floats four = load(values + i / 4 * 4);
+    Floats product;
+    if (i % 4 == 0) asm("fmul %0.4s, %1.4s, %2.s[0]" : "=w"(product) : "w"(x), "w"(four));
+    if (i % 4 == 1) asm("fmul %0.4s, %1.4s, %2.s[1]" : "=w"(product) : "w"(x), "w"(four));
+    if (i % 4 == 2) asm("fmul %0.4s, %1.4s, %2.s[2]" : "=w"(product) : "w"(x), "w"(four));
+    if (i % 4 == 3) asm("fmul %0.4s, %1.4s, %2.s[3]" : "=w"(product) : "w"(x), "w"(four));
+    return product;
+  }
+
   // Loads two vectors. Except for float8, that is one load instruction.
   template <class T>
   CPU_OPS_INLINE static float32x4x2_t load_two(const T* from) {

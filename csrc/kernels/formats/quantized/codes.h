@@ -9,6 +9,10 @@ namespace {
 
 inline constexpr int kQuadK = 4;
 
+// In the decoded factors of Scales::kMultipliers, the rows of the chunks follow those of all the spans.
+template <class V>
+inline constexpr Index kFirstChunkRow = V::kDecodedK / kBlock;
+
 // From one column's codes to those of the next.
 template <Codes kCodes>
 inline constexpr int kColumnBytes = kCodes == Codes::kFloat8 ? 1 : kQuadK;

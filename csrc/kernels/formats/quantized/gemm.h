@@ -114,21 +114,20 @@ class QuantizedGemm {
     constexpr Index kSpanFactors = kFactorKinds * kColumns;
     const Index span = gemm.a.span;
     const int span_shift = __builtin_ctzll(span);
-    const Index decoded_k = min(V::kDecodedK, gemm.layout->block_k);
     const Index chunks = ceil_div(gemm.panels, kPanels) * (gemm.k_end - gemm.k_begin) / kChunk;
     const bool scales_a = Dot::kIsInteger ? !gemm.a.has_row_scales : Dot::factor(kCodes) != 1;
     const Fold fold = gemm.a.has_sums ? Fold::kOffset : scales_a ? Fold::kScaleOfA : Fold::kScaleOfB;
     Prefetcher ahead(gemm.next, chunks * prefetch_steps, gemm.a.values.data);
-    alignas(kCacheLine) float factors[(V::kDecodedK / kTraits.min_group + 1) * kSpanFactors];
+    alignas(kCacheLine) float factors[(V::kDecodedK / kTraits.min_group + kFirstChunkRow<V>)*kSpanFactors];
 
     for (Index first = 0; first < gemm.panels; first += kPanels) {
       const Index panels = min(kPanels, gemm.panels - first);
       for (Index k = gemm.k_begin; k < gemm.k_end;) {
         // A slice may start inside a block, but decoding stops at the block's end.
-        const Index k_size = min(gemm.k_end - k, decoded_k - (k & (decoded_k - 1)));
+        const Index k_size = min(gemm.k_end - k, V::kDecodedK - (k & (V::kDecodedK - 1)));
         const Place place = place_of(*gemm.layout, k);
         const Decode decode = {gemm.layout, k, place.record, k_size, span, kColumns};
-        StoredB<Dot, kCodes, kPanels> b = {.multipliers = factors + kSpanFactors};
+        StoredB<Dot, kCodes, kPanels> b = {.multipliers = factors + kFirstChunkRow<V> * kSpanFactors};
         CPU_OPS_UNROLL
         for (int p = 0; p < kPanels; ++p) {
           const std::byte* const panel = gemm.b + (first + min(p, panels - 1)) * gemm.layout->panel_bytes;
@@ -170,9 +169,7 @@ class QuantizedGemm {
                                CPU_OPS_INLINE_LAMBDA {
                                  run_row_blocks<InPlace, round_for<B, kHasShortSpans>(), kLeastRows, kMostRows>(
                                      gemm.a, blocks, a_k, a_span, b, pass, c, ahead);
-                                 CPU_OPS_UNROLL
-                                 for (const std::byte*& codes : b.codes)
-                                   codes += pass.spans * pass.span / kChunk * chunk_bytes(kCodes);
+                                 b.advance(pass.spans * pass.span / B::kStrideK);
                                });
   }
 

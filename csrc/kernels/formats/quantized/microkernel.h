@@ -42,7 +42,13 @@ CPU_OPS_INLINE void add_span(Block& sums, const float* terms, const float* facto
       sum = bit_cast<Floats>(bit_cast<Bits>(sum) + bit_cast<Bits>(Block::of_rows(terms + kRowStart * kMr, r)));
     }
     sum = value_of<Dot, B::kFactor>(sum);
-    if constexpr (kFold >= Fold::kScaleOfA) sum *= Block::of_rows(terms + kAScale * kMr, r);
+    if constexpr (kFold >= Fold::kScaleOfA) {
+      if constexpr (kMr > 1 && Block::kRowSets == kMr && requires { &V::multiply_by_one_of_four; }) {
+        sum = V::multiply_by_one_of_four(sum, terms + kAScale * kMr, r);
+      } else {
+        sum *= Block::of_rows(terms + kAScale * kMr, r);
+      }
+    }
     total = V::fma(sum, scales[j % kTogether], total);
     return kFold == Fold::kOffset ? V::fma(Block::of_rows(terms + kASum * kMr, r), offsets, total) : total;
   });

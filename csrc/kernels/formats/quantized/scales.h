@@ -1,92 +1,162 @@
 // Decoding records into float32 scales and offsets. The bit fields of GGUF's types are GGUF's.
 #pragma once
 
-#include "contract/formats/quantized.h"
-#include "kernels/simd/vector.h"
+#include "kernels/formats/quantized/codes.h"
 
 namespace cpu_ops::quantized {
 namespace {
 
-// The fields of one record, for one vector of columns.
+// Rows of factors are aligned. Told so, GCC makes one instruction of two stores on ARM.
+template <class Floats>
+CPU_OPS_INLINE void store_aligned(float* row, int v, Floats x) {
+  reinterpret_cast<Floats*>(row)[v] = x;
+}
+
+// The fields of one record, for kVectors vectors of columns.
+//
+// An ISA that can shift bytes takes a bit field out for all 16 columns at once, and widens it afterwards. The others
+// widen each byte as they load it.
 template <class V, Scales kScales>
-struct Record {
+class Record {
+ public:
   using Floats = typename V::Floats;
-  using Ints = typename V::Ints;
+  static constexpr int kVectors = V::kShiftsBytes ? kPanel / V::kLanes : 1;
 
-  const std::byte* data;
-  int column;
+  // The weights are scale * code + offset if the type has offsets, and scale * value otherwise.
+  struct Factors {
+    Floats scale;
+    Floats offset = {};
+  };
 
-  [[nodiscard]] CPU_OPS_INLINE Floats half(int i) const { return V::load(as<Float16>(data) + i * kPanel + column); }
+  CPU_OPS_INLINE Record(const std::byte* data, int column) : data_(data), column_(column) {}
 
-  [[nodiscard]] CPU_OPS_INLINE Ints signed_byte(int i) const {
-    return V::load_signed_bytes(data + (2 * traits_of(kScales).halves + i) * kPanel + column);
-  }
-
-  // `count` bits of byte `i`, from bit `first` up.
-  [[nodiscard]] CPU_OPS_INLINE Ints bits(int i, int first, int count) const {
-    return signed_byte(i) >> first & ((1 << count) - 1);
-  }
-
-  // Calls put(group, scale, offset) for each group. The weights are scale * code + offset if the type has offsets, and
-  // scale * value otherwise.
+  // Calls put(group, factors_of) for each group, where factors_of(v) returns the Factors of vector `v`.
   template <class Put>
   CPU_OPS_INLINE void decode(Put put) const {
-    const auto floats = [](Ints x) CPU_OPS_INLINE_LAMBDA { return __builtin_convertvector(x, Floats); };
     if constexpr (kScales == Scales::kHalfAndMin) {
-      put(0, half(0), half(1));
+      put(0, [&](int v) CPU_OPS_INLINE_LAMBDA { return Factors{half(0, v), half(1, v)}; });
     } else if constexpr (kScales == Scales::kE8M0) {
       // Half of 2^(e - 127), which is denormal for the two smallest e.
-      const Ints e = bits(0, 0, 8);
-      put(0, bit_cast<Floats>(e < 2 ? (e + 1) << 21 : (e - 1) << 23), Floats{});
+      put(0, [&](int v) CPU_OPS_INLINE_LAMBDA {
+        const Ints e = widen(byte(0), v) & 0xff;
+        return Factors{bit_cast<Floats>(e < 2 ? (e + 1) << 21 : (e - 1) << 23)};
+      });
     } else if constexpr (kScales == Scales::kE4M3) {
       // GGUF ignores the sign, and reads NaN as zero.
       CPU_OPS_UNROLL
       for (int g = 0; g < 4; ++g) {
-        const Ints loaded = bit_cast<Ints>(V::load_finite(as<Float8E4M3>(data) + g * kPanel + column));
-        const Ints magnitude = signed_byte(g) == 0x7f ? Ints{} : loaded & 0x7fffffff;
-        put(g, bit_cast<Floats>(magnitude) * (0.5F / kLoadFactor<Float8E4M3>), Floats{});
-      }
-    } else if constexpr (kScales == Scales::kMultipliersAsScales) {
-      const Floats d = V::load(as<BFloat16>(data) + column);
-      CPU_OPS_UNROLL
-      for (int g = 0; g < 8; ++g) put(g, d * floats(multiplier(g)), d * floats(addend(g) - 128));
-    } else if constexpr (kScales == Scales::kMultipliers) {
-      put(0, V::load(as<BFloat16>(data) + column), Floats{});
-      CPU_OPS_UNROLL
-      for (int g = 0; g < 8; ++g) {
-        // These go into each 16 bits of a word of B, and into each byte.
-        const auto addends = bit_cast<typename V::Bits>(addend(g) ^ (V::kDotsSignedBytes ? 0x80 : 0)) * 0x01010101;
-        put(1 + g, bit_cast<Floats>(multiplier(g) | multiplier(g) << 16), bit_cast<Floats>(addends));
+        put(g, [&](int v) CPU_OPS_INLINE_LAMBDA {
+          const Ints loaded = bit_cast<Ints>(V::load_finite(field<Float8E4M3>(g, v)));
+          const Ints magnitude = widen(byte(g), v) == 0x7f ? Ints{} : loaded & 0x7fffffff;
+          return Factors{bit_cast<Floats>(magnitude) * (0.5F / kLoadFactor<Float8E4M3>)};
+        });
       }
     } else {
-      // The others have two levels: a float16 for the block, times a small integer for each group.
-      const Floats d = half(0);
-      const Floats negated_dmin = traits_of(kScales).has_offsets ? -half(1) : Floats{};
-      constexpr int kGroups = kBlock / traits_of(kScales).group;
-      CPU_OPS_UNROLL
-      for (int g = 0; g < kGroups; ++g) {
-        put(g, d * floats(scale_multiple(g)), negated_dmin * floats(min_multiple(g)));
-      }
+      decode_two_levels(put);
+    }
+  }
+
+  // The same for each chunk of Scales::kMultipliers. Its multiplier goes into each 16 bits of a word of B, and its
+  // addend into each byte.
+  template <class Put>
+  CPU_OPS_INLINE void decode_chunks(Put put) const {
+    CPU_OPS_UNROLL
+    for (int g = 0; g < kBlock / kChunk; ++g) {
+      const Field multiplier = scale_multiple(g);
+      const Field addend = byte(4 + g) ^ (V::kDotsSignedBytes ? 0x80 : 0);
+      put(g, [&](int v) CPU_OPS_INLINE_LAMBDA {
+        if constexpr (V::kShiftsBytes) {
+          return Factors{bit_cast<Floats>(spread(multiplier, v) & 0x00ff00ff), bit_cast<Floats>(spread(addend, v))};
+        } else {
+          return Factors{bit_cast<Floats>(multiplier | multiplier << 16),
+                         bit_cast<Floats>(bit_cast<Bits>(addend & 0xff) * 0x01010101)};
+        }
+      });
     }
   }
 
  private:
-  [[nodiscard]] CPU_OPS_INLINE Ints multiplier(int g) const { return bits(g / 2, g % 2 * 4, 4) + 1; }
-  [[nodiscard]] CPU_OPS_INLINE Ints addend(int g) const { return bits(4 + g, 0, 8); }
+  using Ints = typename V::Ints;
+  using Bits = typename V::Bits;
+  static constexpr RecordTraits kTraits = traits_of(kScales);
 
-  [[nodiscard]] CPU_OPS_INLINE Ints scale_multiple(int g) const {
+  // An int8 for each column.
+  using Field = std::conditional_t<V::kShiftsBytes, Lanes<std::uint8_t, kPanel>, Ints>;
+
+  template <class T>
+  [[nodiscard]] CPU_OPS_INLINE const T* field(int i, int v) const {
+    return as<T>(data_) + i * kPanel + column_ + v * V::kLanes;
+  }
+
+  [[nodiscard]] CPU_OPS_INLINE Floats half(int i, int v) const { return V::load(field<Float16>(i, v)); }
+
+  [[nodiscard]] CPU_OPS_INLINE Field byte(int i) const {
+    const std::byte* const from = field<std::byte>(2 * kTraits.halves + i, 0);
+    if constexpr (V::kShiftsBytes) {
+      return read<Field>(from);
+    } else {
+      return V::load_signed_bytes(from);
+    }
+  }
+
+  // `count` bits of byte `i`, from bit `first` up.
+  [[nodiscard]] CPU_OPS_INLINE Field bits(int i, int first, int count) const {
+    return byte(i) >> first & static_cast<std::uint8_t>((1 << count) - 1);
+  }
+
+  // Copies each column's byte into all four bytes of its lane.
+  CPU_OPS_INLINE static Bits spread(Field x, int v) {
+    return V::look_up(bit_cast<Bits>(x), (Bits{0, 1, 2, 3} + 4 * v) * 0x01010101);
+  }
+
+  CPU_OPS_INLINE static Ints widen(Field x, int v) {
+    if constexpr (V::kShiftsBytes) {
+      return bit_cast<Ints>(spread(x, v)) >> 24;
+    } else {
+      return x;
+    }
+  }
+
+  // A 16-bit float for the block, times a small integer for each group.
+  template <class Put>
+  CPU_OPS_INLINE void decode_two_levels(Put put) const {
+    constexpr bool kIsOwn = kScales >= Scales::kMultipliersAsScales;
+    Factors block[kVectors];
+    CPU_OPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      block[v].scale = kIsOwn ? V::load(field<BFloat16>(0, v)) : half(0, v);
+      if constexpr (kTraits.has_offsets) block[v].offset = kIsOwn ? block[v].scale : -half(1, v);
+    }
+    if constexpr (kScales == Scales::kMultipliers) return put(0, [&](int v) CPU_OPS_INLINE_LAMBDA { return block[v]; });
+    CPU_OPS_UNROLL
+    for (int g = 0; g < kBlock / kTraits.group; ++g) {
+      const Field scale = scale_multiple(g);
+      const Field offset = offset_multiple(g);
+      put(g, [&](int v) CPU_OPS_INLINE_LAMBDA {
+        return Factors{block[v].scale * __builtin_convertvector(widen(scale, v), Floats),
+                       block[v].offset * __builtin_convertvector(widen(offset, v), Floats)};
+      });
+    }
+  }
+
+  [[nodiscard]] CPU_OPS_INLINE Field scale_multiple(int g) const {
     if (kScales == Scales::kQ2K) return bits(g, 0, 4);
     if (kScales == Scales::kQ3K) return (bits(g % 8, g / 8 * 4, 4) | bits(8 + g % 4, g / 4 * 2, 2) << 4) - 32;
     if (kScales == Scales::kQ4K) return g < 4 ? bits(g, 0, 6) : bits(g + 4, 0, 4) | bits(g - 4, 6, 2) << 4;
+    if (kScales == Scales::kQ6K) return byte(g);
     if (kScales == Scales::kIq4Xs) return (bits(2 + g / 2, g % 2 * 4, 4) | bits(g / 4, g % 4 * 2, 2) << 4) - 32;
-    return signed_byte(g);
+    return bits(g / 2, g % 2 * 4, 4) + 1;
   }
 
-  [[nodiscard]] CPU_OPS_INLINE Ints min_multiple(int g) const {
+  [[nodiscard]] CPU_OPS_INLINE Field offset_multiple(int g) const {
     if (kScales == Scales::kQ2K) return bits(g, 4, 4);
     if (kScales == Scales::kQ4K) return g < 4 ? bits(g + 4, 0, 6) : bits(g + 4, 4, 4) | bits(g, 6, 2) << 4;
-    return Ints{};
+    if (kScales == Scales::kMultipliersAsScales) return bits(4 + g, 0, 8) - 128;
+    return Field{};
   }
+
+  const std::byte* data_;
+  int column_;
 };
 
 // Converts the scales of all a panel's columns, and stores them.
@@ -98,7 +168,7 @@ CPU_OPS_INLINE void widen_scales(const Scale* from, float* to) {
     V::pair_up(first.val[0], first.val[1]);
     V::pair_up(second.val[0], second.val[1]);
     CPU_OPS_UNROLL
-    for (int v = 0; v < 4; ++v) V::store(to + v * V::kLanes, v < 2 ? first.val[v] : second.val[v - 2]);
+    for (int v = 0; v < 4; ++v) store_aligned(to, v, v < 2 ? first.val[v] : second.val[v - 2]);
   } else {
     CPU_OPS_UNROLL
     for (int n = 0; n < kPanel; n += V::kLanes) V::store(to + n, V::load(from + n));
@@ -121,22 +191,43 @@ template <class V, Scales kScales>
   requires(kScales != Scales::kAffine && kScales != Scales::kHalf)
 void read_factors(const Decode& task, const std::byte* panel, float* factors) {
   using Floats = typename V::Floats;
+  using Fields = Record<V, kScales>;
   constexpr RecordTraits kTraits = traits_of(kScales);
   const Index columns = task.columns;
+  const Index row_stride = kFactorKinds * columns;
   const Floats bias = V::broadcast(static_cast<float>(task.layout->bias));
-  const std::byte* record = panel + task.record_at;
-  for (Index k = task.k_size; k > 0; k -= kTraits.k, record += (2 * kTraits.halves + kTraits.bytes) * kPanel) {
-    CPU_OPS_ROLLED
-    for (int column = 0; column < kPanel; column += V::kLanes) {
-      Record<V, kScales>{record, column}.decode([&](int g, Floats scale, Floats offset) CPU_OPS_INLINE_LAMBDA {
-        float* const row = factors + g * kFactorKinds * columns + column;
-        if constexpr (kScales == Scales::kE4M3) scale *= V::load(as<float>(panel) + column);
-        V::store(row + kScale * columns, scale);
-        if constexpr (kTraits.has_offsets) V::store(row + kOffset * columns, V::fma(scale, bias, offset));
-        if (kScales == Scales::kMultipliers && g > 0) V::store(row + kOffset * columns, offset);
-      });
+  const auto store = [&](float* row, auto factors_of, bool with_offsets) CPU_OPS_INLINE_LAMBDA {
+    typename Fields::Factors all[Fields::kVectors];
+    CPU_OPS_UNROLL
+    for (int v = 0; v < Fields::kVectors; ++v) all[v] = factors_of(v);
+    CPU_OPS_UNROLL
+    for (int v = 0; v < Fields::kVectors; ++v) store_aligned(row + kScale * columns, v, all[v].scale);
+    CPU_OPS_UNROLL
+    for (int v = 0; v < Fields::kVectors; ++v) {
+      if (with_offsets) store_aligned(row + kOffset * columns, v, all[v].offset);
     }
-    factors += kTraits.k / kTraits.group * kFactorKinds * columns;
+  };
+  const std::byte* data = panel + task.record_at;
+  [[maybe_unused]] float* chunk_rows = factors + kFirstChunkRow<V> * row_stride;
+  for (Index k = task.k_size; k > 0; k -= kTraits.k, data += (2 * kTraits.halves + kTraits.bytes) * kPanel) {
+    CPU_OPS_ROLLED
+    for (int column = 0; column < kPanel; column += Fields::kVectors * V::kLanes) {
+      const Fields record(data, column);
+      record.decode([&](int g, auto stored) CPU_OPS_INLINE_LAMBDA {
+        const auto factors_of = [&](int v) CPU_OPS_INLINE_LAMBDA {
+          auto [scale, offset] = stored(v);
+          if constexpr (kScales == Scales::kE4M3) scale *= V::load(as<float>(panel) + column + v * V::kLanes);
+          return typename Fields::Factors{scale, V::fma(scale, bias, offset)};
+        };
+        store(factors + g * row_stride + column, factors_of, kTraits.has_offsets);
+      });
+      if constexpr (kScales == Scales::kMultipliers) {
+        record.decode_chunks([&](int g, auto stored)
+                                 CPU_OPS_INLINE_LAMBDA { store(chunk_rows + g * row_stride + column, stored, true); });
+      }
+    }
+    factors += kTraits.k / kTraits.group * row_stride;
+    if constexpr (kScales == Scales::kMultipliers) chunk_rows += kBlock / kChunk * row_stride;
   }
 }
 

@@ -59,10 +59,10 @@ struct StoredB {
     }
   }
 
-  CPU_OPS_INLINE void advance() {
+  CPU_OPS_INLINE void advance(Index strides = 1) {
     CPU_OPS_UNROLL
-    for (const std::byte*& chunk : codes) chunk += kStrideBytes;
-    if constexpr (kHasMultipliers) multipliers += kFactorKinds * kColumns;
+    for (const std::byte*& chunk : codes) chunk += strides * kStrideBytes;
+    if constexpr (kHasMultipliers) multipliers += strides * kFactorKinds * kColumns;
   }
 
   [[nodiscard]] CPU_OPS_INLINE StoredB from_column(int n) const {
