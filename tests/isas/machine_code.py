@@ -211,8 +211,8 @@ def _quantized_loop_faults(target, isa, path):
     for loop in loops:
         if len(loop.matching(loop.instruction)) < 2 * loop.rows:
             yield f"{loop.name} has no loop of `{loop.instruction}`"
-        # A few loops on AVX2 need every register, and one store in 200 instructions costs them nothing.
-        if len(spills := loop.matching(_STORE_TO_STACK[target.architecture])) > 1:
+        # A few loops on x86 need every register. They may have one store, or one for each 200 instructions.
+        if len(spills := loop.matching(_STORE_TO_STACK[target.architecture])) > max(1, len(loop.code) // 200):
             yield f"{loop.name} spills: {'; '.join(spills[:3])}"
 
 
