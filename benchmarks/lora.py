@@ -4,13 +4,13 @@ import argparse
 import json
 import os
 import shlex
-import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks.engine import prefill
 from benchmarks.server import LOOPBACK_ONLY, NO_SPECULATION
 from benchmarks.turns import answer_turns, compare
 
@@ -43,24 +43,16 @@ def _run_contestant(model: str, adapter: str, quantization: str | None) -> None:
     options |= {"enable_lora": True, "max_loras": ADAPTERS, "max_lora_rank": RANK} if adapter else {}
     llm = vllm.LLM(model, skip_tokenizer_init=True, **options | {"quantization": quantization})
 
-    def step_times(requests: int, prompt: int, steps: int) -> list[float]:
-        sampling = vllm.SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False)
-        adapters = (
-            [LoRARequest(str(i % ADAPTERS), 1 + i % ADAPTERS, adapter) for i in range(requests)] if adapter else None
-        )
-        llm.enqueue([list(range(prompt))] * requests, sampling, adapters, use_tqdm=False)
-        times = []
-        while llm.llm_engine.has_unfinished_requests():
-            start = time.perf_counter()
-            llm.llm_engine.step()
-            times.append(1e3 * (time.perf_counter() - start))
-        return times
-
     def measure() -> dict[str, float]:
+        adapters = [LoRARequest(str(i % ADAPTERS), 1 + i % ADAPTERS, adapter) for i in range(16)] if adapter else None
+        start = time.perf_counter()
+        decode = prefill(llm, 1, 512, 1, adapters)
+        prefill_seconds = time.perf_counter() - start
+        decode()
         return {
-            "Decode of 1, ms": statistics.median(step_times(1, 32, STEPS)),
-            f"Decode of 16 with {ADAPTERS} adapters, ms": statistics.median(step_times(16, 32, STEPS)),
-            "Prefill of 512, ms": sum(step_times(1, 512, 1)),
+            "Decode of 1, ms": 1e3 * prefill(llm, 1, 32, STEPS, adapters)(),
+            f"Decode of 16 with {ADAPTERS} adapters, ms": 1e3 * prefill(llm, 16, 32, STEPS, adapters)(),
+            "Prefill of 512, ms": 1e3 * prefill_seconds,
         }
 
     measure()

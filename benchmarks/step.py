@@ -1,98 +1,73 @@
-"""Times the fixed cost of a decode step in vLLM's engine, with replay and without. The two take turns.
+"""Times the fixed cost of a decode step, for clients that stream from `vllm serve`. The settings take turns.
 
 python -m benchmarks.step                                  # 32 layers with next to no weights.
 python -m benchmarks.step --model HuggingFaceTB/SmolLM2-360M-Instruct
 
-"Outside the kernels" is all of a step but its linear, MoE and attention ops, as torch's profiler sees it. So it
-includes the profiler's own cost.
+The last row is an engine with no front end, whose kernels torch's profiler times.
 """
 
 import argparse
+import contextlib
 import functools
-import os
-import shlex
-import statistics
-import sys
 import tempfile
-import time
-from typing import Any
+from pathlib import Path
 
-from benchmarks.server import LOOPBACK_ONLY, NO_SPECULATION
-from benchmarks.turns import answer_turns, compare
+from benchmarks import engine, server
+from benchmarks.scoreboard import vllm_server
+from cpu_ops._cli.timing.report import markdown_table
+from cpu_ops._cli.timing.rounds import Contestant, Figures, settle, take_turns
 
-_KERNELS = ("linear", "moe", "paged_attention")
-WHOLE, OUTSIDE = "Step, ms", "Outside the kernels, ms"
+_PROMPT = 8
+
+# The flags and the environment of each. Naming a scheduler, even vLLM's own, rules out bursts.
+_SETTINGS: dict[str, tuple[list[str], dict[str, str]]] = {
+    "By default": ([], {}),
+    "Without bursts": (["--scheduler-cls", "vllm.v1.core.sched.scheduler.Scheduler"], {}),
+    "Without replay": ([], {"CPU_OPS_REPLAY": "off"}),
+}
 
 
-def _save_weightless_model(folder: str) -> None:
+def _save_weightless_model(folder: str) -> str:
+    """Its tokenizer is a real one, so that the front end and the sampler have their usual work."""
     import transformers
 
-    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 32}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=1, num_key_value_heads=1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.save_pretrained(folder)
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 32}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=1, max_position_embeddings=4096)
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    return folder
 
 
-class StepTimer:
-    """An engine in this process."""
-
-    def __init__(self, model: str) -> None:
-        os.environ.update(LOOPBACK_ONLY | NO_SPECULATION, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-        import vllm
-
-        options: Any = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 29, "max_model_len": 1024}
-        self._llm = vllm.LLM(model, skip_tokenizer_init=True, **options)
-
-    def forget_recordings(self) -> None:
-        self._llm.apply_model(id)
-
-    def measure(self, requests: int, steps: int, prompt: int = 128) -> dict[str, float]:
-        import torch
-        import vllm
-
-        engine = self._llm.llm_engine
-        sampling = vllm.SamplingParams(temperature=0, max_tokens=2 * steps + 8, ignore_eos=True, detokenize=False)
-        self._llm.enqueue([list(range(prompt))] * requests, sampling, use_tqdm=False)
-        for _ in range(4):  # These take the prompts, and record the step.
-            engine.step()
-        whole = statistics.median(self._step_seconds() for _ in range(steps))
-        with torch.profiler.profile() as profile:
-            profiled = sum(self._step_seconds() for _ in range(steps))
-        names = {f"cpu_ops::{form}" for name in _KERNELS for form in (name, f"_{name}", f"_{name}_out")}
-        in_kernels = sum(event.cpu_time_total for event in profile.events() if event.name in names) / 1e6
-        while engine.has_unfinished_requests():
-            engine.step()
-        return {WHOLE: 1e3 * whole, OUTSIDE: 1e3 * (profiled - in_kernels) / steps}
-
-    def _step_seconds(self) -> float:
-        start = time.perf_counter()
-        self._llm.llm_engine.step()
-        return time.perf_counter() - start
-
-
-def _run_contestant(model: str, requests: int, steps: int) -> None:
-    measure = functools.partial(StepTimer(model).measure, requests, steps)
-    measure()
-    answer_turns(measure)
+def _stream(client: vllm_server.Engine, requests: int, steps: int) -> Figures:
+    """From the last of the first tokens to the last token of all."""
+    settle()
+    answers = client.arrivals([list(range(100, 100 + _PROMPT))] * requests, 1 + steps)
+    return {engine.WHOLE: 1e3 * (max(x[-1] for x in answers) - max(x[0] for x in answers)) / steps}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model")
-    parser.add_argument("--requests", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--contest", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--requests", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--steps", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    if arguments.contest:
-        _run_contestant(arguments.model, arguments.requests, arguments.steps)
-        return
 
-    with tempfile.TemporaryDirectory() as folder:
-        if not arguments.model:
-            _save_weightless_model(folder)
-        flags = ["--model", arguments.model or folder, "--requests", arguments.requests, "--steps", arguments.steps]
-        command = shlex.join([sys.executable, "-m", "benchmarks.step", "--contest", *map(str, flags)])
-        compare({f"Replay {value}": f"CPU_OPS_REPLAY={value} {command}" for value in ("on", "off")}, arguments.rounds)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        model, clients = arguments.model or _save_weightless_model(folder), {}
+        for name, (flags, env) in _SETTINGS.items():
+            log = Path(folder, f"{name}.log")
+            serving = server.serve(model, vllm_server.FLAGS + flags, log, env=server.NO_SPECULATION | env)
+            clients[name] = vllm_server.Engine(stack.enter_context(serving))
+        timer = engine.StepTimer(model)
+        for requests in arguments.requests:
+            turns: dict[str, Contestant] = {
+                name: functools.partial(_stream, client, requests, arguments.steps) for name, client in clients.items()
+            }
+            turns["The engine alone"] = functools.partial(timer.measure, requests, arguments.steps, _PROMPT)
+            take_turns(turns, 1)
+            print(markdown_table(f"Requests: {requests}", take_turns(turns, arguments.rounds)), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

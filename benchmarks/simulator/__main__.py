@@ -13,7 +13,7 @@ import torch
 from torch import set_num_threads  # An engine replaces torch's attribute with a function that does nothing.
 from transformers import AutoConfig, LlamaConfig
 
-from benchmarks import step
+from benchmarks import engine
 from benchmarks.scoreboard.workloads import Sizes
 from benchmarks.simulator.prediction import Hardware, predict, program
 from cpu_ops._cli.timing.report import markdown_table
@@ -38,15 +38,15 @@ def probe(roofline: Roofline, threads: int) -> Figures:
     }
 
 
-def compare_with_engine(timer: step.StepTimer, config: Any, roofline: Roofline, cores: int, requests: int) -> Figures:
+def compare_with_engine(timer: engine.StepTimer, config: Any, roofline: Roofline, cores: int, requests: int) -> Figures:
     """One round of a real step and its prediction. Of the real one, the prediction takes only the engine's own time."""
     core_bandwidth, node_bandwidth = probe(roofline, 1)["bandwidth"], probe(roofline, cores)["bandwidth"]
     timer.forget_recordings()  # They keep their number of threads.
     real = timer.measure(requests, STEPS, PROMPT)
     settle()
-    kernels = predict(Hardware(cores, 1, core_bandwidth, node_bandwidth, 1e-6), config, requests, PROMPT + STEPS)
-    predicted = 1e3 * kernels["seconds"] + real[step.OUTSIDE]
-    return real | {"Predicted, ms": predicted, "Predicted over real": predicted / real[step.WHOLE]}
+    kernels = predict(Hardware(cores, 1, core_bandwidth, node_bandwidth, 1e-6), config, requests, PROMPT + STEPS // 2)
+    predicted = 1e3 * kernels["seconds"] + real[engine.OUTSIDE]
+    return real | {"Predicted, ms": predicted, "Predicted over real": predicted / real[engine.WHOLE]}
 
 
 def simulate(arguments: argparse.Namespace, roofline: Roofline, config: Any, requests: int, outside: float) -> Figures:
@@ -83,7 +83,7 @@ def main() -> None:
 
     program()
     os.environ["CPU_OPS_COMPRESS"] = "off"  # The simulator has only packed weights.
-    timer, config, roofline = step.StepTimer(arguments.model), AutoConfig.from_pretrained(arguments.model), Roofline()
+    timer, config, roofline = engine.StepTimer(arguments.model), AutoConfig.from_pretrained(arguments.model), Roofline()
     cores = torch.get_num_threads()
     cases = {
         f"Cores {count}, requests {requests}": functools.partial(
@@ -95,7 +95,7 @@ def main() -> None:
     here = take_turns(cases, arguments.rounds)
     print(markdown_table("This machine", here), end="\n\n", flush=True)
 
-    outside = {n: medians(here[f"Cores {cores}, requests {n}"])[step.OUTSIDE] / 1e3 for n in REQUESTS}
+    outside = {n: medians(here[f"Cores {cores}, requests {n}"])[engine.OUTSIDE] / 1e3 for n in REQUESTS}
     cases = {
         f"{name}, requests {n}": functools.partial(simulate, arguments, roofline, shape, n, outside[n])
         for name, shape in SHAPES.items()

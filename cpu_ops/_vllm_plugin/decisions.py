@@ -10,6 +10,7 @@ class Decisions(TypedDict):
     local_replicas: int  # vLLM later tells each data-parallel rank of a dense model that it is alone.
     # What rules out each of these features, if anything does.
     against_replay: str | None
+    against_bursts: str | None
     against_speculation: str | None
     against_draft_model: str | None
 

@@ -11,8 +11,8 @@ from cpu_ops._vllm_plugin.refusal import Refusal
 
 # Those for the front end and the engine. worker/patching.py has the rest.
 _PATCHES = (
-    *("adapter_versions", "early_checks", "failed_requests", "model_inspection", "orphans", "runner_features"),
-    "small_queues",
+    *("adapter_versions", "bursts", "early_checks", "failed_requests", "model_inspection", "orphans"),
+    *("runner_features", "small_queues"),
 )
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 class Feature(Enum):
     REPLAY = "replay"
+    BURSTS = "bursts"
     SPECULATION = "speculation"
     DRAFT_MODEL = "drafting with a model"
     BATCH_INVARIANCE = "batch invariance"
@@ -30,7 +31,7 @@ class Feature(Enum):
     HEAD_DTYPE = "a head in another dtype"
 
 
-REPLAY, SPECULATION, DRAFT_MODEL, BATCH_INVARIANCE, LATENT_CACHE, KV_CONNECTOR, LORA, HEAD_DTYPE = Feature
+REPLAY, BURSTS, SPECULATION, DRAFT_MODEL, BATCH_INVARIANCE, LATENT_CACHE, KV_CONNECTOR, LORA, HEAD_DTYPE = Feature
 
 
 class Row(NamedTuple):
@@ -68,6 +69,10 @@ def _counts_nans(config: "VllmConfig") -> bool:
     return envs.VLLM_COMPUTE_NANS_IN_LOGITS
 
 
+def _logs_each_step(config: "VllmConfig") -> bool:
+    return config.observability_config.enable_logging_iteration_details
+
+
 def _has_images_or_audio(config: "VllmConfig") -> bool:
     return config.model_config.supports_multimodal_inputs or config.model_config.uses_mrope
 
@@ -89,17 +94,22 @@ TABLE = [
     ),
     Row("the compilation mode STOCK_TORCH_COMPILE", [REPLAY], _compiles_for_each_batch),
     # There is nothing to draft, or a state that a rejected draft would have changed.
-    Row("a pooling model", [SPECULATION], lambda c: c.model_config.runner_type == "pooling"),
+    Row("a pooling model", [BURSTS, SPECULATION], lambda c: c.model_config.runner_type == "pooling"),
     Row("an encoder-decoder model", [SPECULATION], lambda c: c.model_config.is_encoder_decoder),
     Row("recurrent layers", [SPECULATION, KV_CONNECTOR], lambda c: has_state(c.model_config)),
     Row("custom logits processors", [SPECULATION], lambda c: logits_processors.are_used(c.model_config)),
-    Row("KV connectors", [SPECULATION], lambda c: c.kv_transfer_config),
+    Row("KV connectors", [BURSTS, SPECULATION], lambda c: c.kv_transfer_config),
     # These take one row of logits for each request.
     Row("--kv-sharing-fast-prefill", [SPECULATION], lambda c: c.cache_config.kv_sharing_fast_prefill),
     Row("watermarks", [SPECULATION], lambda c: c.watermark_config),
     Row("trace replay", [SPECULATION], lambda c: c.model_config.enable_trace_replay),
-    Row("sampling masks", [SPECULATION], lambda c: c.model_config.return_sampling_mask),
-    Row("VLLM_COMPUTE_NANS_IN_LOGITS", [SPECULATION], _counts_nans),
+    Row("sampling masks", [BURSTS, SPECULATION], lambda c: c.model_config.return_sampling_mask),
+    Row("VLLM_COMPUTE_NANS_IN_LOGITS", [BURSTS, SPECULATION], _counts_nans),
+    # These need the scheduler to see each step.
+    Row("encoder cache connectors", [BURSTS], lambda c: c.ec_transfer_config),
+    Row("--scheduler-cls", [BURSTS], lambda c: c.scheduler_config.scheduler_cls),
+    Row("--enable-mfu-metrics", [BURSTS], lambda c: c.observability_config.enable_mfu_metrics),
+    Row("--enable-logging-iteration-details", [BURSTS], _logs_each_step),
     # A draft pass gives its model only tokens and plain positions. An adapter may also change kv_b_proj, which the
     # latent form has taken apart.
     Row("LoRA", [DRAFT_MODEL, LATENT_CACHE], lambda c: c.lora_config),

@@ -9,7 +9,7 @@ from cpu_ops._cache_key import cache_key
 from cpu_ops._vllm_plugin import decisions, logger
 from cpu_ops._vllm_plugin.patches import cpu_defaults, engine_fork, expanded_latents
 from cpu_ops._vllm_plugin.platform import speculation
-from cpu_ops._vllm_plugin.platform.compatibility import DRAFT_MODEL, LATENT_CACHE, REPLAY, SPECULATION, obstacle
+from cpu_ops._vllm_plugin.platform.compatibility import BURSTS, DRAFT_MODEL, LATENT_CACHE, REPLAY, SPECULATION, obstacle
 
 
 def update_environment() -> None:
@@ -46,6 +46,7 @@ def _decide(config: VllmConfig) -> None:
     decided = decisions.Decisions(
         local_replicas=max(1, config.parallel_config.data_parallel_size_local),
         against_replay=obstacle(REPLAY, config),
+        against_bursts=obstacle(BURSTS, config),
         against_speculation=obstacle(SPECULATION, config),
         against_draft_model=obstacle(DRAFT_MODEL, config),
     )

@@ -9,17 +9,13 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.cpu.input_batch import InputBatch
 
 from cpu_ops._vllm_plugin import logger
+from cpu_ops._vllm_plugin.runner.output import Output
 
 _ALL_MASKED = RequestError(
     "validation_error",
     "No token is left to sample: allowed_token_ids, logit_bias, bad_words, min_tokens or a grammar rule out all",
 )
 _NOT_A_NUMBER = RequestError("internal_error", "The model's logits are NaN; a wider --dtype may keep them in range")
-
-
-@dataclasses.dataclass
-class _Output(ModelRunnerOutput):
-    errors: dict[str, RequestError] = dataclasses.field(default_factory=dict)  # For patches/failed_requests.py.
 
 
 class Failures:
@@ -44,17 +40,23 @@ class Failures:
             if is_sampled and row in tokenless:
                 self._errors.setdefault(request, _NOT_A_NUMBER if tokenless[row] else _ALL_MASKED)
 
+    def take(self) -> dict[str, RequestError]:
+        """The errors of the latest step, by request."""
+        errors, self._errors = self._errors, {}
+        for request, error in errors.items():
+            logger.warning("Request %s fails. %s", request, error.message)
+        return errors
+
     def report(self, output: ModelRunnerOutput | None) -> ModelRunnerOutput | None:
         """Takes what the failed requests have made out of a step's output, and adds their errors."""
-        errors, self._errors = self._errors, {}
+        errors = self.take()
         if not (errors and output):
             return output
         for place, request in enumerate(output.req_ids):
             if request in errors:
-                logger.warning("Request %s fails. %s", request, errors[request].message)
                 output.sampled_token_ids[place : place + 1] = [[]] if output.sampled_token_ids else []
                 output.prompt_logprobs_dict.pop(request, None)
                 output.prompt_token_id_logprobs_dict.pop(request, None)
                 if output.pooler_output:
                     output.pooler_output[place] = None
-        return _Output(**{x.name: getattr(output, x.name) for x in dataclasses.fields(output)}, errors=errors)
+        return Output(**{x.name: getattr(output, x.name) for x in dataclasses.fields(output)}, errors=errors)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
@@ -19,9 +20,10 @@ from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from cpu_ops._runtime import settings
-from cpu_ops._vllm_plugin import decisions, logger
+from cpu_ops._vllm_plugin import decisions, follows, logger
 from cpu_ops._vllm_plugin.patches import saved_graph
 from cpu_ops._vllm_plugin.runner import compilation, fingerprint, loading, logits_processors, prompt_embeddings
+from cpu_ops._vllm_plugin.runner.burst import Burst, Pace, stop_tokens
 from cpu_ops._vllm_plugin.runner.connector_hooks import ConnectorHooks
 from cpu_ops._vllm_plugin.runner.failures import Failures
 from cpu_ops._vllm_plugin.runner.recordings import ReplayingModel, log_no_replay
@@ -51,6 +53,9 @@ class ModelRunner(StandaloneCPUModelRunner):
         self._sampled: tuple[InputBatch, Tensor] | None = None  # The latest step, until drafts have been made for it.
         self._drafted_at = 0.0
         self._failures = Failures()
+        self._only_decodes = False  # Of the latest step.
+        self._stop_tokens: dict[int, frozenset[int]] = {}  # By the request's row.
+        self._pace = Pace()
 
     # Starting
 
@@ -70,6 +75,8 @@ class ModelRunner(StandaloneCPUModelRunner):
 
         if self.sampler and replays:
             self.replayer = Replayer(self, self._called_model, self.sampler)
+            if cause := decisions.of(config)["against_bursts"]:
+                logger.info("Decode steps do not run in bursts, because of %s", cause)
         if self.is_last_pp_rank and logits_processors.are_used(self.model_config):
             self._custom_processors = logits_processors.build(config, self.req_states)
         if self.sampler:
@@ -137,15 +144,19 @@ class ModelRunner(StandaloneCPUModelRunner):
 
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         """The first half of a step: prepares the batch and runs the model."""
-        self._scheduled, self._sampled, replayer = scheduler_output, None, self.replayer
-        if replayer and replayer.continue_batch(scheduler_output):
+        self._only_decodes = bool(self.replayer and self.replayer.only_decodes(scheduler_output))
+        return self._run_model(scheduler_output, *args, **kwargs)
+
+    def _run_model(self, step: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        self._pace.begin_step()
+        self._scheduled, self._sampled = step, None
+        if self.replayer and self.replayer.continue_batch(step):
             return None
-        if replayer and not replayer.only_decodes(scheduler_output):
-            replayer = None
+        replayer = self.replayer if self._only_decodes else None
         with self._obeying_enforce_eager(), self._model_replaced(replayer.model if replayer else self._called_model):
-            output = super().execute_model(scheduler_output, *args, **kwargs)
+            output = super().execute_model(step, *args, **kwargs)
         if replayer:
-            replayer.remember(scheduler_output)
+            replayer.remember(step)
         return output
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
@@ -153,9 +164,12 @@ class ModelRunner(StandaloneCPUModelRunner):
         if scheduler_output.scheduled_new_reqs:
             for processor in self._custom_processors:
                 processor.apply_staged_writes()
-        if self.speculator:
-            for request in scheduler_output.scheduled_new_reqs:
-                self.speculator.add_request(self.req_states.req_id_to_index[request.req_id])
+        for request in scheduler_output.scheduled_new_reqs:
+            row = self.req_states.req_id_to_index[request.req_id]
+            if request.sampling_params:
+                self._stop_tokens[row] = stop_tokens(request.sampling_params)
+            if self.speculator:
+                self.speculator.add_request(row)
 
     def prepare_inputs(self, scheduler_output: SchedulerOutput, batch_req_state: BatchReqState) -> InputBatch:
         batch = super().prepare_inputs(scheduler_output, batch_req_state)
@@ -170,9 +184,28 @@ class ModelRunner(StandaloneCPUModelRunner):
         super()._set_active_loras(of_logits, of_tokens, set(), *args)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | None:
-        """The second half of a step: runs the LM head and the sampler."""
+        """The second half of a step: runs the LM head and the sampler. If it may, it goes on to more steps."""
         with self._obeying_enforce_eager():
+            if self._only_decodes and (allowance := getattr(self._scheduled, "allowance", None)):
+                return self._take_burst(Burst(self._scheduled, allowance, self.req_states, self._stop_tokens))
             return self._failures.report(super().sample_tokens(grammar_output))
+
+    @follows("vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner.sample_tokens")
+    @torch.inference_mode()
+    def _take_burst(self, burst: Burst) -> ModelRunnerOutput:
+        agree = get_tp_group().broadcast_object  # Whatever depends on a clock, the first rank decides for all.
+        while True:
+            state: Any = self.execute_model_state
+            self.execute_model_state = None
+            batch, hidden_states = state[:2]
+            sampled, kept, rejected = self.sample(hidden_states, batch, None)
+            tokens = sampled.sampled_token_ids
+            self.postprocess_sampled(batch.idx_mapping, tokens, kept, rejected, batch.query_start_loc)
+            burst.add(self._scheduled, batch, sampled, self._failures.take())
+            has_time = self._pace.has_time(is_first=burst.steps == 1, is_typical=not self._has_just_recorded())
+            if burst.has_ended or not agree(has_time):
+                return burst.output()
+            self._run_model(burst.next_step(agree(self._draft(burst.allowance.drafts)) if self.speculator else {}))
 
     def pool(self) -> Any:
         return self._failures.report(super().pool())
@@ -207,18 +240,27 @@ class ModelRunner(StandaloneCPUModelRunner):
             return super().sample(hidden_states, input_batch, grammar_output)[0], self.sampler.tokenless
 
     @torch.inference_mode()
-    def take_draft_token_ids(self) -> DraftTokenIds | None:
+    def take_draft_token_ids(self) -> DraftTokenIds:
         """The engine calls this after it has sent off a step's tokens, so drafting does not delay those."""
-        if not self.speculator or not self._sampled:
-            return None
-        (batch, hidden_states), self._sampled = self._sampled, None
-        is_typical = not batch.has_prefill and not (self.replayer and self.replayer.model.has_just_recorded)
-        step = FinishedStep(batch, hidden_states, time.perf_counter() - self._drafted_at if is_typical else None)
-        drafts = verify.empty_drafts(batch, self.req_states, self._scheduled.num_spec_tokens_to_schedule)
         with self._obeying_enforce_eager():
-            by_row = self.speculator.propose(step, drafts)
+            drafts = self._draft(self._scheduled.num_spec_tokens_to_schedule)
+        return DraftTokenIds(list(drafts), list(drafts.values()))
+
+    def _draft(self, most: int) -> dict[str, list[int]]:
+        """The guesses of each request that has any, for the step after the latest."""
+        if not self.speculator or not self._sampled:
+            return {}
+        start = time.perf_counter()
+        (batch, hidden_states), self._sampled = self._sampled, None
+        is_typical = not batch.has_prefill and not self._has_just_recorded()
+        step = FinishedStep(batch, hidden_states, start - self._drafted_at if is_typical else None)
+        by_row = self.speculator.propose(step, verify.empty_drafts(batch, self.req_states, most))
         self._drafted_at = time.perf_counter()
-        return DraftTokenIds([self.req_states.index_to_req_id[row] for row in by_row], list(by_row.values()))
+        self._pace.note_drafting(self._drafted_at - start)
+        return {self.req_states.index_to_req_id[row]: tokens for row, tokens in by_row.items() if tokens}
+
+    def _has_just_recorded(self) -> bool:
+        return bool(self.replayer and self.replayer.model.has_just_recorded)
 
     def _obeying_enforce_eager(self) -> contextlib.AbstractContextManager[Any]:
         """vLLM would still compile helpers, such as the grouped top-k router, and so need a C++ compiler."""

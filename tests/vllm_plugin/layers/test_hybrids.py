@@ -87,6 +87,8 @@ def assert_errors_below(errors, median, all_but_two):
 
 def serve_in_every_way(llm, prompts):
     """Together, alone from the prefix cache, alone with none, and together with so few blocks that some must leave."""
+    from cpu_ops._vllm_plugin.patches import bursts
+
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     together = generate(llm, prompts)
     cached = [generate(llm, [prompt])["steps"][0] for prompt in prompts]
@@ -95,10 +97,11 @@ def serve_in_every_way(llm, prompts):
 
     # Preempts every running request in the middle of its answer.
     llm.reset_prefix_cache()
+    bursts._SLOTS = 1
     schedule, preemptions = scheduler.schedule, []
 
     def schedule_after_preempting(*arguments, **options):
-        for request in [x for x in scheduler.running if x.num_output_tokens == 3 and not x.num_preemptions]:
+        for request in [x for x in scheduler.running if x.num_output_tokens >= 3 and not x.num_preemptions]:
             scheduler.running.remove(request)
             scheduler._preempt_request(request, 0.0)
             preemptions.append(request)

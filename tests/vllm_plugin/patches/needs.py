@@ -76,6 +76,14 @@ def batch_invariance(folder):
         _start(folder)
 
 
+def bursts(folder):
+    from vllm.config import SchedulerConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+    names = [x.name for fields in map(dataclasses.fields, (SchedulerConfig, SchedulerOutput)) for x in fields]
+    assert not [name for name in names if "steps" in name or "burst" in name]
+
+
 def colpali_bias(folder):
     assert _outcome("ColPaliForRetrieval", "pooling")["outcome"] == trial.WRONG
 

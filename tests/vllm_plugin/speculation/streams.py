@@ -43,6 +43,7 @@ KINDS = {
     "several answers": {"temperature": 0.5, "seed": 7, "n": 3, "logprobs": 0},
     "a grammar": {"temperature": 0.5, "seed": 8, "logprobs": 0, "regex": r"(id=[0-9]{2},){4,9}end"},
     "a greedy grammar": {"temperature": 0, "regex": r"[a-c]{20}-[0-9]{9}"},
+    "repetition": {"temperature": 0, "allowed_token_ids": [64, 65], "repetition_detection": (2, 1, 3)},
     "to the end of the context": {"temperature": 0, "max_tokens": None},
 }
 
@@ -62,13 +63,20 @@ def save_model(folder, family="llama", **changes):
 
 
 def _requests(draw):
-    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+    from vllm.sampling_params import (
+        RepetitionDetectionParams,
+        RequestOutputKind,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
 
     shared = [draw.randrange(256) for _ in range(40)]  # Its blocks come from the prefix cache.
     for name in draw.sample(list(KINDS), len(KINDS)):
         options = {"max_tokens": draw.randint(4, 60), "ignore_eos": "regex" not in KINDS[name]} | KINDS[name]
         if regex := options.pop("regex", None):
             options["structured_outputs"] = StructuredOutputsParams(regex=regex)
+        if repetition := options.get("repetition_detection"):
+            options["repetition_detection"] = RepetitionDetectionParams(*repetition)
         prompt = shared[: draw.choice([0, 17, 33])] + [draw.randrange(256) for _ in range(draw.randint(1, 18))]
         yield name, {"prompt_token_ids": prompt}, SamplingParams(**options, output_kind=RequestOutputKind.FINAL_ONLY)
 
@@ -134,24 +142,49 @@ def _note_greedy_drafts(worker):
         propose, runner.speculator.propose = runner.speculator.propose, propose_and_note
 
 
-def _greedy_drafts(worker):
-    return worker.greedy_drafts
+class RandomPace:
+    """Ends bursts at random, whatever the machine's load. Each rank draws differently, as its clock would."""
+
+    def __init__(self, rank):
+        self._draw, self.lengths = random.Random(rank), []
+
+    def note_drafting(self, seconds):
+        pass
+
+    def begin_step(self):
+        pass
+
+    def has_time(self, *, is_first, is_typical):
+        self.lengths.append(1 if is_first else self.lengths.pop() + 1)
+        return self._draw.random() < 0.85
+
+
+def install_random_pace(worker):
+    worker.model_runner._pace = RandomPace(worker.rank)
+
+
+def _notes(worker):
+    """Each greedy draft is a context and the guesses after it."""
+    return {"greedy_drafts": worker.greedy_drafts, "burst_lengths": worker.model_runner._pace.lengths}
 
 
 def _serve_streams(llm, seeds, known_sequences):
+    from cpu_ops._vllm_plugin.patches import bursts
+
+    llm.collective_rpc(install_random_pace)
     if known_sequences:
         llm.collective_rpc(install_liar, args=(known_sequences,))
     llm.collective_rpc(_note_greedy_drafts)
     answers, sequences = {}, []
     for seed in seeds:
+        bursts._SLOTS = (24, 3, 64, 12)[seed % 4]  # So small a cache seldom has the usual number to spare.
         more_answers, more_sequences = serve_a_stream(llm, seed)
         answers |= more_answers
         sequences += more_sequences
     counters = {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}
-    return {
+    return llm.collective_rpc(_notes)[0] | {
         "answers": answers,
         "sequences": sequences,
-        "greedy_drafts": llm.collective_rpc(_greedy_drafts)[0],  # Each is a context and the guesses after it.
         "drafted": counters.get("vllm:spec_decode_num_draft_tokens", 0),
         "accepted": counters.get("vllm:spec_decode_num_accepted_tokens", 0),
         "preemptions": counters["vllm:num_preemptions"],
