@@ -1,6 +1,7 @@
 """Times the fixed cost of a decode step, for clients that stream from `vllm serve`. The settings take turns.
 
 python -m benchmarks.step                                  # 32 layers with next to no weights.
+python -m benchmarks.step --experts 128                    # The same as an MoE, in which a token has 8 experts.
 python -m benchmarks.step --model HuggingFaceTB/SmolLM2-360M-Instruct
 
 The last row is an engine with no front end, whose kernels torch's profiler times.
@@ -27,15 +28,17 @@ _SETTINGS: dict[str, tuple[list[str], dict[str, str]]] = {
 }
 
 
-def _save_weightless_model(folder: str) -> str:
+def _save_weightless_model(folder: str, experts: int | None) -> str:
     """Its tokenizer is a real one, so that the front end and the sampler have their usual work."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer.save_pretrained(folder)
     sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 32}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=1, max_position_embeddings=4096)
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 4096}
+    sizes |= {"num_local_experts": experts, "num_experts_per_tok": 8, "intermediate_size": 16} if experts else {}
+    config = transformers.AutoConfig.for_model("mixtral" if experts else "llama", **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
     return folder
 
 
@@ -48,14 +51,16 @@ def _stream(client: vllm_server.Engine, requests: int, steps: int) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model")
+    models = parser.add_mutually_exclusive_group()
+    models.add_argument("--model")
+    models.add_argument("--experts", type=int)
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--steps", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        model, clients = arguments.model or _save_weightless_model(folder), {}
+        model, clients = arguments.model or _save_weightless_model(folder, arguments.experts), {}
         for name, (flags, env) in _SETTINGS.items():
             log = Path(folder, f"{name}.log")
             serving = server.serve(model, vllm_server.FLAGS + flags, log, env=server.NO_SPECULATION | env)

@@ -65,3 +65,8 @@ def moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Experts, down: Experts
 @fake("_moe")
 def _(x: Tensor, *args: Any) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+@fake("_top_k", returns_floats=False)
+def _(scores: Tensor, k: int) -> Tensor:
+    return scores.new_empty((*scores.shape[:-1], k), dtype=torch.int64)

@@ -15,7 +15,7 @@ from cpu_ops._runtime.library import ops
 
 @dataclass(frozen=True)
 class TorchCall:
-    """An op that has no prepared form, such as a router's top-k or an all-reduce. It goes through torch every time."""
+    """An op that has no prepared form, such as gloo's all-reduce. It goes through torch every time."""
 
     position: int  # How many of the step's prepared calls come before it.
     op: Any

@@ -10,7 +10,7 @@ from inductor_lowerings import _lowerings
 from inductor_lowerings._fx import internals
 from inductor_lowerings._fx.graph import log
 from inductor_lowerings._fx.linear import Linear, linears
-from inductor_lowerings._passes import attention, constants, epilogue, matmul, norm, rotary, rotary_write
+from inductor_lowerings._passes import attention, constants, epilogue, matmul, norm, rotary, rotary_write, router
 
 
 class CpuOpsPass(internals.GraphPass):
@@ -31,6 +31,7 @@ class CpuOpsPass(internals.GraphPass):
         internals.keep_output_strides(graph)
         attention.replace_attention(graph)
         matmul.replace_matmuls(graph)
+        router.replace_top_k(graph)
         if internals.patterns_are_wanted():
             epilogue.fuse_epilogues(graph)
             norm.fold_norms(graph)

@@ -95,6 +95,7 @@ FAULTS = [
     ("moe", "_moe", lambda out, call: call["activation"] == 5 and out.mul_(1.02)),
     ("moe", "_pack_weight", change_a_byte_if_compressed),
     ("moe", "_moe", lambda out, call: call["activation"] == 6 and out.mul_(1.02)),
+    ("router", "_top_k", lambda chosen, call: chosen[-1, -1].add_(1)),
     ("LoRA", "_add_lora", lambda _, call: call["y"][-1, 9].add_(0.5)),
     ("latent attention", "_latent_attention", off_by_2_percent()),
     ("latent attention", "_batched_linear", off_by_2_percent()),

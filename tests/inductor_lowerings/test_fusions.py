@@ -11,6 +11,7 @@ from expecttest import assert_expected_inline
 from torch.distributed._functional_collectives import all_reduce
 
 import cpu_ops
+from cpu_ops._ops.moe import moe, pack_experts
 from cpu_ops._testing.samples import FORMATS, quantized_weight
 from tests.inductor_lowerings.tools import DecoderLayer, fused, generated
 
@@ -335,3 +336,25 @@ def test_sines_are_computed_once_for_all_layers():
     code = generated(layers, torch.randn(3, 5, 16), torch.randn(5, 16), torch.randn(16, 16))
     kernels = code.split("cpp_pybinding")[1:]
     assert [(".sin()" in kernel, ".cos()" in kernel) for kernel in kernels] == [(True, True), (False, False)]
+
+
+@pytest.mark.parametrize(
+    ("choose", "is_ours"),
+    [
+        (lambda x: x.topk(2), True),
+        (lambda x: x.view(6, 2, 3).topk(1, dim=2).values[..., 0].topk(2, sorted=False), True),
+        (lambda x: x.topk(2, largest=False), False),
+        (lambda x: [result.T for result in x.topk(2, dim=0)], False),
+        (lambda x: x.double().topk(2), False),
+    ],
+)
+def test_a_routers_top_k(choose, is_ours):
+    layers = pack_experts(torch.randn(6, 16, 8)), pack_experts(torch.randn(6, 8, 8))
+
+    def layer(x, scores):
+        weights, ids = choose(scores)
+        return moe(x, ids, weights.float(), *layers, "silu")
+
+    graph = fused(layer, torch.randn(6, 8), torch.randn(6, 6)).split()
+    assert ("_top_k" in graph, "topk" in graph) == (is_ours, not is_ours)
+    assert "_top_k" not in fused(lambda x: choose(x)[0], torch.randn(6, 6))

@@ -64,6 +64,13 @@ def test_a_token_is_the_same_in_any_batch_on_any_threads(dtype, set_threads):
         assert torch.equal(moe(*(tensor[part] for tensor in batch), *layers, "silu"), whole[part])
 
 
+@given(rows=st.integers(0, 70), experts=st.integers(0, 130), share=st.floats(0, 1), levels=st.integers(1, 300))
+def test_top_k_is_the_start_of_a_stable_sort(rows, experts, share, levels):
+    values = torch.cat([torch.tensor([0, -0.0, torch.nan, torch.inf, -torch.inf]), torch.randn(levels)])
+    scores, k = values[torch.randint(len(values), (2, rows, experts))], int(share * experts)
+    assert torch.equal(ops._top_k(scores, k), scores.sort(descending=True, stable=True).indices[..., :k])
+
+
 def arguments():
     gate_up, down = layer(3, 20, 8, torch.float32, None)[0], layer(3, 8, 10, torch.float32, None)[0]
     batch = {"x": torch.randn(2, 8), "ids": torch.tensor([[0, 2], [1, 2]]), "weights": torch.rand(2, 2)}

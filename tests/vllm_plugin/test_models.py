@@ -78,4 +78,4 @@ def test_logprobs_match(family, tmp_path):
     attention = "latent_attention" if "kv_lora_rank" in FAMILIES[family] else "paged_attention"
     assert result.graph.count(attention) == model.config.num_hidden_layers
     assert result.graph.count("_moe") == 2 * ("num_experts_per_tok" in FAMILIES[family])
-    assert not {"mm", "addmm", "bmm"} & set(result.graph.split())
+    assert not {"mm", "addmm", "bmm", "topk"} & set(result.graph.split())

@@ -29,6 +29,7 @@ NATIVE_CHECKS = {
     "linear, separate up": Check(linear.separate_up),
     "embedding": Check(linear.embedding),
     "moe": Check(moe.moe_layers),
+    "router": Check(moe.router),
     "LoRA": Check(lora.adapters),
     "write_kv_cache": Check(attention.kv_cache_writes),
     "rotary embedding": Check(attention.rotary_writes),

@@ -1,4 +1,4 @@
-"""Checks of the MoE op.
+"""Checks of the MoE ops.
 
 The reference runs each expert through `linear`, which has checks of its own. A float64 reference would round the
 intermediate activations differently, and so need a far wider tolerance.
@@ -12,6 +12,7 @@ import torch
 
 import cpu_ops
 from cpu_ops._ops.moe import Experts, moe, pack_experts
+from cpu_ops._runtime.library import ops
 from cpu_ops._testing.reference import Expected
 from cpu_ops._testing.samples import FORMATS, compressible_weight, quantized_weight
 from cpu_ops._weights.packed_weight import pack
@@ -57,6 +58,12 @@ def moe_layers(dtype: torch.dtype) -> Iterator[float]:
             yield expected.error(moe(x, ids, weights, gate_up, down, "silu"))
     yield _clamped_swiglu(dtype)
     yield _squared_relu(dtype)
+
+
+def router(dtype: torch.dtype) -> Iterator[float]:
+    scores = torch.randn(70, 128, dtype=dtype)
+    expected = scores.sort(descending=True, stable=True).indices[:, :8]
+    yield 0 if torch.equal(ops._top_k.default(scores, 8), expected) else torch.inf
 
 
 def _clamped_swiglu(dtype: torch.dtype) -> float:

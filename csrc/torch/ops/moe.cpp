@@ -1,8 +1,10 @@
-// The op for a mixture of experts. core/moe/moe.h says what it computes.
+// The ops for a mixture of experts. core/moe/moe.h and top_k.h say what they compute.
 #include "core/moe/moe.h"
 
 #include <array>
+#include <vector>
 
+#include "core/moe/top_k.h"
 #include "torch/support/c_call.h"
 #include "torch/support/recording.h"
 #include "torch/support/registration.h"
@@ -75,14 +77,33 @@ Tensor moe_op(MaybeTensor out, Tensor x_tensor, Tensor ids_tensor, Tensor weight
   return result;
 }
 
+Tensor top_k_op(MaybeTensor out, Tensor scores_tensor, Index k) {
+  constexpr const char* kName = "top_k";
+  const Context context = current_context();
+  Argument scores(kName, "scores", std::move(scores_tensor));
+  if (scores.dims() == 0) scores.refuse(" has no axes, but must have shape [..., experts]");
+  const Index experts = scores.as_floats().size(-1);
+  if (k < 0 || k > experts) refuse(kName, "k is ", k, ", but must be from 0 to the ", experts, " experts");
+  std::vector<Index> shape(scores.shape().begin(), scores.shape().end());
+  shape.back() = k;
+  Tensor result = output(kName, std::move(out), shape, ScalarType::Long, {&scores});
+  run_and_record("cpu_ops::_top_k", [context, from = scores.elements<const float>(), experts, k,
+                                     to = static_cast<Index*>(result.data_ptr())] {
+    top_k(context, from.data(), std::ssize(from) / max(1, experts), experts, k, to);
+  });
+  return result;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   define_with_out<moe_op>(m, "_moe",
                           "Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
                           "Tensor? down_bias, SymInt experts, SymInt intermediate_size, SymInt activation");
+  define_with_out<top_k_op>(m, "_top_k", "Tensor scores, SymInt k");
 }
 
 CPU_OPS_EXPORT(moe, "_moe", moe_op)
+CPU_OPS_EXPORT(top_k, "_top_k", top_k_op)
 
 }  // namespace cpu_ops

@@ -62,6 +62,7 @@ def test_replay_changes_no_bit(name, tmp_path):
     assert {"cpu_ops::_replay", "cpu_ops::_advance_decode"} <= on.ops - off.ops
     assert on.log.count("Decode steps are replayed") == 1
     assert "not replayed" not in on.log
+    assert "go through torch" not in on.log
 
 
 def test_a_bad_setting_is_refused(tmp_path):
