@@ -40,7 +40,7 @@ def test_bench_shows_both_providers_and_every_quantised_format(small_bench, caps
     assert main([*small_bench, "--only", "linear", "--dtype", "float32"]) == 0
     assert ("zentorch" in capsys.readouterr().out) == ("avx2" in cpu_ops.available_isas())
     assert main([*small_bench, "--only", "quantized"]) == 0
-    assert capsys.readouterr().out.count("over bfloat16") == 9
+    assert capsys.readouterr().out.count("over bfloat16") == 12
 
 
 def test_bench_overwrites_no_picture(capsys, tmp_path):

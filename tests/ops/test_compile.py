@@ -41,7 +41,7 @@ def samples(dtype):
         "_all_reduce": [(x, torch.zeros(4096, dtype=torch.uint8), torch.tensor([0, 1, -1], dtype=torch.int32))],
         "gguf_linear": [(x, *blocks), (x, *blocks, *epilogue)],
         "_pack_gguf": [blocks],
-        "_quantize_weight": [(weight, "Q4_K", True)],
+        "_quantize_weight": [(weight, "ROT4", True)],
         "quantized_linear": [(x, *codes), (x, *codes, *epilogue)],
         "_pack_quantized": [codes],
         "linear": [(x, weight), (x.transpose(0, 1), weight), (x, weight, *epilogue)],

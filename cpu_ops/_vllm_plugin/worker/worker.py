@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import multiprocessing
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,6 +39,10 @@ class Worker(CPUWorker):
             torch.set_num_threads(self._placement.threads)  # vLLM's `init_device` disables this function.
         compilation.set_up_inductor(self.compilation_config)
         patching.apply(self.model_config.hf_config.model_type)
+        if self.distributed_init_method.startswith("file://"):
+            # torch leaves this file behind unless every rank ends in good order. The folder of sockets is removed.
+            name = os.path.basename(self.distributed_init_method)
+            self.distributed_init_method = f"file://{os.path.abspath(envs.VLLM_RPC_BASE_PATH)}/{name}"
         super().init_device()
 
     @refusals.in_one_sentence()

@@ -26,6 +26,9 @@ def serve_a_stream(llm):
     import torch
     import vllm
 
+    from cpu_ops._vllm_plugin.patches import bursts
+
+    bursts._SLOTS = 1  # In long bursts, requests would end before the cache is full.
     draw, engine, answers, preemptions = random.Random(0), llm.llm_engine, {}, 0
     scheduler = engine.engine_core.engine_core.scheduler
     waiting = list(enumerate([*PLAIN, *WITH_LOGPROBS, *PENALISED, *PLAIN, *WITH_LOGPROBS]))
