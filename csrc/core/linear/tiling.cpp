@@ -33,7 +33,8 @@ Index c_stride_for(const LinearLayer& layer, Index nc_panels) {
 // It tries more and more row tasks, each time with as many column tasks as give all workers the same number of tasks.
 // If that is not enough, it halves panel_multiple, which makes some kernel calls narrower than the best microkernel.
 void balance(Tiling& tiling, Index panels) {
-  constexpr Index kFewestRows = 12;  // Shorter tasks read B too often.
+  // Each row task reads all of B. Many cores share little bandwidth, so shorter tasks would only wait for memory.
+  constexpr Index kFewestRows = 32;
   const Tiling coarsest = tiling;
   const Index m = tiling.m;
   const Index workers = tiling.workers;

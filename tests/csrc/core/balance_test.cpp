@@ -126,6 +126,15 @@ TEST(layers_load_their_workers_evenly) {
   }
 }
 
+TEST(a_decode_batch_reads_its_weights_once) {
+  const Context socket = with_threads(context, 96);
+  for (const Index n : {2048, 4096, 6144, 28672}) {
+    const WeightShape shape = {Dtype::kBFloat16, n, 2048};
+    const std::unique_ptr weight = weight_for_planning(socket, shape);
+    CHECK(choose_tiling(socket, {shape, {weight.get()}}, 32).row_tasks == 1, n);
+  }
+}
+
 TEST(attention_loads_every_worker_evenly) {
   const auto request = [](Index queries, Index length) {
     return Request{.queries = queries, .length = length, .first_position = length - queries};
