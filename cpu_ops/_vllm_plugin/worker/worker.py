@@ -3,8 +3,8 @@
 import contextlib
 import importlib
 import multiprocessing
-import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,8 +41,8 @@ class Worker(CPUWorker):
         patching.apply(self.model_config.hf_config.model_type)
         if self.distributed_init_method.startswith("file://"):
             # torch leaves this file behind unless every rank ends in good order. The folder of sockets is removed.
-            name = os.path.basename(self.distributed_init_method)
-            self.distributed_init_method = f"file://{os.path.abspath(envs.VLLM_RPC_BASE_PATH)}/{name}"
+            store = Path(envs.VLLM_RPC_BASE_PATH, Path(self.distributed_init_method).name)
+            self.distributed_init_method = f"file://{store.absolute()}"
         super().init_device()
 
     @refusals.in_one_sentence()

@@ -34,7 +34,7 @@ Index c_stride_for(const LinearLayer& layer, Index nc_panels) {
 // If that is not enough, it halves panel_multiple, which makes some kernel calls narrower than the best microkernel.
 void balance(Tiling& tiling, Index panels) {
   // Each row task reads all of B. Many cores share little bandwidth, so shorter tasks would only wait for memory.
-  constexpr Index kFewestRows = 32;
+  constexpr Index kFewestRows = 24;
   const Tiling coarsest = tiling;
   const Index m = tiling.m;
   const Index workers = tiling.workers;
