@@ -53,13 +53,16 @@ def copy_without_multiplies(program: Path, copy: Path) -> None:
     """Copies a program, with a no-op in place of each vector multiply-add.
 
     qemu spends most of its time on those. No branch of a GEMM depends on their results, so the copy executes as many
-    instructions as the program does, at the same addresses.
+    instructions as the program does, at the same addresses. The packing of A keeps its own: for int16, it branches on
+    a sum of squares.
     """
     architecture = architecture_of(program)
     is_multiply = re.compile(rf"({architecture.multiply})\s").match
     shutil.copy(program, copy)
     with copy.open("r+b") as file:
         for instruction in disassemble(program).values():
+            if "pack_rows<" in instruction.function:
+                continue
             # Power's masked multiplies stay, as they have 8 bytes and two no-ops would be counted as two.
             if is_multiply(instruction.text) and not instruction.text.startswith("pm"):
                 file.seek(instruction.file_offset)
