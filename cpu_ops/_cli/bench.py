@@ -61,7 +61,7 @@ def _measure(arguments: argparse.Namespace) -> list[Result]:
         "linear": (len(layers) * len(rows), lambda dtype: cases.linear_cases(dtype, layers, rows)),
         "attention": (len(cases.ATTENTION), lambda dtype: (cases.attention_case(dtype, *x) for x in cases.ATTENTION)),
         "quantized": (len(FORMATS) * len(layers) * len(rows), lambda dtype: cases.quantized_cases(dtype, layers, rows)),
-        "experts": (len(rows), lambda dtype: cases.moe_cases(dtype, rows)),
+        "experts": (2 * len(cases.MOE_LAYERS) * len(rows), lambda dtype: cases.moe_cases(dtype, rows)),
     }
     chosen = [kinds[name] for name in ([arguments.only] if arguments.only else ["linear", "attention"])]
     all_cases = (case for name in arguments.dtype for _, make in chosen for case in make(_DTYPES[name]))

@@ -14,7 +14,7 @@ from cpu_ops._runtime.library import fake, ops
 
 # A rank has two slots. A tensor that is larger than one goes in several rounds.
 _SLOT_BYTES = 1 << 18
-_CACHE_LINE = 64
+_LONGEST_CACHE_LINE = 128
 
 
 class SharedAllReduce:
@@ -26,7 +26,7 @@ class SharedAllReduce:
 
     def __init__(self, group: "dist.ProcessGroup") -> None:
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-        size = ranks * (_CACHE_LINE + 2 * _SLOT_BYTES)
+        size = ranks * (_LONGEST_CACHE_LINE + 2 * _SLOT_BYTES)
         with contextlib.ExitStack() as named:
             paths = [""]
             if rank == 0:

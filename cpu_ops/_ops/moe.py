@@ -62,6 +62,27 @@ def moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Experts, down: Experts
     return ops._moe.default(x, ids, weights, *layers, *sizes, ACTIVATIONS.index(activation))
 
 
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    uses_sigmoid: bool = False,
+    bias: Tensor | None = None,
+    clusters: int = 1,
+    top_clusters: int = 1,
+    renormalizes: bool = False,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Returns the `ids` and `weights` for `moe`. csrc/core/moe/router.h says how they are chosen."""
+    both = ops._route.default(logits, bias, top_k, uses_sigmoid, clusters, top_clusters, renormalizes, scale)
+    return both[0], both[1].view(torch.float32)
+
+
+@fake("_route", returns_floats=False)
+def _(logits: Tensor, bias: Tensor | None, top_k: int, *args: Any) -> Tensor:
+    return logits.new_empty((2, logits.shape[0], top_k), dtype=torch.int32)
+
+
 @fake("_moe")
 def _(x: Tensor, *args: Any) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)

@@ -66,6 +66,11 @@ def cache_bytes(level: int, cpus: list[int], root: Path = _ROOT) -> int:
     return sum(caches.values())
 
 
+def l3_cache(cpu: int, root: Path = _ROOT) -> int:
+    """Names the CPU's L3 cache by the first CPU that it serves."""
+    return min(_parse_cpu_list(read(_cpu_folder(cpu, root) / "cache/index3/shared_cpu_list")), default=0)
+
+
 def numa_node(cpu: int, root: Path = _ROOT) -> int:
     return next((int(link.name.removeprefix("node")) for link in _cpu_folder(cpu, root).glob("node[0-9]*")), 0)
 

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import os
+from collections.abc import Callable
 
 import torch
 
@@ -37,18 +38,31 @@ def bind(cpus: list[int], *, explicit: bool = False) -> None:
     if explicit and not _confine(cpus):
         _confine(before)
         raise ValueError(f"cpu-ops cannot bind its threads to CPUs {cpus}; this process runs on CPUs {before}")
-    by_thread, nodes = by_numa_node(list(itertools.islice(itertools.cycle(cpus), threads)))
+    by_cache, threads_per_l3 = by_l3_cache(list(itertools.islice(itertools.cycle(cpus), threads)))
+    by_thread, nodes = by_numa_node(by_cache)
     ops._bind_threads(by_thread)
     ops._set_numa_nodes(nodes)
+    ops._set_threads_per_l3(threads_per_l3)
     _confine(cpus if explicit else before)
 
 
+def _in_equal_sets(cpus: list[int], set_of: Callable[[int], int]) -> tuple[list[int], int]:
+    """Sorts CPUs by their set, and counts the sets. If those differ in size, the order stays and the count is 1."""
+    sets = {cpu: set_of(cpu) for cpu in cpus}
+    sizes = collections.Counter(sets[cpu] for cpu in cpus)
+    return (sorted(cpus, key=sets.__getitem__), len(sizes)) if len(set(sizes.values())) == 1 else (cpus, 1)
+
+
+def by_l3_cache(cpus: list[int]) -> tuple[list[int], int]:
+    """Puts the CPUs of each L3 cache side by side, and returns how many each has."""
+    ordered, caches = _in_equal_sets(cpus, machine.l3_cache)
+    return ordered, len(cpus) // caches
+
+
 def by_numa_node(cpus: list[int]) -> tuple[list[int], int]:
-    """Groups CPUs by node, as the kernels expect, and counts the nodes. If their shares differ, the count is 1."""
-    nodes = {cpu: machine.numa_node(cpu) for cpu in cpus}
-    shares = collections.Counter(nodes[cpu] for cpu in cpus)
-    is_even = len(set(shares.values())) == 1 and len(shares) <= _MAX_NODES
-    return (sorted(cpus, key=nodes.__getitem__), len(shares)) if is_even else (cpus, 1)
+    """Puts the CPUs of each node side by side, as the kernels expect, and counts the nodes."""
+    ordered, nodes = _in_equal_sets(cpus, machine.numa_node)
+    return (ordered, nodes) if nodes <= _MAX_NODES else (cpus, 1)
 
 
 def _confine(cpus: list[int]) -> bool:

@@ -233,3 +233,25 @@ def paged_attention(
         torch.cat([result.value.transpose(0, 1) for result in results]),
         torch.cat([result.slack.transpose(0, 1) for result in results]),
     )
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    uses_sigmoid: bool = False,
+    bias: Tensor | None = None,
+    clusters: int = 1,
+    top_clusters: int = 1,
+    renormalizes: bool = False,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """The ids and weights of each token's experts."""
+    scores = logits.double().sigmoid() if uses_sigmoid else logits.double().softmax(1)
+    merits = (scores if bias is None else scores + bias).unflatten(1, (clusters, -1))
+    of_clusters = merits.sort(descending=True).values[..., : 1 if bias is None else 2].sum(2)
+    ranks = of_clusters.argsort(descending=True, stable=True).argsort()
+    merits = merits.masked_fill(ranks[..., None] >= top_clusters, -torch.inf).flatten(1)
+    ids = merits.argsort(descending=True, stable=True)[:, :top_k]
+    weights = scores.gather(1, ids)
+    return ids, scale * weights / (weights.sum(1, keepdim=True) if renormalizes else 1)

@@ -53,6 +53,12 @@ struct Gemm {
 // advance by this many values of K.
 inline constexpr Index kInPlaceKStep = 8;
 
+// One of `count` parts, which are as equal as they can be.
+struct Part {
+  Index index = 0;
+  Index count = 1;
+};
+
 // Factors that multiply A while it is packed. This is how RMSNorm is fused into a linear layer.
 struct Scaling {
   const float* by_row = nullptr;    // [M]

@@ -55,6 +55,9 @@ struct RowwiseKernels {
 
   void (*rotate)(const RotaryBlock&);
 
+  // Converts a row to float32.
+  void (*widen)(const std::byte* row, Index count, float* out);
+
   // squares[i] = row[i]^2, for a caller that needs them added in a given order.
   void (*square)(const std::byte* row, Index count, float* squares);
 

@@ -22,7 +22,15 @@ inline constexpr int kDtypes = 3;
 
 static constexpr Index element_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
+// The line by which layouts and kernels count. Packed weights are stored in these, so it is the same on every CPU.
 inline constexpr Index kCacheLine = 64;
+
+// The line that the hardware moves between cores. Threads that write to the same one slow each other down.
+#if defined(__powerpc64__) || (defined(__APPLE__) && defined(__aarch64__))
+inline constexpr Index kHardwareLine = 128;
+#else
+inline constexpr Index kHardwareLine = 64;
+#endif
 
 // The B operand of every GEMM is stored as panels of this many columns, on every ISA. See contract/gemm.h.
 inline constexpr Index kPanel = 16;

@@ -37,6 +37,9 @@ struct Context {
   // The NUMA nodes among which the threads are divided, evenly and in order. It changes only who does which task.
   Index nodes = 1;
 
+  // How many consecutive threads share an L3 cache, or 0 if that is not known. It changes only who wakes whom.
+  Index threads_per_l3 = 0;
+
   [[nodiscard]] const Kernels& kernels(Dtype dtype) const { return isa->kernels[static_cast<int>(dtype)]; }
 };
 

@@ -46,6 +46,7 @@ consteval RowwiseKernels rowwise_kernels() {
       .sum_squares = sum_squares<V, T>,
       .apply_epilogue = apply_epilogue<V, T>,
       .rotate = rotate<V, T>,
+      .widen = widen<V, T>,
       .square = square<V, T>,
       .weighted_sum = weighted_sum<V, T>,
       .max_logit = max_logit<V, T>,

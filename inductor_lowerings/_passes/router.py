@@ -1,4 +1,4 @@
-"""Replaces the top-k of an MoE's routers. Inductor compiles all else in a router, however it scores and groups.
+"""Replaces the top-k in a model's own routing function. Inductor compiles all else in it, however it scores.
 
 torch's own top-k would make a replayed step return to Python in every layer.
 """

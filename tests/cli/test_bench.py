@@ -50,8 +50,9 @@ def test_bench_overwrites_no_picture(capsys, tmp_path):
     assert path.read_text() == "mine"
 
 
-def test_bench_times_experts(small_bench, capsys):
+def test_bench_times_experts(small_bench, capsys, monkeypatch):
+    monkeypatch.setattr(cases, "MOE_LAYERS", {"small": cases.MoeShape(16, 4, 256, 256, "Q4_K")})
     assert main([*small_bench, "--only", "experts", "--json"]) == 0
-    one, eight = json.loads(capsys.readouterr().out)["results"]
+    one, eight, quantized, _ = json.loads(capsys.readouterr().out)["results"]
     assert (one["rows"], eight["rows"], eight["flops"]) == (1, 8, 8 * one["flops"])
-    assert one["bytes"] == 2 * (8 * 3 * 1024 * 512 + 2 * 1024)  # Eight experts, x and the output, in bfloat16.
+    assert quantized["bytes"] == pytest.approx(4 * 3 * 256 * 256 * 4.5 / 8, rel=0.1)  # Four experts, of 4.5 bits.

@@ -14,7 +14,7 @@ from cpu_ops._runtime.library import PATH, ops
 NOT_KERNELS = {
     *("_active_isa", "_available_isas", "_select_isa", "_cache_sizes", "_tuning_name", "_compression_pays", "_release"),
     *("_bind_threads", "_peak_multiply_add", "_peak_read", "_set_checks_only", "_rounds_softmax_weights"),
-    *("_spread_over_nodes", "_set_numa_nodes", "_numa_nodes", "_trust_openmp", "_checksum"),
+    *("_spread_over_nodes", "_set_numa_nodes", "_set_threads_per_l3", "_numa_nodes", "_trust_openmp", "_checksum"),
     *("_step_new", "_step_delete", "_step_begin_op", "_step_end_op", "_step_add_kernel", "_replay"),
 }
 
@@ -96,6 +96,7 @@ FAULTS = [
     ("moe", "_pack_weight", change_a_byte_if_compressed),
     ("moe", "_moe", lambda out, call: call["activation"] == 6 and out.mul_(1.02)),
     ("router", "_top_k", lambda chosen, call: chosen[-1, -1].add_(1)),
+    ("router", "_route", lambda both, call: call["uses_sigmoid"] and both[1].view(torch.float32).mul_(1.02).any()),
     ("LoRA", "_add_lora", lambda _, call: call["y"][-1, 9].add_(0.5)),
     ("latent attention", "_latent_attention", off_by_2_percent()),
     ("latent attention", "_batched_linear", off_by_2_percent()),

@@ -94,6 +94,8 @@ Tuning random_tuning() {
           .stripe_panels = up_to(256),
           .wide_nc_panels = up_to(128),
           .wide_stripe_panels = up_to(1024),
+          .shared_a_workers = between(0, 2),
+          .shared_a_rows = up_to(32),
           .a_block_l2 = share() / 4,
           .packed_slice_l1 = share(),
           .quantized_slice_l1 = share(),

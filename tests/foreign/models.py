@@ -66,7 +66,7 @@ def moe(folder):
         "paged_attention",
         "linear + residual (packed 96)",
         "linear (packed 5)",  # The router.
-        "_top_k",
+        "_route",
         "linear (packed 1)",  # This and the next two are the shared expert.
         "linear + silu + gate (packed 112)",
         "linear (packed 96)",

@@ -30,6 +30,7 @@ def samples(dtype):
     experts = pack_experts(a).weight._data, pack_experts(torch.randn(2, 9, 2, dtype=dtype)).weight._data, None, None
     return {
         "_moe": [(x[0], torch.tensor([[0], [1], [1]]), torch.rand(3, 1), *experts, 2, 2, 2)],
+        "_route": [(x[0], torch.rand(9), 2, True, 3, 2, True, 2.5)],
         "_top_k": [(x, 4)],
         "_rotary_write": [(torch.randn(20, 4, 8, dtype=dtype), *written, turn.cos(), turn.sin())],
         "_latent_attention": [(*latent.arguments(), 8, 0.3)],

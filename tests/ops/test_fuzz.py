@@ -32,6 +32,7 @@ def good_call(name):
         "paged_attention": [*batch.arguments(), None, True, 9, None, torch.rand(4), torch.rand(4)],
         "attention": [*qkv, torch.rand(5, 5) > 0.5, False, None, True],
         "_moe": list(test_moe.arguments().values()),
+        "_route": [x, torch.rand(64), 5, True, 8, 3, True, 2.5],
         "_top_k": [x, 5],
     }[name]
 
@@ -83,6 +84,7 @@ def spoiled(value, data):
         "paged_attention",
         "attention",
         "_moe",
+        "_route",
         "_top_k",
     ],
 )

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpu_ops
-from cpu_ops._ops.moe import moe, pack_experts
+from cpu_ops._ops.moe import moe, pack_experts, route
 from cpu_ops._runtime.library import ops
+from cpu_ops._testing import reference
 from cpu_ops._testing.samples import FORMATS, quantized_weight
 from cpu_ops._weights.packed_weight import pack
 
@@ -69,6 +70,36 @@ def test_top_k_is_the_start_of_a_stable_sort(rows, experts, share, levels):
     values = torch.cat([torch.tensor([0, -0.0, torch.nan, torch.inf, -torch.inf]), torch.randn(levels)])
     scores, k = values[torch.randint(len(values), (2, rows, experts))], int(share * experts)
     assert torch.equal(ops._top_k(scores, k), scores.sort(descending=True, stable=True).indices[..., :k])
+
+
+@given(
+    size=st.integers(1, 20),
+    clusters=st.integers(1, 8),
+    shares=st.tuples(st.floats(0, 1), st.floats(0, 1)),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+)
+def test_routing_follows_its_formula(size, clusters, shares, flags):
+    torch.manual_seed(size)
+    top_clusters = max(1, int(shares[0] * clusters))
+    top_k, experts = max(1, int(shares[1] * top_clusters * size)), size * clusters
+    options = {
+        "uses_sigmoid": flags[0],
+        "renormalizes": flags[1],
+        "bias": torch.rand(experts) / 4 if flags[2] else None,
+    }
+    options |= {"clusters": clusters, "top_clusters": top_clusters, "scale": 2.5}
+    logits = torch.randn(5, experts + 3)[:, 3:]
+    (ids, weights), expected = route(logits, top_k, **options), reference.route(logits, top_k, **options)
+    assert torch.equal(ids.long(), expected[0])
+    torch.testing.assert_close(weights, expected[1].float())
+
+
+def test_a_router_gives_valid_ids_whatever_its_logits():
+    logits = torch.tensor([[torch.nan] * 6, [-torch.inf] * 6, [torch.inf, 0, 0, torch.nan, 0, 0], [0.0] * 6])
+    for uses_sigmoid in (False, True):
+        ids = route(logits, 3, uses_sigmoid=uses_sigmoid, clusters=3, top_clusters=2)[0].tolist()
+        assert all(len(set(row) & set(range(6))) == 3 for row in ids)
+        assert ids[3] == [0, 1, 2]
 
 
 def arguments():

@@ -68,6 +68,19 @@ def test_a_replay_reads_the_present_inputs_and_calls_no_op():
     assert not recording.reads([layer.x.clone(), *layer.inputs[1:]])
 
 
+def test_layers_share_a_schedule_only_if_it_suits_them_all():
+    batch = PagedBatch([(1, 700), (1, 7), (1, 600)], 4, 2, 16, torch.float32)
+    queries, metadata = torch.randn(4, 3, 4, 16), batch.arguments()[1:]
+
+    def forward():
+        layers = [(queries[0], None), (queries[1], 5), (queries[2], None), (queries[3, :, :2], None)]
+        return tuple(cpu_ops.paged_attention(query, *metadata, sliding_window=window) for query, window in layers)
+
+    recording = record(compiled(forward), metadata[1:], BufferPool(), rewind=lambda: None)
+    batch.block_table[2, :-8], batch.seq_lens[0] = batch.block_table[0, :-8], 650  # Two now share a prefix.
+    assert all(map(torch.equal, recording.replay(), forward()))
+
+
 @pytest.mark.parametrize(
     ("place", "index", "message"),
     [(1, 1, r"slot_mapping\[1\] is 999"), (2, (0, 1), r"block_table\[0, 1\] is 999"), (4, 1, "999")],

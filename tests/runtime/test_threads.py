@@ -57,6 +57,12 @@ def test_threads_are_grouped_by_node_if_the_nodes_have_equal_shares(monkeypatch)
     assert threads.by_numa_node([3, 1]) == ([3, 1], 1)
 
 
+def test_threads_that_share_an_l3_cache_are_neighbours(monkeypatch):
+    monkeypatch.setattr(machine, "l3_cache", lambda cpu: cpu % 3)
+    assert threads.by_l3_cache([0, 1, 2, 3, 4, 5]) == ([0, 3, 1, 4, 2, 5], 2)
+    assert threads.by_l3_cache([0, 1, 2, 3]) == ([0, 1, 2, 3], 4)
+
+
 @needs_two_cpus
 @pytest.mark.native
 class TestBinding:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 import cpu_ops
-from cpu_ops._ops.moe import Experts, moe, pack_experts
+from cpu_ops._ops.moe import Experts, moe, pack_experts, route
 from cpu_ops._runtime.library import ops
+from cpu_ops._testing import reference
 from cpu_ops._testing.reference import Expected
 from cpu_ops._testing.samples import FORMATS, compressible_weight, quantized_weight
 from cpu_ops._weights.packed_weight import pack
@@ -64,6 +65,12 @@ def router(dtype: torch.dtype) -> Iterator[float]:
     scores = torch.randn(70, 128, dtype=dtype)
     expected = scores.sort(descending=True, stable=True).indices[:, :8]
     yield 0 if torch.equal(ops._top_k.default(scores, 8), expected) else torch.inf
+    # Logits that differ by quarters, and a bias of tenths, leave no two merits so close that rounding could swap them.
+    logits = (torch.rand(70, 32).argsort() / 4 - 4).to(dtype)
+    clustered = {"uses_sigmoid": True, "bias": torch.arange(32) % 3 / 10, "clusters": 4, "top_clusters": 2}
+    for options in ({}, {"renormalizes": True}, clustered | {"renormalizes": True, "scale": 2.5}):
+        (ids, weights), (expected_ids, values) = route(logits, 4, **options), reference.route(logits, 4, **options)
+        yield Expected(values, values * 2**-18).error(weights) if torch.equal(ids.long(), expected_ids) else torch.inf
 
 
 def _clamped_swiglu(dtype: torch.dtype) -> float:

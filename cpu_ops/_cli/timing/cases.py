@@ -4,6 +4,8 @@ Each case cycles through many copies of its weights or KV cache, so that they co
 model. That takes a lot of memory, so cases are made one at a time.
 """
 
+import itertools
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ from cpu_ops._cli.output import dtype_name
 from cpu_ops._cli.timing import stock_vllm
 from cpu_ops._cli.timing.measure import Case
 from cpu_ops._cli.timing.roofline import cycling, pool_bytes
-from cpu_ops._ops.moe import moe, pack_experts
+from cpu_ops._ops.moe import Experts, moe, pack_experts, route
 from cpu_ops._ops.pack import pack_blocks
 from cpu_ops._runtime.library import ops
 from cpu_ops._testing.samples import FORMATS, PagedBatch, gguf_blocks, quantized_weight
@@ -43,8 +45,23 @@ LAYERS = {
     "GPT-2 head": (50257, 768),
 }
 
-# The MoE layer of granite-3.1-1b-a400m.
-EXPERTS, TOP_K, HIDDEN_SIZE, INTERMEDIATE_SIZE = 32, 8, 1024, 512
+
+class MoeShape(NamedTuple):
+    experts: int
+    top_k: int
+    hidden_size: int
+    intermediate_size: int
+    four_bits: str  # The GGUF type in which it is usually run.
+
+
+MOE_LAYERS = {
+    "granite-3.1-1b-a400m": MoeShape(32, 8, 1024, 512, "Q4_K"),
+    "Qwen3-30B-A3B": MoeShape(128, 8, 2048, 768, "Q4_K"),
+    "Qwen3-Next": MoeShape(512, 10, 2048, 512, "Q4_K"),
+    "gpt-oss-20b": MoeShape(32, 4, 2880, 2880, "MXFP4"),
+}
+
+_ROUTINGS = 64
 
 KV_HEADS, BLOCK_SIZE = 8, 128
 
@@ -128,27 +145,42 @@ def quantized_cases(dtype: torch.dtype, layers: Sequence[str], rows: Sequence[in
                 )
 
 
+def _experts(shape: MoeShape, dtype: torch.dtype, is_quantized: bool) -> list[Experts]:
+    """The two projections. All experts have the same values, each in memory of its own."""
+    projections = []
+    for n, k in ((2 * shape.intermediate_size, shape.hidden_size), (shape.hidden_size, shape.intermediate_size)):
+        one = gguf_blocks(n, k, shape.four_bits) if is_quantized else (torch.randn(n, k) * k**-0.5).to(dtype)
+        packer = partial(pack_blocks, type_name=shape.four_bits, int8_activations=True) if is_quantized else None
+        projections.append(pack_experts(one.expand(shape.experts, -1, -1), packer=packer))
+    return projections
+
+
 def moe_cases(dtype: torch.dtype, rows: Sequence[int]) -> Iterator[Case]:
-    """The roofline counts the bytes of only those experts to which some token is routed."""
-    shapes = (2 * INTERMEDIATE_SIZE, HIDDEN_SIZE), (HIDDEN_SIZE, INTERMEDIATE_SIZE)
-    gate_up, down = (torch.randn(EXPERTS, n, k, dtype=dtype) * k**-0.5 for n, k in shapes)
-    nbytes = gate_up.nbytes + down.nbytes
-    copies = _copies(nbytes * TOP_K // EXPERTS)
-    pool = [(pack_experts(gate_up), pack_experts(down)) for _ in copies]
-    stock = stock_vllm.moe_layers(gate_up, down, copies) if this_host().has_stock_cpu_build else None
-    for m in rows:
-        weights, ids = torch.randn(m, EXPERTS).softmax(-1).topk(TOP_K)
-        batch = (torch.randn(m, HIDDEN_SIZE, dtype=dtype), ids.int(), weights)
-        yield Case(
-            table=f"Experts, {dtype_name(dtype)}",
-            label="granite-3.1-1b-a400m",
-            dtype=dtype,
-            rows=m,
-            flops=6 * m * TOP_K * HIDDEN_SIZE * INTERMEDIATE_SIZE,
-            bytes=nbytes * len(ids.unique()) // EXPERTS + 2 * batch[0].nbytes,
-            ours={"packed": _in_turn([partial(moe, *batch, *layers, "silu") for layers in pool])},
-            peers={"stock vLLM": _in_turn([partial(layer, *batch) for layer in stock])} if stock else {},
-        )
+    """Each call has another routing. The roofline counts the packed bytes of the experts that get a token."""
+    for is_quantized, (label, shape) in itertools.product((False, True), MOE_LAYERS.items()):
+        first = _experts(shape, dtype, is_quantized)
+        nbytes = sum(x.weight.nbytes for x in first)
+        pool = [first, *([x._replace(weight=_copy(x.weight)) for x in first] for _ in range(pool_bytes() // nbytes))]
+        stock = []
+        if this_host().has_stock_cpu_build and not is_quantized:
+            gate_up, down = (x.weight.unpack().unflatten(0, (shape.experts, -1)) for x in first)
+            stock = stock_vllm.moe_layers(gate_up, down, range(len(pool)))
+        for m in rows:
+            x = torch.randn(m, shape.hidden_size, dtype=dtype)
+            routings = [route(torch.randn(m, shape.experts), shape.top_k) for _ in range(_ROUTINGS)]
+            used = statistics.mean(len(ids.unique()) for ids, _ in routings)
+            calls = [partial(moe, x, *routing, *layers, "silu") for routing in routings for layers in pool]
+            stock_calls = [partial(layer, x, *routing) for routing in routings for layer in stock]
+            yield Case(
+                table=f"Experts, {'4 bits, ' * is_quantized}{dtype_name(dtype)}",
+                label=label,
+                dtype=dtype,
+                rows=m,
+                flops=6 * m * shape.top_k * shape.hidden_size * shape.intermediate_size,
+                bytes=int(nbytes * used / shape.experts) + 2 * x.nbytes,
+                ours={"packed": _in_turn(calls)},
+                peers={"stock vLLM": _in_turn(stock_calls)} if stock else {},
+            )
 
 
 def _in_turn(functions: list[Any]) -> Callable[[], object]:

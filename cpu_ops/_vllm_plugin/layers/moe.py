@@ -1,4 +1,4 @@
-"""A layer of experts on our op. vLLM's router chooses among them, and checkpoints/experts.py reads their weights."""
+"""A layer of experts on our op. patches/router.py chooses them, and checkpoints/experts.py reads their weights."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -10,7 +10,7 @@ from cpu_ops._vllm_plugin.runner.sampler import Sampler, WatermarkSampler
 
 _FOR_EVERY_MODEL = (
     *("batch_invariance", "cut_libraries", "encoder_attention", "fp8_scales", "kv_cache_allocation"),
-    *("latent_attention", "logprobs", "quantized_embedding", "router_bias", "saved_transformers_graph"),
+    *("latent_attention", "logprobs", "quantized_embedding", "router", "saved_transformers_graph"),
     "stock_packing",
 )
 # Each of these imports its model's code.

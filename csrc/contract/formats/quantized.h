@@ -240,6 +240,7 @@ struct PackA {
   Scaling scaling;
   Index k = 0;
   bool rotates = false;
+  Part part;  // Of the row blocks. Threads that shared a block would write to the same cache lines.
 
   // With row scales: a = clamp(round(x / scale) + zero point). Both are [m].
   const float* scales = nullptr;

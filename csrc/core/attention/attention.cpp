@@ -143,24 +143,32 @@ BatchLimits size_of(std::span<const Request> requests) {
 }  // namespace
 
 AttentionPlan::AttentionPlan(const Context& context, const AttentionLayer& layer, const BatchLimits& limits)
-    : context_(context), layer_(layer), limits_(limits), bounds_(schedule_bounds(context, layer, limits)) {
+    : context_(context),
+      layer_(layer),
+      limits_(limits),
+      bounds_(schedule_bounds(context, layer, limits)),
+      workspace_bytes_(bytes_of<ScheduleMemory>(context, layer, context.threads, bounds_.rows, bounds_.split_blocks)) {}
+
+Index AttentionPlan::schedule_bytes() const {
   Arena arena;  // With no memory, it only measures.
   arena.take<QueryBlock>(bounds_.blocks);
-  workspace_bytes_ =
-      arena.used() + bytes_of<ScheduleMemory>(context, layer, context.threads, bounds_.rows, bounds_.split_blocks);
+  return arena.used();
 }
 
-void AttentionPlan::run(std::span<const Request> requests, std::byte* workspace) const {
+AttentionSchedule AttentionPlan::schedule(std::span<const Request> requests, std::byte* memory) const {
   check_limits("attention", size_of(requests), limits_);
+  return schedule_attention(context_, layer_, requests, Arena(memory).take<QueryBlock>(bounds_.blocks));
+}
+
+void AttentionPlan::run(const AttentionSchedule& schedule, std::byte* workspace) const {
   Arena arena(workspace);
-  const AttentionSchedule schedule =
-      schedule_attention(context_, layer_, requests, arena.take<QueryBlock>(bounds_.blocks));
   ScheduleRunner(arena, context_, layer_, schedule).run();
 }
 
 void attention(const Context& context, const AttentionLayer& layer, std::span<const Request> requests) {
   const AttentionPlan plan(context, layer, size_of(requests));
-  plan.run(requests, context.workspace(plan.workspace_bytes()));
+  std::byte* const memory = context.workspace(plan.schedule_bytes() + plan.workspace_bytes());
+  plan.run(plan.schedule(requests, memory), memory + plan.schedule_bytes());
 }
 
 }  // namespace cpu_ops

@@ -7,16 +7,20 @@ namespace cpu_ops {
 
 // A layer, prepared for any batch within some limits. It is immutable.
 //
-// The best schedule depends on the lengths of the contexts, which change at every step. So the plan only sizes a
-// workspace that holds any schedule, and run() builds the schedule there.
+// The best schedule depends on the lengths of the contexts, which change at every step. So the plan only sizes the
+// memory for any schedule, and for running it.
 class AttentionPlan {
  public:
   AttentionPlan(const Context& context, const AttentionLayer& layer, const BatchLimits& limits);
 
+  [[nodiscard]] Index schedule_bytes() const;
   [[nodiscard]] Index workspace_bytes() const { return workspace_bytes_; }
 
-  // Refuses a batch beyond the limits, and otherwise trusts the requests. Allocates nothing.
-  void run(std::span<const Request> requests, std::byte* workspace) const;
+  // Refuses a batch beyond the limits, and otherwise trusts the requests. The result points to them, and into `memory`.
+  [[nodiscard]] AttentionSchedule schedule(std::span<const Request> requests, std::byte* memory) const;
+
+  // Allocates nothing.
+  void run(const AttentionSchedule& schedule, std::byte* workspace) const;
 
  private:
   Context context_;

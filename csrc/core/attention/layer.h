@@ -17,7 +17,8 @@ struct Request {
   Heads<std::byte> out;
   Heads<const std::byte> mask;  // [queries, heads, length], or null.
 
-  const std::int32_t* blocks = nullptr;  // For paged attention: the request's row of the block table.
+  Index number = 0;                      // For paged attention: the request's place in the batch.
+  const std::int32_t* blocks = nullptr;  // Its row of the block table.
   Heads<const std::byte> keys;           // For dense attention.
   Heads<const std::byte> values;
 };

@@ -1,6 +1,7 @@
 #include "core/attention/paged.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/attention/shared_prefix.h"
 #include "core/parallel/arena.h"
@@ -22,6 +23,7 @@ Request request_of(const AttentionLayer& layer, const PagedBatch& batch, Index i
       .first_position = batch.seq_lens[i] - queries,
       .query = {batch.query.at(start, 0, bytes), batch.query.token_stride, batch.query.head_stride},
       .out = {out.at(start, 0, bytes), out.token_stride, out.head_stride},
+      .number = i,
       .blocks = batch.block_table.data + i * batch.block_table.stride,
   };
 }
@@ -54,25 +56,38 @@ void check_request(const AttentionLayer& layer, const PagedBatch& batch, const R
 PagedAttentionPlan::PagedAttentionPlan(const Context& context, const AttentionLayer& layer, const BatchLimits& limits)
     : layer_(layer), limits_(limits), checks_only_(context.checks_only), attention_(context, layer, limits) {}
 
-Index PagedAttentionPlan::workspace_bytes() const {
+Index PagedAttentionPlan::schedule_bytes() const {
   Arena arena;  // With no memory, it only measures.
   arena.take<Request>(limits_.requests);
-  return arena.used() + attention_.workspace_bytes();
+  return arena.used() + attention_.schedule_bytes();
 }
 
-void PagedAttentionPlan::check(const PagedBatch& batch) const {
+PagedSchedule PagedAttentionPlan::schedule(const PagedBatch& batch, std::byte* memory) const {
   check_limits(op_of(layer_), {std::ssize(batch.seq_lens), batch.tokens}, limits_);
   check_query_starts(op_of(layer_), batch.query_start_loc, "query", batch.tokens);
-  for (Index i = 0; i < std::ssize(batch.seq_lens); ++i) check_request(layer_, batch, request_of(layer_, batch, i), i);
+  Arena arena(memory);
+  const std::span requests(arena.take<Request>(limits_.requests), batch.seq_lens.size());
+  for (Index i = 0; i < std::ssize(requests); ++i) {
+    requests[i] = request_of(layer_, batch, i);
+    check_request(layer_, batch, requests[i], i);
+  }
+  order_by_prefix(layer_, requests);
+  return {requests, attention_.schedule(requests, memory + arena.used())};
 }
 
-void PagedAttentionPlan::run(const PagedBatch& batch, std::byte* workspace) const {
-  check(batch);
-  Arena arena(workspace);
-  const std::span requests(arena.take<Request>(limits_.requests), batch.seq_lens.size());
-  for (Index i = 0; i < std::ssize(requests); ++i) requests[i] = request_of(layer_, batch, i);
-  order_by_prefix(layer_, requests);
-  if (!checks_only_) attention_.run(requests, workspace + arena.used());
+bool PagedAttentionPlan::schedules_like(const PagedAttentionPlan& other) const {
+  const auto key = [](const PagedAttentionPlan& plan) {
+    const AttentionLayer& layer = plan.layer_;
+    return std::tuple(layer.dtype, layer.heads, layer.kv_heads, layer.head_size, layer.causal, layer.window,
+                      layer.is_latent(), layer.cache->blocks, layer.cache->shape.size, plan.limits_.requests,
+                      plan.limits_.queries);
+  };
+  return key(*this) == key(other);
+}
+
+void PagedAttentionPlan::run(const PagedBatch& batch, const PagedSchedule& schedule, std::byte* workspace) const {
+  for (Request& request : schedule.requests) request = request_of(layer_, batch, request.number);
+  if (!checks_only_) attention_.run(schedule.tasks, workspace + schedule_bytes());
 
   const Index token_bytes = layer_.heads * layer_.value_size() * element_bytes(layer_.dtype);
   std::fill(batch.out + batch.query_start_loc.back() * token_bytes, batch.out + batch.tokens * token_bytes,

@@ -16,19 +16,32 @@ struct PagedBatch {
   Index table_width = 0;
 };
 
+// A batch that has been checked, and cut into tasks.
+struct PagedSchedule {
+  std::span<Request> requests;  // In the order in which they run.
+  AttentionSchedule tasks;
+};
+
 // A layer that has a cache, prepared for any batch within some limits. It is immutable.
 class PagedAttentionPlan {
  public:
   PagedAttentionPlan(const Context& context, const AttentionLayer& layer, const BatchLimits& limits);
 
-  [[nodiscard]] Index workspace_bytes() const;
+  // The workspace starts with room for a schedule.
+  [[nodiscard]] Index schedule_bytes() const;
+  [[nodiscard]] Index workspace_bytes() const { return schedule_bytes() + attention_.workspace_bytes(); }
 
   // Refuses a batch that does not fit the cache or the limits. Entries of the block table that no query attends to are
-  // neither checked nor read.
-  void check(const PagedBatch& batch) const;
+  // neither checked nor read. The result points into `memory`.
+  [[nodiscard]] PagedSchedule schedule(const PagedBatch& batch, std::byte* memory) const;
 
-  // Calls check() before it writes any output. Unless that refuses, it allocates nothing.
-  void run(const PagedBatch& batch, std::byte* workspace) const;
+  // Whether the two plans, if they have the same context, make the same of every batch.
+  [[nodiscard]] bool schedules_like(const PagedAttentionPlan& other) const;
+
+  // The schedule may have been made by a like plan, for a batch with other queries and outputs. Allocates nothing.
+  void run(const PagedBatch& batch, const PagedSchedule& schedule, std::byte* workspace) const;
+
+  void run(const PagedBatch& batch, std::byte* workspace) const { run(batch, schedule(batch, workspace), workspace); }
 
  private:
   AttentionLayer layer_;

@@ -17,11 +17,12 @@ using namespace std::chrono_literals;
 constexpr Index kElementsPerTask = 1 << 14;
 
 Index* round_of(const SharedSegment& segment, Index rank) {
-  return reinterpret_cast<Index*>(segment.memory.data() + rank * kCacheLine);
+  return reinterpret_cast<Index*>(segment.memory.data() + rank * kHardwareLine);
 }
 
 std::byte* slot_of(const SharedSegment& segment, Index round, Index rank) {
-  return segment.memory.data() + segment.ranks * kCacheLine + (round % 2 * segment.ranks + rank) * segment.slot_bytes();
+  return segment.memory.data() + segment.ranks * kHardwareLine +
+         (round % 2 * segment.ranks + rank) * segment.slot_bytes();
 }
 
 // Ranks in step arrive within microseconds of each other, so this starts by spinning. It yields as it does, in case

@@ -25,7 +25,7 @@ struct SharedSegment {
   Index rank = 0;
 
   [[nodiscard]] Index slot_bytes() const {
-    return round_down((std::ssize(memory) - ranks * kCacheLine) / (2 * ranks), kCacheLine);
+    return round_down((std::ssize(memory) - ranks * kHardwareLine) / (2 * ranks), kHardwareLine);
   }
 };
 

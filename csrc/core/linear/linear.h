@@ -16,6 +16,9 @@ class LinearPlan {
   // Allocates nothing. `workspace` starts on a cache line, and need not be initialised.
   void run(const LinearBuffers& buffers, std::byte* workspace) const;
 
+  // The first slice of the weight that `thread` will multiply, if it has a worker.
+  [[nodiscard]] Prefetch first_read(Index thread) const;
+
  private:
   struct Workspace;
 
@@ -23,6 +26,7 @@ class LinearPlan {
   LinearLayer layer_;
   Tiling tiling_;  // It has no tasks if the output is empty.
   Index worker_bytes_ = 0;
+  Index shared_a_bytes_ = 0;  // For each node, or 0 if each worker packs A for itself.
   Index workspace_bytes_ = 0;
 };
 

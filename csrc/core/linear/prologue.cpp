@@ -17,7 +17,7 @@ RowScales::RowScales(Arena& arena, const LinearLayer& layer, const WeightTraits&
 void RowScales::compute(const Context& context, const LinearLayer& layer, Rows<const std::byte> x, Index m) const {
   if (!norm && !a_scales) return;
   constexpr Index kElementsPerWorker = 1 << 16;
-  constexpr Index kRowsPerTask = kCacheLine / sizeof(float);  // So that no two threads write to one cache line.
+  constexpr Index kRowsPerTask = kHardwareLine / sizeof(float);  // So that no two threads write to one cache line.
   const Index k = layer.shape.k;
   const auto sum_squares = context.kernels(layer.shape.dtype).rowwise.sum_squares;
 

@@ -147,10 +147,7 @@ GridPosition position_of(const Tiling& tiling, Index task) {
 
 }  // namespace
 
-Interval Tiling::rows_of(Index task) const {
-  const Index row = position_of(*this, task).row;
-  return {m * row / row_tasks, m * (row + 1) / row_tasks};
-}
+Index Tiling::row_task_of(Index task) const { return position_of(*this, task).row; }
 
 Interval Tiling::columns_of(Index task) const {
   const Index unit = panel_multiple * kPanel;

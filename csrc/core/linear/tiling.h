@@ -24,7 +24,9 @@ struct Tiling {
   Blocking blocking;
 
   [[nodiscard]] Index tasks() const { return row_tasks * column_tasks; }
-  [[nodiscard]] Interval rows_of(Index task) const;
+  [[nodiscard]] Index row_task_of(Index task) const;
+  [[nodiscard]] Interval rows_of_row_task(Index row) const { return {m * row / row_tasks, m * (row + 1) / row_tasks}; }
+  [[nodiscard]] Interval rows_of(Index task) const { return rows_of_row_task(row_task_of(task)); }
   [[nodiscard]] Interval columns_of(Index task) const;
 };
 

@@ -9,34 +9,80 @@ Interval panels_covering(Interval columns) { return {columns.begin / kPanel, cei
 
 Interval shifted(Interval interval, Index by) { return {interval.begin + by, interval.end + by}; }
 
+// One block of packed A, and the format's scratch memory.
+struct BlockOfA {
+  BlockOfA(Arena& arena, const LinearLayer& layer, const Tiling& tiling) {
+    const Blocking& blocking = tiling.blocking;
+    const Index a_bytes = tiling.traits.a_bytes;
+    const Index lines = blocking.kc * a_bytes / kCacheLine | 1;  // Odd, which spreads the rows over all cache sets.
+    const Index up_scratch = layer.up.weight ? layer.up.weight->scratch_bytes(blocking) : 0;
+    a = {arena.take<std::byte>(blocking.mc * lines * kCacheLine + kASlackBytes), lines * kCacheLine / a_bytes};
+    scratch = arena.take<std::byte>(max(layer.projection.weight->scratch_bytes(blocking), up_scratch));
+  }
+
+  void give_to(TaskState& state) const {
+    state.a = a;
+    state.scratch = scratch;
+  }
+
+  Rows<std::byte> a;
+  std::byte* scratch;
+};
+
+Index blocks_of_k(const LinearLayer& layer, const Tiling& tiling) {
+  return ceil_div(layer.shape.k, tiling.blocking.kc);
+}
+
 }  // namespace
 
 WorkerMemory::WorkerMemory(Arena& arena, const LinearLayer& layer, const Tiling& tiling) {
   const Blocking& blocking = tiling.blocking;
-  const Index a_bytes = tiling.traits.a_bytes;
-  const Index a_lines = blocking.kc * a_bytes / kCacheLine | 1;  // Odd, which spreads the rows over all cache sets.
-  const Index up_scratch = layer.up.weight ? layer.up.weight->scratch_bytes(blocking) : 0;
-
   state.blocking = &blocking;
   state.c = {arena.take<float>(blocking.mc * blocking.c_stride), blocking.c_stride};
-  state.a = {arena.take<std::byte>(blocking.mc * a_lines * kCacheLine + kASlackBytes), a_lines * kCacheLine / a_bytes};
-  state.scratch = arena.take<std::byte>(max(layer.projection.weight->scratch_bytes(blocking), up_scratch));
+  BlockOfA(arena, layer, tiling).give_to(state);
+}
+
+Prefetch first_read_of(const LinearLayer& layer, const Tiling& tiling, Index task) {
+  Interval panels = panels_covering(tiling.columns_of(task));
+  panels.end = min(panels.end, panels.begin + tiling.blocking.slice_panels);
+  const Interval k = {0, min(layer.shape.k, tiling.blocking.slice_k)};
+  return layer.projection.weight->memory_of({shifted(panels, layer.projection.first_panel), k});
 }
 
 LinearWorker::LinearWorker(const Context& context, const LinearLayer& layer, const Tiling& tiling,
-                           const LinearBuffers& buffers, const RowScales& scales, std::byte* memory)
+                           const LinearBuffers& buffers, const RowScales& scales, std::byte* memory,
+                           std::byte* shared_a)
     : rowwise_(context.kernels(layer.shape.dtype).rowwise),
       bytes_(element_bytes(layer.shape.dtype)),
       layer_(layer),
       tiling_(tiling),
       buffers_(buffers),
-      scales_(scales) {
+      scales_(scales),
+      shared_a_(shared_a) {
   Arena arena(memory);
   state_ = WorkerMemory(arena, layer, tiling).state;
 }
 
-void LinearWorker::run(Index task, bool is_last) {
-  start_task(tiling_.rows_of(task));
+Index LinearWorker::shared_a_bytes(const LinearLayer& layer, const Tiling& tiling) {
+  return tiling.row_tasks * blocks_of_k(layer, tiling) * bytes_of<BlockOfA>(layer, tiling);
+}
+
+// Each block is cut into enough parts to give every worker one.
+void LinearWorker::pack_shared_a(Part own) {
+  const Index k_blocks = blocks_of_k(layer_, tiling_);
+  const Index parts = ceil_div(own.count, tiling_.row_tasks * k_blocks);
+  const auto first_job_of = [&](Index worker) { return tiling_.row_tasks * k_blocks * parts * worker / own.count; };
+  for (Index job = first_job_of(own.index); job < first_job_of(own.index + 1); ++job) {
+    const Index block_begin = job / parts % k_blocks * tiling_.blocking.kc;
+    start_rows(job / parts / k_blocks);
+    point_at_shared_a(block_begin);
+    state_.rows_to_pack = {job % parts, parts};
+    pack_a(block_begin);
+  }
+}
+
+void LinearWorker::run(Index task, FunctionRef<Prefetch()> next_read) {
+  start_rows(tiling_.row_task_of(task));
   const Blocking& blocking = tiling_.blocking;
   const Index k = layer_.shape.k;
   const bool gated = layer_.fusion.gated;
@@ -55,13 +101,7 @@ void LinearWorker::run(Index task, bool is_last) {
     enqueue_slices(gate, panels, block, 0);
     if (gated) enqueue_slices(up, panels_covering(up_columns), block, up_in_c);
   }
-
-  // This runs the last slice. Meanwhile it prefetches the first slice of the task to the right, which this worker will
-  // most likely take next. That step itself is never executed. Past the end of a range, the slice would be another
-  // worker's. With many cores a range has only a few slices, so that would waste much of the bandwidth.
-  const Index ahead = is_last ? 0 : blocking.slice_panels;
-  const Interval next_panels = {panels.end, min(panels.end + ahead, layer_.shape.panels())};
-  enqueue({gate.weight, {shifted(next_panels, gate.first_panel), {0, min(k, blocking.slice_k)}}});
+  if (pending_) execute(*pending_, blocking.prefetch ? next_read() : Prefetch{});
 
   const auto bias_at = [&](const Projection& of, Index column) {
     return of.bias ? of.bias + column * bytes_ : nullptr;
@@ -81,12 +121,13 @@ void LinearWorker::run(Index task, bool is_last) {
   });
 }
 
-void LinearWorker::start_task(Interval rows) {
-  if (rows.begin != rows_.begin) block_in_a_ = -1;
-  rows_ = rows;
+void LinearWorker::start_rows(Index row_task) {
+  if (row_task != row_task_) block_in_a_ = -1;
+  row_task_ = row_task;
+  rows_ = tiling_.rows_of_row_task(row_task);
   pending_.reset();
-  const RowScales scales = scales_.skipping(rows.begin);
-  state_.m = rows.size();
+  const RowScales scales = scales_.skipping(rows_.begin);
+  state_.m = rows_.size();
   state_.a_scales = scales.a_scales;
   state_.a_zero_points = scales.a_zero_points;
 }
@@ -107,17 +148,14 @@ void LinearWorker::enqueue_slices(const Projection& projection, Interval panels,
 
 // Steps run one behind the loops, so that each knows which slice to prefetch.
 void LinearWorker::enqueue(const Step& next) {
-  if (pending_) {
-    const bool prefetches = tiling_.blocking.prefetch && next.slice.panels.size() > 0;
-    execute(*pending_, prefetches ? next.weight->memory_of(next.slice) : Prefetch{});
-  }
+  if (pending_) execute(*pending_, tiling_.blocking.prefetch ? next.weight->memory_of(next.slice) : Prefetch{});
   pending_ = next;
 }
 
 void LinearWorker::execute(const Step& step, const Prefetch& next) {
   const Slice& slice = step.slice;
   const Index block_begin = round_down(slice.k.begin, tiling_.blocking.kc);
-  if (block_begin != block_in_a_) pack_a(block_begin);
+  if (block_begin != block_in_a_) shared_a_ ? point_at_shared_a(block_begin) : pack_a(block_begin);
   const Index a_k = slice.k.begin - block_begin;
   step.weight->multiply(state_, slice,
                         {
@@ -138,6 +176,13 @@ void LinearWorker::pack_a(Index block_begin) {
       norm_weight ? Scaling{scales_.norm + rows_.begin, norm_weight + block_begin * bytes_} : Scaling{};
   const Index k = min(tiling_.blocking.kc, layer_.shape.k - block_begin);
   layer_.projection.weight->pack_a(state_, part_of(buffers_.x, block_begin), k, scaling);
+  block_in_a_ = block_begin;
+}
+
+void LinearWorker::point_at_shared_a(Index block_begin) {
+  const Index block = row_task_ * blocks_of_k(layer_, tiling_) + block_begin / tiling_.blocking.kc;
+  Arena arena(shared_a_ + block * bytes_of<BlockOfA>(layer_, tiling_));
+  BlockOfA(arena, layer_, tiling_).give_to(state_);
   block_in_a_ = block_begin;
 }
 

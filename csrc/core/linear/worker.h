@@ -16,15 +16,25 @@ struct WorkerMemory {
   TaskState state;
 };
 
+// The memory of the slice with which a task starts.
+Prefetch first_read_of(const LinearLayer& layer, const Tiling& tiling, Index task);
+
 class LinearWorker {
  public:
   // `memory` has bytes_of<WorkerMemory>(). All arguments must outlive the worker.
+  //
+  // `shared_a` is null, or has shared_a_bytes() for every block of packed A. The workers that share it must each have
+  // finished pack_shared_a() before any runs a task.
   LinearWorker(const Context& context, const LinearLayer& layer, const Tiling& tiling, const LinearBuffers& buffers,
-               const RowScales& scales, std::byte* memory);
+               const RowScales& scales, std::byte* memory, std::byte* shared_a = nullptr);
 
-  // If the task before had the same rows, and they are still in A, they are not packed again. Unless the task
-  // `is_last` of this worker's range, it prefetches the start of the task to its right.
-  void run(Index task, bool is_last = false);
+  static Index shared_a_bytes(const LinearLayer& layer, const Tiling& tiling);
+
+  void pack_shared_a(Part own);
+
+  // If the task before had the same rows, and they are still in A, they are not packed again. Before its last slice it
+  // calls next_read(), and prefetches that meanwhile.
+  void run(Index task, FunctionRef<Prefetch()> next_read);
 
  private:
   // One call of Weight::multiply, and the column of C at which its result goes.
@@ -34,11 +44,12 @@ class LinearWorker {
     Index c_column = 0;
   };
 
-  void start_task(Interval rows);
+  void start_rows(Index row_task);
   void enqueue_slices(const Projection& projection, Interval panels, Interval block, Index c_column);
   void enqueue(const Step& next);
   void execute(const Step& step, const Prefetch& next);
   void pack_a(Index block_begin);
+  void point_at_shared_a(Index block_begin);
 
   // The task's rows of a matrix, from `column` on.
   template <class Byte>
@@ -53,7 +64,9 @@ class LinearWorker {
   const Tiling& tiling_;
   const LinearBuffers& buffers_;
   const RowScales& scales_;
+  std::byte* shared_a_;
   TaskState state_;
+  Index row_task_ = -1;
   Interval rows_;
   Index block_in_a_ = -1;  // The value of K at which the block in A starts, or -1 if A holds nothing of these rows.
   std::optional<Step> pending_;

@@ -47,24 +47,34 @@ GroupedSchedule schedule_experts(const Context& context, const StackedLayer& sta
 
   const Index work = total_cost / rows_per_read * stack.first_expert.shape.k;
   const Index workers = workers_for(context, work, context.tuning->weights_per_worker);
-  const Index wanted_tasks = workers == 1 ? 1 : workers * kTasksPerWorker;
+  const Index wanted_ranges = workers == 1 ? 1 : workers * kTasksPerWorker;
+
+  const auto cut_up = [&](Index rows) -> ExpertGemm {
+    // To cut the expert into its share of wanted_ranges, tile it as if there were a thread for each of those. Every
+    // node holds a part of its columns, and should get as many.
+    Context share = context;
+    share.threads = round_up(ceil_div(wanted_ranges * cost_of(rows, n), total_cost), context.nodes);
+    const Tiling tiling = choose_tiling(share, stack.first_expert, rows);
+    const Index task_cost = cost_of(tiling.blocking.mc, ceil_div(n, tiling.column_tasks));
+    // Experts differ in size, so their ranges are halved once more, to let the workers finish together.
+    const Index ranges = min(tiling.tasks(), workers == 1 ? 1 : 2 * tiling.workers);
+    return {.tiling = tiling, .ranges = ranges, .range_cost = task_cost * ceil_div(tiling.tasks(), ranges)};
+  };
 
   Index count = 0;
   for (Index e = 0; e < stack.experts; ++e) {
     if (rows_of(e) == 0) continue;
-    // To cut the expert into its share of wanted_tasks, tile it as if there were a thread for each of those tasks.
-    // Every node holds a part of its columns, and should get as many of the tasks.
-    Context share = context;
-    share.threads = round_up(ceil_div(wanted_tasks * cost_of(rows_of(e), n), total_cost), context.nodes);
-    const LinearLayer layer = layer_of(stack, e);
-    const Tiling tiling = choose_tiling(share, layer, rows_of(e));
-    storage[count++] = {layer, tiling, row_starts[e], cost_of(tiling.blocking.mc, ceil_div(n, tiling.column_tasks))};
+    const bool is_like_last = count > 0 && storage[count - 1].tiling.m == rows_of(e);
+    ExpertGemm& gemm = storage[count] = is_like_last ? storage[count - 1] : cut_up(rows_of(e));
+    gemm.layer = layer_of(stack, e);
+    gemm.first_row = row_starts[e];
+    ++count;
   }
 
   const std::span gemms(storage, count);
-  std::ranges::sort(gemms, {}, [](const ExpertGemm& gemm) { return std::tuple(-gemm.task_cost, gemm.first_row); });
-  Index tasks = 0;
-  for (ExpertGemm& gemm : gemms) gemm.end_task = tasks += gemm.tiling.tasks();
+  std::ranges::sort(gemms, {}, [](const ExpertGemm& gemm) { return std::tuple(-gemm.range_cost, gemm.first_row); });
+  Index ranges = 0;
+  for (ExpertGemm& gemm : gemms) gemm.end_range = ranges += gemm.ranges;
   return {workers, gemms};
 }
 
@@ -107,20 +117,34 @@ void GroupedGemmPlan::run(std::span<const Index> row_starts, const std::byte* x,
 
   memory.scales.compute(context_, layer, {x, k}, row_starts.back());
   const Index bytes = element_bytes(layer.shape.dtype);
-  const auto gemm_of = [&](Index task) -> const ExpertGemm& {
-    return *std::ranges::upper_bound(schedule.gemms, task, {}, &ExpertGemm::end_task);
+  const Index ranges = schedule.gemms.back().end_range;
+  const auto gemm_of = [&](Index range) -> const ExpertGemm& {
+    return *std::ranges::upper_bound(schedule.gemms, range, {}, &ExpertGemm::end_range);
   };
-  const auto home_of = [&](Index task) {
-    const ExpertGemm& gemm = gemm_of(task);
-    return node_of(gemm.tiling.columns_of(task - gemm.first_task()).begin, n, context_.nodes);
+  const auto home_of = [&](Index range) {
+    const ExpertGemm& gemm = gemm_of(range);
+    return node_of(gemm.tiling.columns_of(gemm.tasks_of(range).begin).begin, n, context_.nodes);
   };
-  run_queued(context_, schedule.gemms.back().end_task, schedule.workers, home_of, [&](Index task, Index worker) {
-    const ExpertGemm& gemm = gemm_of(task);
-    const LinearBuffers buffers = {.x = {x + gemm.first_row * k * bytes, k},
-                                   .out = {out + gemm.first_row * n * bytes, n}};
-    const RowScales scales = memory.scales.skipping(gemm.first_row);
-    LinearWorker(context_, gemm.layer, gemm.tiling, buffers, scales, memory.worker_memory + worker * worker_bytes)
-        .run(task - gemm.first_task());
+  const auto first_read = [&](Index range) {
+    if (range >= ranges) return Prefetch{};
+    const ExpertGemm& gemm = gemm_of(range);
+    return first_read_of(gemm.layer, gemm.tiling, gemm.tasks_of(range).begin);
+  };
+  run_with_queue(context_, ranges, schedule.workers, home_of, [&](QueueReader& queue, Index index) {
+    for (Index range = queue.pop(); range < ranges; range = queue.pop()) {
+      const ExpertGemm& gemm = gemm_of(range);
+      const LinearBuffers buffers = {.x = {x + gemm.first_row * k * bytes, k},
+                                     .out = {out + gemm.first_row * n * bytes, n}};
+      const RowScales scales = memory.scales.skipping(gemm.first_row);
+      LinearWorker worker(context_, gemm.layer, gemm.tiling, buffers, scales,
+                          memory.worker_memory + index * worker_bytes);
+      const Interval tasks = gemm.tasks_of(range);
+      for (Index task = tasks.begin; task < tasks.end; ++task) {
+        worker.run(task, [&] {
+          return task + 1 < tasks.end ? first_read_of(gemm.layer, gemm.tiling, task + 1) : first_read(queue.peek());
+        });
+      }
+    }
   });
 }
 

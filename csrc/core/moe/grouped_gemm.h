@@ -5,6 +5,7 @@
 
 #include "core/linear/prologue.h"
 #include "core/linear/tiling.h"
+#include "core/parallel/tasks.h"
 
 namespace cpu_ops {
 
@@ -18,20 +19,26 @@ struct StackedLayer {
 StackedLayer checked_stack(const Context& context, const char* op, const char* name, const Projection& projection,
                            Index experts, const WeightShape& shape, const Fusion& fusion);
 
-// The GEMM of one expert.
+// The GEMM of one expert. Its tasks are handed out in ranges, so that a worker streams through neighbouring weights and
+// packs A once for all of them.
 struct ExpertGemm {
   LinearLayer layer;
   Tiling tiling;
   Index first_row = 0;
-  Index task_cost = 0;
-  Index end_task = 0;  // The tasks of all experts are numbered through. This is the first number after this expert's.
+  Index ranges = 0;
+  Index range_cost = 0;
+  Index end_range = 0;  // The ranges of all experts are numbered through. This is the first number after this expert's.
 
-  [[nodiscard]] Index first_task() const { return end_task - tiling.tasks(); }
+  [[nodiscard]] Index first_range() const { return end_range - ranges; }
+  [[nodiscard]] Interval tasks_of(Index range) const {
+    const auto edge = [&](Index own) { return TaskRanges::first_task(own, tiling.tasks(), ranges); };
+    return {edge(range - first_range()), edge(range - first_range() + 1)};
+  }
 };
 
 struct GroupedSchedule {
   Index workers = 0;
-  std::span<const ExpertGemm> gemms;  // Those with the longest tasks first. Experts with no rows are left out.
+  std::span<const ExpertGemm> gemms;  // Those with the longest ranges first. Experts with no rows are left out.
 };
 
 // Expert e has rows [row_starts[e], row_starts[e + 1]), and is cut into tasks according to its share of the work.

@@ -16,7 +16,7 @@ class Arena {
   template <class T>
   T* take(Index count) {
     std::byte* const array = memory_ ? memory_ + used_ : nullptr;
-    used_ += round_up(count * static_cast<Index>(sizeof(T)), kCacheLine);
+    used_ += round_up(count * static_cast<Index>(sizeof(T)), kHardwareLine);
     return reinterpret_cast<T*>(array);
   }
 

@@ -46,7 +46,7 @@ class TaskQueues {
   }
 
  private:
-  struct alignas(kCacheLine) Queue {
+  struct alignas(kHardwareLine) Queue {
     Index next;
   };
 
@@ -127,12 +127,13 @@ class TaskRanges {
     }
   }
 
-  [[nodiscard]] Index first_task(Index worker) const { return tasks_ * worker / workers_; }
+  static Index first_task(Index worker, Index tasks, Index workers) { return tasks * worker / workers; }
+  [[nodiscard]] Index first_task(Index worker) const { return first_task(worker, tasks_, workers_); }
 
  private:
   // Its owner and thieves both claim a task by decrementing `unclaimed`, so they never take the same one.
   // The members are not std::atomic, whose constructor would write to all kMaxWorkers cache lines on every call.
-  struct alignas(kCacheLine) Range {
+  struct alignas(kHardwareLine) Range {
     Index unclaimed;
     Index end;
   };

@@ -19,6 +19,11 @@ inline Index workers_for(const Context& context, Index work, Index work_per_work
 
 inline Index thread_of(Index worker, Index workers, Index threads) { return worker * threads / workers; }
 
+// The first worker that runs on `thread` or on a later one.
+inline Index first_worker_from(Index thread, Index workers, Index threads) {
+  return ceil_div(thread * workers, threads);
+}
+
 // The node of item `index` of `count`, for anything that is divided evenly: workers, a weight's columns, or KV heads.
 inline Index node_of(Index index, Index count, Index nodes) { return index * nodes / count; }
 

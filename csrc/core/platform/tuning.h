@@ -33,6 +33,11 @@ struct Tuning {
   Index wide_nc_panels = 64;
   Index wide_stripe_panels = 512;
 
+  // If more than this many workers of a node would round the same rows of A, they share that work. It costs one more
+  // barrier, and takes enough rows for several blocks of MR.
+  Index shared_a_workers = 4;
+  Index shared_a_rows = 8;
+
   // The share of L2 that packed A may fill. It sets KC.
   double a_block_l2 = 0.375;
 

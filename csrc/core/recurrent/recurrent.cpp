@@ -36,7 +36,7 @@ void causal_conv(const Context& context, const CausalConv& layer, const Recurren
   const Index channels = layer.channels;
   const Index workers = workers_for(context, batch.tokens * channels, kConvElementsPerWorker);
   const Index parts = max(ceil_div(channels, kChannelsPerTask), ceil_div(workers, max(1, batch.requests())));
-  const Index part_channels = round_up(ceil_div(channels, parts), kCacheLine / bytes);
+  const Index part_channels = round_up(ceil_div(channels, parts), kHardwareLine / bytes);
 
   for_each_part(context, batch, parts, workers, [&](Index request, Index part) {
     const Index first = part * part_channels;

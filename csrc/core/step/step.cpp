@@ -1,6 +1,6 @@
 #include "core/step/step.h"
 
-#include "core/parallel/team.h"
+#include <algorithm>
 
 namespace cpu_ops {
 
@@ -15,9 +15,20 @@ void Step::run(const Context& context, Interval calls, Invoke invoke) const {
       continue;
     }
     Team::lead(context, [&] {
-      while (next < calls.end && !calls_[next].opens_own_region) invoke(calls_[next++]);
+      for (; next < calls.end && !calls_[next].opens_own_region; ++next) {
+        if (Team* const team = Team::current()) team->prefetch_when_idle(first_read_after(next));
+        invoke(calls_[next]);
+      }
     });
   }
+}
+
+// The calls in between are short, such as a norm, or have only a few workers. Prefetching past an MoE would be wasted,
+// since its experts push all else out of the cache, but costs only the time of a wait.
+const FirstRead* Step::first_read_after(Index call) const {
+  const auto found =
+      std::find_if(calls_.begin() + call + 1, calls_.end(), [](const Call& x) { return !!x.first_read; });
+  return found == calls_.end() ? nullptr : &found->first_read;
 }
 
 }  // namespace cpu_ops

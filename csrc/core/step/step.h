@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "core/context.h"
+#include "core/parallel/team.h"
 
 namespace cpu_ops {
 
@@ -16,12 +16,16 @@ class Step {
 
     // Whether it starts threads by other means than run_workers(), and needs them. Inside a Team it would get none.
     bool opens_own_region = false;
+
+    // Empty unless it is known before the call runs, as a linear layer's first weights are.
+    FirstRead first_read = nullptr;
   };
 
   // Is given each call in turn, and must run it. This is where a profiler goes.
   using Invoke = FunctionRef<void(const Call&)>;
 
-  // A check looks at inputs of the whole step, such as block tables, and throws if a call would refuse them.
+  // A check looks at inputs of the whole step, such as block tables, and throws if a call would refuse them. It
+  // may also leave what it has worked out for the calls, as attention does with its schedule.
   void add_check(std::function<void()> check) { checks_.push_back(std::move(check)); }
   void add_call(Call call) { calls_.push_back(std::move(call)); }
 
@@ -34,6 +38,8 @@ class Step {
   void run(const Context& context, Interval calls, Invoke invoke) const;
 
  private:
+  [[nodiscard]] const FirstRead* first_read_after(Index call) const;
+
   std::vector<std::function<void()>> checks_;
   std::vector<Call> calls_;
 };

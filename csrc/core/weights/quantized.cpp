@@ -47,6 +47,7 @@ class QuantizedWeight final : public Weight {
             .nr_panels = method_.kernels->nr_panels,
             .k_multiple = max(kBlock, method_.span),
             .quantizes_a = has_row_scales(),
+            .can_share_a = true,
             .prefers_wide_tasks = true};
   }
 
@@ -90,6 +91,7 @@ class QuantizedWeight final : public Weight {
                              .scaling = scaling,
                              .k = k,
                              .rotates = scheme_.type().is_rotated,
+                             .part = task.rows_to_pack,
                              .scales = task.a_scales,
                              .zero_points = task.a_zero_points});
   }

@@ -34,6 +34,9 @@ struct WeightTraits {
   bool packs_b = false;       // Every task packs B again, so tasks should have as many rows as they can.
   bool runs_along_n = false;  // Memory is contiguous along N, so a task should cover all of its N before K advances.
 
+  // Packing A costs much more than reading it, and the scratch memory holds nothing but what pack_a() leaves there.
+  bool can_share_a = false;
+
   // Tasks should have Tuning::wide_nc_panels. This is the only trait that may depend on M.
   bool prefers_wide_tasks = false;
 };
@@ -71,6 +74,7 @@ struct TaskState {
   std::byte* scratch = nullptr;                 // Weight::scratch_bytes() that the format may use as it likes.
   const float* a_scales = nullptr;              // [m], if the format quantises A.
   const std::int32_t* a_zero_points = nullptr;  // [m], likewise.
+  Part rows_to_pack;                            // All of them, unless A is shared.
 };
 
 // A view of a weight's memory, which must outlive it. It is immutable, so any number of threads and plans may share it.

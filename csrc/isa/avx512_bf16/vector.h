@@ -47,6 +47,8 @@ struct Avx512Bf16 : Avx512Vnni {
     }
   }
 
+  static constexpr Index kDecodePrefetchSteps = 12;
+
   // Adds (a1 + b2) . (a2 + b1) to `sum`. As one statement, it needs no more than two registers for the additions.
   template <class Element>
   CPU_OPS_INLINE static Floats dot_of_sums(Floats sum, Bits a1, Bits b2, Bits a2, Bits b1) {

@@ -1,10 +1,16 @@
-// The two passes over a row of logits that sampling does in vectors. The rest of sampling is scalar code in the core.
+// The passes over a row of logits that sampling and routing do in vectors. The rest is scalar code in the core.
 #pragma once
 
 #include "kernels/simd/math.h"
 
 namespace cpu_ops {
 namespace {
+
+template <class V, class T>
+void widen(const std::byte* row, Index count, float* out) {
+  for (Index i = 0; i < count; i += V::kLanes)
+    store_some<V>(out + i, load_some<V>(as<T>(row) + i, count - i), count - i);
+}
 
 // Loads the vector that starts at logits[at]. NaNs, and lanes at or past `count`, become -infinity.
 template <class V, class T>

@@ -269,6 +269,9 @@ struct Vector {
   // How much of K one call of the microkernel covers at most. More saves instructions, and takes more of L1.
   static constexpr Index kDecodedK = 256;
 
+  // How often a GEMM of one row steps its prefetcher after decoding a panel's factors.
+  static constexpr Index kDecodePrefetchSteps = 0;
+
   // Whether it has shifts of single bytes.
   static constexpr bool kShiftsBytes = false;
 

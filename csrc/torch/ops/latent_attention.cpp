@@ -1,6 +1,6 @@
 // Multi-head latent attention: writes a step's latent vectors to a paged cache, and attends to that cache.
 #include "torch/ops/attention_checks.h"
-#include "torch/ops/paged_batch.h"
+#include "torch/ops/paged_call.h"
 #include "torch/support/c_call.h"
 #include "torch/support/recording.h"
 #include "torch/support/registration.h"
@@ -51,18 +51,12 @@ Tensor latent_attention_op(MaybeTensor given, Tensor query_tensor, Tensor latent
   };
   Tensor out = output(kOp, std::move(given), std::array{tokens, layer.heads, layer.value_size()}, query.dtype(),
                       {&query, &latent, &memory, &slots, &step.lengths, &step.starts, &step.table});
-  const PagedBatch batch = step.batch(query, out);
-  const Context context = current_context();
-  const PagedAttentionPlan plan(context, layer, {step.lengths.size(0), tokens});
   const std::span slot_list = slots.elements<const Index>();
   record_check({&slots}, [cache, slot_list] { check_slots(cache, slot_list); });
-  record_check({&step.lengths, &step.starts, &step.table}, [plan, batch] { plan.check(batch); });
+  const PagedCall call(current_context(), layer, step, step.batch(query, out));
   const Rows<const std::byte> rows = {latent.bytes(), latent.stride(0)};
-  run_and_record("cpu_ops::_latent_attention", [context, cache, rows, slot_list, plan, batch] {
-    plan.check(batch);
-    write_latent_cache(cache, rows, slot_list);
-    plan.run(batch, context.workspace(plan.workspace_bytes()));
-  });
+  run_and_record("cpu_ops::_latent_attention",
+                 [cache, rows, slot_list, call] { call.run([&] { write_latent_cache(cache, rows, slot_list); }); });
   return out;
 }
 

@@ -109,9 +109,10 @@ Tensor run_linear(MaybeTensor out, LinearArguments arguments) {
 
   const LinearPlan plan(context, layer, layer.out_columns() == 0 ? 0 : result.numel() / layer.out_columns());
   if (context.checks_only) return result;
-  run_and_record("cpu_ops::_linear", [context, plan, buffers, weight = std::move(weight), up = std::move(up)] {
+  auto run = [context, plan, buffers, weight = std::move(weight), up = std::move(up)] {
     plan.run(buffers, context.workspace(plan.workspace_bytes()));
-  });
+  };
+  run_and_record("cpu_ops::_linear", std::move(run), [plan](Index thread) { return plan.first_read(thread); });
   return result;
 }
 

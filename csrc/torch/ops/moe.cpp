@@ -1,10 +1,10 @@
-// The ops for a mixture of experts. core/moe/moe.h and top_k.h say what they compute.
+// The ops for a mixture of experts. core/moe/moe.h and router.h say what they compute.
 #include "core/moe/moe.h"
 
 #include <array>
 #include <vector>
 
-#include "core/moe/top_k.h"
+#include "core/moe/router.h"
 #include "torch/support/c_call.h"
 #include "torch/support/recording.h"
 #include "torch/support/registration.h"
@@ -77,6 +77,38 @@ Tensor moe_op(MaybeTensor out, Tensor x_tensor, Tensor ids_tensor, Tensor weight
   return result;
 }
 
+// An op that compiled graphs call has one result. So this is int32 [2, tokens, top_k]: the ids, and the weights' bits.
+Tensor route_op(MaybeTensor out, Tensor logits_tensor, MaybeTensor bias_tensor, Index top_k, bool uses_sigmoid,
+                Index clusters, Index top_clusters, bool renormalizes, double scale) {
+  constexpr const char* kName = "route";
+  const Context context = current_context();
+  Argument logits(kName, "logits", std::move(logits_tensor));
+  const Index tokens = logits.with_dims(2, "[tokens, experts]").size(0);
+  std::optional<Argument> bias = optional_argument(kName, "bias", std::move(bias_tensor));
+  if (bias) bias->with_shape(std::array{logits.size(1)}, "[experts]").dense();
+  const Router router = {
+      .dtype = logits.float_dtype(),
+      .experts = logits.size(1),
+      .top_k = top_k,
+      .uses_sigmoid = uses_sigmoid,
+      .bias = bias ? bias->bytes() : nullptr,
+      .bias_dtype = bias ? bias->float_dtype() : Dtype::kFloat32,
+      .clusters = clusters,
+      .top_clusters = top_clusters,
+      .renormalizes = renormalizes,
+      .scale = static_cast<float>(scale),
+  };
+  check(router);
+  const Rows<const std::byte> rows = logits.flat_rows();
+  Tensor result =
+      output(kName, std::move(out), std::array{Index{2}, tokens, top_k}, ScalarType::Int, {&logits, or_null(bias)});
+  run_and_record("cpu_ops::_route",
+                 [context, router, rows, tokens, ids = static_cast<std::int32_t*>(result.data_ptr())] {
+                   route(context, router, rows, tokens, ids, reinterpret_cast<float*>(ids + tokens * router.top_k));
+                 });
+  return result;
+}
+
 Tensor top_k_op(MaybeTensor out, Tensor scores_tensor, Index k) {
   constexpr const char* kName = "top_k";
   const Context context = current_context();
@@ -100,10 +132,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   define_with_out<moe_op>(m, "_moe",
                           "Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
                           "Tensor? down_bias, SymInt experts, SymInt intermediate_size, SymInt activation");
+  define_with_out<route_op>(m, "_route",
+                            "Tensor logits, Tensor? bias, SymInt top_k, bool uses_sigmoid, SymInt clusters, "
+                            "SymInt top_clusters, bool renormalizes, float scale");
   define_with_out<top_k_op>(m, "_top_k", "Tensor scores, SymInt k");
 }
 
 CPU_OPS_EXPORT(moe, "_moe", moe_op)
+CPU_OPS_EXPORT(route, "_route", route_op)
 CPU_OPS_EXPORT(top_k, "_top_k", top_k_op)
 
 }  // namespace cpu_ops

@@ -3,7 +3,7 @@
 
 #include "torch/ops/attention_checks.h"
 #include "torch/ops/kv_cache.h"
-#include "torch/ops/paged_batch.h"
+#include "torch/ops/paged_call.h"
 #include "torch/support/c_call.h"
 #include "torch/support/recording.h"
 #include "torch/support/registration.h"
@@ -53,12 +53,8 @@ Tensor paged_attention_op(MaybeTensor given, Tensor query_tensor, const Tensor& 
   };
   Tensor out = output(kOp, std::move(given), query.shape(), query.dtype(),
                       {&query, &memory, &step.lengths, &step.starts, &step.table});
-  const PagedBatch batch = step.batch(query, out);
-  const Context context = current_context();
-  const PagedAttentionPlan plan(context, layer, {step.lengths.size(0), batch.tokens});
-  record_check({&step.lengths, &step.starts, &step.table}, [plan, batch] { plan.check(batch); });
-  run_and_record("cpu_ops::paged_attention",
-                 [context, plan, batch] { plan.run(batch, context.workspace(plan.workspace_bytes())); });
+  const PagedCall call(current_context(), layer, step, step.batch(query, out));
+  run_and_record("cpu_ops::paged_attention", [call] { call.run([] {}); });
   return out;
 }
 

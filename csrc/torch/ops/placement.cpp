@@ -27,8 +27,9 @@ Tensor spread_over_nodes(Tensor weight_tensor, Index parts) {
 
   // A huge page in which a range ends would go to one node as a whole, or be filled only in part.
   Pages copy = map_huge_pages(std::ssize(bytes));
+  const Index page = huge_page_bytes();
   for (const Interval& range : ranges) {
-    if (range.end % kHugePage != 0) keep_pages_small(copy.get() + round_down(range.end, kHugePage), kHugePage);
+    if (range.end % page != 0) keep_pages_small(copy.get() + round_down(range.end, page), page);
   }
 
   const Index threads_per_node = context.threads / context.nodes;

@@ -8,7 +8,9 @@
 
 namespace cpu_ops {
 
-inline constexpr Index kHugePage = Index{2} << 20;
+// The size of a huge page: 2 MiB on most systems, but 16 MiB on Power with a hashed page table, and 32 MiB on ARM with
+// pages of 16 KiB.
+Index huge_page_bytes();
 
 struct Unmap {
   Index bytes = 0;
@@ -21,7 +23,7 @@ using Pages = std::unique_ptr<std::byte, Unmap>;
 Pages map_huge_pages(Index bytes);
 
 // The size is rounded up only to small pages, and the next request continues in the same huge page. So many weights can
-// be mapped without wasting up to 2 MiB on each.
+// be mapped without wasting up to a huge page on each.
 Pages map_shared_huge_pages(Index bytes);
 
 // Turns huge pages off again, for memory that starts on a page and has not been touched.

@@ -10,10 +10,13 @@
 
 namespace cpu_ops {
 
+struct StepSchedule;
+
 struct Recording {
   Context context;  // As it was when the calls were prepared.
   Step step;
   std::vector<const void*> inputs;  // The data of the tensors that are filled before the step starts.
+  std::vector<std::shared_ptr<StepSchedule>> schedules;  // Of its attention layers. See torch/ops/paged_call.h.
 };
 
 // Where the op that this thread runs next is to be recorded, or null.
@@ -23,22 +26,28 @@ inline thread_local Recording* active_recording = nullptr;
 inline void skip_recording() { active_recording = nullptr; }
 
 // Runs `call`, which must own or copy all that it needs apart from the op's tensors.
-template <class Call>
-void run_and_record(const char* name, Call call) {
+// `first_read` may use what `call` owns.
+template <class Call, class Read = std::nullptr_t>
+void run_and_record(const char* name, Call call, const Read& first_read = nullptr) {
   call();
   if (!active_recording) return;
   // A std::function must be copyable, and a call that owns a Weight is not.
-  active_recording->step.add_call({name, [shared = std::make_shared<Call>(std::move(call))] { (*shared)(); }});
+  const auto run = [shared = std::make_shared<Call>(std::move(call))] { (*shared)(); };
+  active_recording->step.add_call({.name = name, .run = run, .first_read = first_read});
+}
+
+// Whether the running op is being recorded, and all of these are inputs of the step.
+inline bool are_recorded_inputs(Argument::Inputs arguments) {
+  const auto is_input = [](const Argument* argument) {
+    return std::ranges::count(active_recording->inputs, argument->bytes()) > 0;
+  };
+  return active_recording && std::ranges::all_of(arguments, is_input);
 }
 
 // Makes a replay run `check` before its first call. That is possible only if all that it reads is an input of the step.
 template <class Check>
 void record_check(Argument::Inputs reads, const Check& check) {
-  if (!active_recording) return;
-  const auto is_input = [](const Argument* argument) {
-    return std::ranges::count(active_recording->inputs, argument->bytes()) > 0;
-  };
-  if (std::ranges::all_of(reads, is_input)) active_recording->step.add_check(check);
+  if (are_recorded_inputs(reads)) active_recording->step.add_check(check);
 }
 
 }  // namespace cpu_ops

@@ -67,6 +67,10 @@ void set_numa_nodes(Index nodes) {
   numa_nodes = nodes;
 }
 
+std::atomic<Index> threads_per_l3 = 0;
+
+void set_threads_per_l3(Index threads) { threads_per_l3 = threads; }
+
 Index nodes_in_use() { return current_context().nodes; }
 
 std::string active_isa() { return current_context().isa->name; }
@@ -90,7 +94,15 @@ Context current_context() {
   if (!isa) throw std::invalid_argument(choice().refusal);
   const Index threads = torch::stable::get_num_threads();
   const Index nodes = numa_nodes;
-  return {isa, &tuning, caches, threads, parallel_for, workspace, checks_only, threads % nodes == 0 ? nodes : 1};
+  return {.isa = isa,
+          .tuning = &tuning,
+          .caches = caches,
+          .threads = threads,
+          .parallel_for = parallel_for,
+          .workspace = workspace,
+          .checks_only = checks_only,
+          .nodes = threads % nodes == 0 ? nodes : 1,
+          .threads_per_l3 = threads_per_l3};
 }
 
 Tensor allocate_streamed(Index bytes) {
@@ -115,6 +127,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def("_select_isa(str name) -> ()");
   m.def("_set_checks_only(bool value) -> ()");
   m.def("_set_numa_nodes(int nodes) -> ()");
+  m.def("_set_threads_per_l3(int threads) -> ()");
   m.def("_numa_nodes() -> int");
   m.def("_active_isa() -> str");
   m.def("_available_isas() -> str");
@@ -127,6 +140,7 @@ STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {
   m.impl("_select_isa", TORCH_BOX(&select_isa));
   m.impl("_set_checks_only", TORCH_BOX(&set_checks_only));
   m.impl("_set_numa_nodes", TORCH_BOX(&set_numa_nodes));
+  m.impl("_set_threads_per_l3", TORCH_BOX(&set_threads_per_l3));
   m.impl("_numa_nodes", TORCH_BOX(&nodes_in_use));
   m.impl("_active_isa", TORCH_BOX(&active_isa));
   m.impl("_available_isas", TORCH_BOX(&available_isas));

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "contract/index.h"
+#include "core/parallel/workers.h"
 
 namespace cpu_ops {
 namespace {
@@ -68,8 +68,7 @@ void parallel_for(Index count, FunctionRef<void(Index)> work) {
   const Index threads = torch::stable::get_num_threads();
   run_fork_safe([&] {
     torch::stable::parallel_for(0, threads, 1, [&](Index begin, Index end) {
-      // These are the workers for which thread_of() is in [begin, end).
-      for (Index i = ceil_div(begin * count, threads); i < ceil_div(end * count, threads); ++i) work(i);
+      for (Index i = first_worker_from(begin, count, threads); i < first_worker_from(end, count, threads); ++i) work(i);
     });
   });
 }

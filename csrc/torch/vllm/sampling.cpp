@@ -32,7 +32,7 @@ Argument open_logits(const char* op, const Tensor& tensor) {
 template <class Run>
 void for_each_row(const Context& context, const Argument& logits, const Run& run) {
   const Index workers = min(context.threads, logits.size(0));
-  const Index stride = round_up(kScratchPerToken * logits.size(1), kCacheLine);
+  const Index stride = round_up(kScratchPerToken * logits.size(1), kHardwareLine);
   auto* const scratch =
       reinterpret_cast<float*>(context.workspace(workers * stride * static_cast<Index>(sizeof(float))));
   run_queued(context, logits.size(0), workers, [&](Index row, Index worker) { run(row, scratch + worker * stride); });

@@ -18,6 +18,8 @@ namespace {
 struct Work {
   Index multiply_adds = 0;
   Index reads = 0;
+
+  Work operator+(const Work& other) const { return {multiply_adds + other.multiply_adds, reads + other.reads}; }
 };
 
 Work counted;
@@ -88,7 +90,8 @@ std::vector<Work> tasks_of(const Context& context, const LinearLayer& layer, con
   const LinearBuffers buffers;
   LinearWorker worker(context, layer, tiling, buffers, scales, memory.data());
   std::vector<Work> tasks;
-  for (Index task = 0; task < tiling.tasks(); ++task) tasks.push_back(work_of([&] { worker.run(task); }));
+  for (Index task = 0; task < tiling.tasks(); ++task)
+    tasks.push_back(work_of([&] { worker.run(task, [] { return Prefetch{}; }); }));
   return tasks;
 }
 
@@ -194,7 +197,11 @@ TEST(uneven_experts_load_every_worker_evenly) {
     CHECK(schedule.workers == threads);
     std::vector<Work> tasks;
     for (const ExpertGemm& gemm : schedule.gemms) {
-      std::ranges::copy(tasks_of(socket, gemm.layer, gemm.tiling), std::back_inserter(tasks));
+      const std::vector<Work> own = tasks_of(socket, gemm.layer, gemm.tiling);
+      for (Index range = gemm.first_range(); range < gemm.end_range; ++range) {
+        const auto [begin, end] = gemm.tasks_of(range);
+        tasks.push_back(std::accumulate(own.begin() + begin, own.begin() + end, Work{}));
+      }
     }
     check_queue(tasks, threads, 0);
   }

@@ -36,7 +36,8 @@ TEST(a_team_runs_many_operations_in_one_region) {
   constexpr Index kTasks = 37;
   constexpr Index kOperations = 40;
   for (const Context& base : {context, without_threads(context)}) {
-    const Context threaded = counting_regions(with_threads(base, 5));
+    Context threaded = counting_regions(with_threads(base, 7));
+    threaded.threads_per_l3 = 3;  // Two whole branches, and a part of one.
     std::vector<Index> values(kTasks, 0);
     Team::lead(threaded, [&] {
       for (Index operation = 0; operation < kOperations; ++operation) {
@@ -49,6 +50,20 @@ TEST(a_team_runs_many_operations_in_one_region) {
     CHECK(std::ranges::count(values, kOperations) == kTasks);
     CHECK(regions == 1 && Team::current() == nullptr, regions);
   }
+}
+
+TEST(a_thread_that_has_done_its_work_asks_what_the_next_call_reads) {
+  const Context threaded = with_threads(context, 2);
+  const std::vector<std::byte> weights(1 << 12);
+  std::atomic<Index> asked[2] = {};
+  Step step;
+  for (std::atomic<Index>& count : asked) {
+    step.add_call({.name = "call",
+                   .run = [&] { run_workers(threaded, 2, [](Index) {}); },
+                   .first_read = [&](Index) { return ++count, Prefetch{weights.data(), std::ssize(weights)}; }});
+  }
+  step.run(threaded, {0, 2}, [](const Step::Call& call) { call.run(); });
+  CHECK(asked[0] == 0 && asked[1] == 2, asked[0], asked[1]);
 }
 
 TEST(a_team_passes_its_leaders_exception_on) {

@@ -278,7 +278,7 @@ def request_checks(folder):
         _start(folder).generate({"prompt_token_ids": [1]}, SamplingParams(allowed_token_ids=[1] * 1025))
 
 
-def router_bias(folder):
+def router(folder):
     assert _outcome("Ernie4_5_MoeForCausalLM")["outcome"] == trial.WRONG
 
 

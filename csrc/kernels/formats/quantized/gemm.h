@@ -117,7 +117,10 @@ class QuantizedGemm {
     const Index chunks = ceil_div(gemm.panels, kPanels) * (gemm.k_end - gemm.k_begin) / kChunk;
     const bool scales_a = Dot::kIsInteger ? !gemm.a.has_row_scales : Dot::factor(kCodes) != 1;
     const Fold fold = gemm.a.has_sums ? Fold::kOffset : scales_a ? Fold::kScaleOfA : Fold::kScaleOfB;
-    Prefetcher ahead(gemm.next, chunks * prefetch_steps, gemm.a.values.data);
+    // With few rows, decoding takes a good part of the time, and memory would be idle meanwhile.
+    const Index decode_steps = gemm.a.m <= 4 ? V::kDecodePrefetchSteps / gemm.a.m : 0;
+    const Index decodes = chunks * kChunk / V::kDecodedK * kPanels;
+    Prefetcher ahead(gemm.next, chunks * prefetch_steps + decodes * decode_steps, gemm.a.values.data);
     alignas(kCacheLine) float factors[(V::kDecodedK / kTraits.min_group + kFirstChunkRow<V>)*kSpanFactors];
 
     for (Index first = 0; first < gemm.panels; first += kPanels) {
@@ -132,6 +135,7 @@ class QuantizedGemm {
         for (int p = 0; p < kPanels; ++p) {
           const std::byte* const panel = gemm.b + (first + min(p, panels - 1)) * gemm.layout->panel_bytes;
           gemm.read_factors(decode, panel, factors + p * kPanel);
+          for (Index step = 0; step < decode_steps; ++step) ahead.step();
           b.codes[p] = panel + place.chunk;
         }
         for (const Index end = k + k_size; k < end;) {

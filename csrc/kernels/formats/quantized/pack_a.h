@@ -263,7 +263,9 @@ void pack_rows(const PackA& arguments, const CodeLimits codes, LoadRow load_row)
   // Where no terms are read, spans do not matter here.
   const bool has_terms = !task.a.has_row_scales || task.a.has_sums || Tiles::Dot::kHasBias;
   const Index step = has_terms ? max(task.a.span, kChunk) : kBufferK;
-  for (Index r = 0; r < task.a.m; ++r) {
+  const RowBlocksFor<Tiles> blocks(task.a.m);
+  const auto first_row_of = [&](Index part) { return blocks.first_row(blocks.count() * part / task.part.count); };
+  for (Index r = first_row_of(task.part.index), end_row = first_row_of(task.part.index + 1); r < end_row; ++r) {
     RowPacker<Tiles> packer(task.a, r, codes);
     for (Index first = 0; first < task.k; first += kBufferK) {
       alignas(kCacheLine) float buffer[kBufferK];
