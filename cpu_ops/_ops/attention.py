@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cpu_ops import _providers
-from cpu_ops._runtime.library import FLOAT_DTYPES, fake, ops
+from cpu_ops._runtime.library import FLOAT_DTYPES, define, fake, ops
 
 BLOCK_MULTIPLE = 16
 MAX_HEAD_SIZE = 576
@@ -138,3 +138,26 @@ def _(
     # With GQA the result has the heads of the query, so those of the key take no part in broadcasting.
     key_batch = (*key.shape[:-3], 1) if enable_gqa and key.dim() > 2 else key.shape[:-2]
     return query.new_empty((*torch.broadcast_shapes(query.shape[:-2], key_batch), *query.shape[-2:]))
+
+
+@define(
+    "_note_read_rows",
+    "(Tensor query_start_loc, SymInt tokens, Tensor read_rows, Tensor read_starts) -> Tensor",
+    lambda query_start_loc, *notes: torch.empty_like(query_start_loc),
+)
+def _(query_start_loc: Tensor, *notes: object) -> Tensor:
+    return query_start_loc.clone()
+
+
+def note_read_rows(query_start_loc: Tensor, tokens: int, read_rows: Tensor, read_starts: Tensor) -> Tensor:
+    """Returns `query_start_loc`, with a note for our Inductor pass: only some rows of the graph's outputs will be read.
+
+    Args:
+        query_start_loc: Where each request's rows start.
+        tokens: How many rows the batch has.
+        read_rows: Those that are read, in rising order. They are the last few of each request, or none of it.
+        read_starts: Where each request starts in `read_rows`.
+    """
+    if not torch.compiler.is_compiling():
+        return query_start_loc
+    return ops._note_read_rows.default(query_start_loc, tokens, read_rows, read_starts)

@@ -83,6 +83,15 @@ def retarget(call: fx.Node, op: Any, kwargs: dict[str, Any], result: Tensor) -> 
     call.meta.pop("eager_input_vals", None)  # These are the old arguments' strides, and our ops take any.
 
 
+def update_value(node: fx.Node) -> None:
+    """Works out a node's fake value again, after those of its arguments have changed."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+    with fake_mode():
+        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+    for stale in ("eager_input_vals", "tensor_meta"):
+        node.meta.pop(stale, None)
+
+
 def reduction_lanes(dtype: torch.dtype) -> int:
     """How many partial sums Inductor's loop keeps, as it adds up values that it loads in this dtype."""
     isa = cpu_vec_isa.pick_vec_isa()

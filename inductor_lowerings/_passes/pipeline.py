@@ -10,7 +10,17 @@ from inductor_lowerings import _lowerings
 from inductor_lowerings._fx import internals
 from inductor_lowerings._fx.graph import log
 from inductor_lowerings._fx.linear import Linear, linears
-from inductor_lowerings._passes import attention, constants, epilogue, matmul, norm, rotary, rotary_write, router
+from inductor_lowerings._passes import (
+    attention,
+    constants,
+    epilogue,
+    matmul,
+    norm,
+    rotary,
+    rotary_write,
+    router,
+    unread_rows,
+)
 
 
 class CpuOpsPass(internals.GraphPass):
@@ -37,6 +47,7 @@ class CpuOpsPass(internals.GraphPass):
             norm.fold_norms(graph)
             rotary_write.fuse_rotary_writes(graph)
             rotary.rewrite_rotations(graph)
+        unread_rows.skip_unread_rows(graph)
         log.info("graph has %s", _summary(graph))
 
 

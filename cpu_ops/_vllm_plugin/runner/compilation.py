@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from vllm.compilation.decorators import support_torch_compile
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.config import CompilationConfig, CompilationMode, VllmConfig
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from cpu_ops._vllm_plugin import Wrapper, logger
 from inductor_lowerings import _toolchain
@@ -86,6 +87,16 @@ def compiled(model: nn.Module, config: VllmConfig) -> Any:
 
 def is_compiled(model: Any) -> bool:
     return not all(module.do_not_compile for module in _graphs(model))
+
+
+def is_one_graph(model: Any) -> bool:
+    """Whether one compiled graph holds every layer that has a cache or a state, so that none reads its output."""
+    graphs = [module for module in _graphs(model) if not module.do_not_compile]
+
+    def with_memory(root: Any) -> list[nn.Module]:
+        return [module for module in root.modules() if isinstance(module, AttentionLayerBase)]
+
+    return len(graphs) == 1 and with_memory(graphs[0]) == with_memory(model)
 
 
 def give_up(model: Any) -> None:

@@ -21,6 +21,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import decisions, follows, logger
+from cpu_ops._vllm_plugin.layers.attention.builder import MetadataBuilder
 from cpu_ops._vllm_plugin.patches import saved_graph
 from cpu_ops._vllm_plugin.runner import compilation, fingerprint, loading, logits_processors, prompt_embeddings
 from cpu_ops._vllm_plugin.runner.burst import Burst, Pace, stop_tokens
@@ -47,6 +48,7 @@ class ModelRunner(StandaloneCPUModelRunner):
         self.replayer: Replayer | None = None
         self.speculator: Speculator | None = None
         self._called_model: Any = None  # What a step calls: the model, or a wrapper round it.
+        self._may_skip_rows = False
         self._draft_checkpoint: checkpoints.CheckpointDrafter | None = None
         self._custom_processors: list[Any] = []
         self._scheduled = SchedulerOutput.make_empty()
@@ -65,6 +67,8 @@ class ModelRunner(StandaloneCPUModelRunner):
             super().load_model(*args, **kwargs)
             self._called_model = compilation.compiled(self.model, config)
             replays = self._can_replay()
+            feeds_a_head = config.speculative_config and config.speculative_config.uses_target_hidden_states
+            self._may_skip_rows = compilation.is_one_graph(self._called_model) and not feeds_a_head
             self._draft_checkpoint = checkpoints.load(self._as_target(replays))
         if self._draft_checkpoint:
             self._called_model = self._draft_checkpoint.wrap_target(self._called_model)
@@ -175,7 +179,19 @@ class ModelRunner(StandaloneCPUModelRunner):
         batch = super().prepare_inputs(scheduler_output, batch_req_state)
         if drafts := scheduler_output.scheduled_spec_decode_tokens:
             verify.add_drafts(batch, drafts, self.req_states)
+        if batch.has_prefill and self._reads_only_logits(batch):
+            for builder in (group.get_metadata_builder() for groups in self.attn_groups for group in groups):
+                if isinstance(builder, MetadataBuilder):
+                    builder.read_rows = batch.logits_indices
         return batch
+
+    @follows("vllm.v1.worker.cpu.logprob:CPUPromptLogprobsWorker.add_request")
+    def _reads_only_logits(self, batch: InputBatch) -> bool:
+        """Whether the hidden states of the other rows will go unread. Poolers and prompt logprobs read them all."""
+        scorer = self.prompt_logprobs_worker
+        if not scorer or not self._may_skip_rows:
+            return False
+        return not (scorer.token_id_scores or scorer.uses_prompt_logprobs[batch.idx_mapping_np].any())
 
     def _set_active_loras(self, of_logits: Any, of_tokens: Any, adapters: set[LoRARequest], *args: Any) -> None:
         """A request whose adapter does not load runs this step without one, and then fails."""

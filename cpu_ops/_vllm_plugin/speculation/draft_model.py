@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.cpu.input_batch import InputBuffers
 
-from cpu_ops._vllm_plugin.layers.attention.metadata import StepMetadata
+from cpu_ops._vllm_plugin.layers.attention.metadata import ReadRows, StepMetadata
 from cpu_ops._vllm_plugin.speculation import acceptance
 from cpu_ops._vllm_plugin.speculation.drafts import Draft, FinishedStep, Target
 
@@ -54,6 +54,7 @@ class ModelDrafter:
         self._target, self._model, self._layer_names = target, model, layer_names
         self._history = runner.req_states.all_token_ids.numpy()
         self._buffers = InputBuffers(runner.max_num_reqs, runner.max_num_tokens, runner.device)
+        self._all_rows = torch.arange(runner.max_num_tokens)
         self.replaying = target.replaying(model) if target.replaying else None
         self._chooser: _Chooser | None = None
 
@@ -98,8 +99,10 @@ class ModelDrafter:
         tables = runner.block_tables.gather_block_tables(indices, requests, self._block_tables)
         slots = runner.block_tables.compute_slot_mappings(indices, offsets, positions, tokens, self._slots)
         metadata: dict[str, Any] = {}
+        read = ReadRows(self._all_rows[:tokens], offsets)
         for group, impls in enumerate(self._layers_by_group):
-            metadata |= dict.fromkeys(impls, step := StepMetadata(slots[group], tables[group], offsets, seq_lens))
+            step = StepMetadata(slots[group], tables[group], offsets, seq_lens, read)
+            metadata |= dict.fromkeys(impls, step)
             for impl in impls.values():
                 impl.step = step
 

@@ -3,13 +3,14 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
 
 import cpu_ops
 from cpu_ops._vllm_plugin.layers.attention import images, metadata
 from cpu_ops._vllm_plugin.layers.attention.impl import ENCODER_TYPES, PagedAttentionImpl
-from cpu_ops._vllm_plugin.layers.attention.metadata import StepMetadata
+from cpu_ops._vllm_plugin.layers.attention.metadata import ReadRows, StepMetadata
 from cpu_ops._vllm_plugin.refusal import not_served
 
 _SCRATCH_BLOCK = 64  # Tokens in a block of an encoder's scratch cache.
@@ -24,6 +25,8 @@ class MetadataBuilder(AttentionMetadataBuilder[StepMetadata]):
         self._impls: list[PagedAttentionImpl] = [layer.impl for layer in self._layers]
         self._scratch = self._first_cache = self._impls[0].cache
         self._image_passes = [image_pass for impl in self._impls for image_pass in impl.image_passes]
+        self._all_rows = torch.arange(vllm_config.scheduler_config.max_num_batched_tokens)
+        self.read_rows: Tensor | None = None  # The runner sets this for a step of which it reads only some rows.
         if self._impls[0].layers_sharing_step > len(self._impls):
             raise RuntimeError("vLLM gave equal attention layers different block tables, which cpu-ops did not expect")
 
@@ -35,7 +38,8 @@ class MetadataBuilder(AttentionMetadataBuilder[StepMetadata]):
             return self._build_for_encoder(batch)
         if first.attn_type == "decoder" and batch.causal is not True:
             raise not_served("a decoder whose attention is not causal")
-        step = StepMetadata(batch.slot_mapping, batch.block_table_tensor, batch.query_start_loc, batch.seq_lens)
+        starts = batch.query_start_loc
+        step = StepMetadata(batch.slot_mapping, batch.block_table_tensor, starts, batch.seq_lens, self._read(starts))
         # vLLM binds the caches after it has built this object, and may bind new ones later.
         if self._first_cache is not self._layers[0].kv_cache:
             self._first_cache = self._layers[0].kv_cache
@@ -46,6 +50,12 @@ class MetadataBuilder(AttentionMetadataBuilder[StepMetadata]):
         if self._image_passes:
             self._build_for_images(step, batch.mm_req_doc_ranges or {})
         return step
+
+    def _read(self, starts: Tensor) -> ReadRows:
+        rows, self.read_rows = self.read_rows, None
+        if rows is None:
+            return ReadRows(self._all_rows[: starts[-1]], starts)
+        return ReadRows(rows, torch.searchsorted(rows, starts, out_int32=True))
 
     def _build_for_images(self, step: StepMetadata, ranges: dict[int, list[tuple[int, int]]]) -> None:
         """Describes each kind of pass once, for all of the layers that make it."""

@@ -61,7 +61,7 @@ class PagedAttentionImpl(OurLayer, AttentionImpl[Any]):
         self.writes_cache = kv_sharing_target_layer_name is None
         placeholder_cache = cpu_ops.allocate_kv_cache(2, BLOCK_MULTIPLE, num_kv_heads, head_size, dtype)
         self.cache = metadata.mark_dynamic(placeholder_cache, 0, 2)
-        self.step = metadata.placeholder(config.scheduler_config.max_num_batched_tokens + 1)
+        self.step = metadata.for_tracing(config, is_encoder=attn_type in ENCODER_TYPES)
         self.layers_sharing_step = 1
         self.image_passes: list[images.ImagePass] = []
 
@@ -91,7 +91,7 @@ class PagedAttentionImpl(OurLayer, AttentionImpl[Any]):
                 queries,
                 self.cache,
                 step.block_table,
-                step.query_start_loc,
+                step.noted_starts(queries.shape[0]),
                 step.seq_lens,
                 scale=self.scale,
                 causal=causal,

@@ -61,7 +61,7 @@ class LatentAttentionImpl(OurLayer):
         self.key_size, self.value_size = qk_nope_head_dim, v_head_dim
         shape = 2, BLOCK_MULTIPLE, kv_lora_rank + qk_rope_head_dim
         self.cache = metadata.mark_dynamic(torch.zeros(shape, dtype=dtype), 0, 1)
-        self.step = metadata.placeholder(config.scheduler_config.max_num_batched_tokens + 1)
+        self.step = metadata.for_tracing(config, is_encoder=False)
 
     def bind(self, kv_cache: Tensor) -> None:
         self.cache = kv_cache[:, 0]
@@ -80,8 +80,8 @@ class LatentAttentionImpl(OurLayer):
         """Takes the query [tokens, heads, key_size + rope_size]. Returns [tokens, heads * value_size]."""
         query, query_rope = query.split([self.key_size, self.rope_size], -1)
         query = torch.cat([per_head_linear(query, self.query_to_latent, self.latent_size), query_rope], -1)
-        step = self.step
-        batch = step.slot_mapping[: query.shape[0]], step.block_table, step.query_start_loc, step.seq_lens
+        step, tokens = self.step, query.shape[0]
+        batch = step.slot_mapping[:tokens], step.block_table, step.noted_starts(tokens), step.seq_lens
         key = torch.cat([latent, key_rope.flatten(1)], -1)
         out = latent_attention(query, key, self.cache, *batch, rope_size=self.rope_size, scale=self.scale)
         return per_head_linear(out, self.latent_to_value, self.value_size).flatten(1)
