@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from benchmarks import gguf_files
-from benchmarks.scoreboard import contestants, embeddings, llama_cpp, report, vllm_server, workloads
+from benchmarks.scoreboard import contestants, embeddings, llama_cpp, random_models, report, vllm_server, workloads
 from cpu_ops import active_isa, pack_weight
 from cpu_ops._cli.timing.roofline import Roofline, claim_cores
 from cpu_ops._cli.timing.rounds import Contestant, Figures, settle, take_turns
@@ -50,7 +50,9 @@ def _settled(contestant: Contestant) -> Figures:
 
 
 def measure(model: str, bits: int, arguments: argparse.Namespace) -> report.Board:
-    limits = {report.LIMIT: _limits(model)} if bits == 16 else {}
+    model = random_models.resolve(model)
+    has_limit = bits == 16 and workloads.is_dense(AutoConfig.from_pretrained(gguf_files.checkpoint(model)))
+    limits = {report.LIMIT: _limits(model)} if has_limit else {}
     with contextlib.ExitStack() as stack:
         engines = contestants.start(model, bits, arguments, stack)
         board: report.Board = {name: {} for name in (*engines, *limits)}
@@ -70,7 +72,12 @@ def measure(model: str, bits: int, arguments: argparse.Namespace) -> report.Boar
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--model", nargs="+", default=["HuggingFaceTB/SmolLM2-360M-Instruct"])
+    add(
+        "--model",
+        nargs="+",
+        default=["HuggingFaceTB/SmolLM2-360M-Instruct"],
+        help=f"also {', '.join(random_models.CONFIGS)}",
+    )
     add("--boards", nargs="+", choices=("16", "4", "embeddings"), default=["16", "4", "embeddings"])
     add("--workloads", nargs="+", choices=_WORKLOADS, default=_WORKLOADS)
     add("--rounds", type=int, default=5, help="of each workload, for each engine")

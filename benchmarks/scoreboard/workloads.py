@@ -24,6 +24,12 @@ def head_size_of(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
+def is_dense(config: Any) -> bool:
+    """Whether every layer is attention and one MLP, which is what `Sizes` counts."""
+    has_experts = any("experts" in key and count for key, count in config.to_dict().items())
+    return not has_experts and all("attention" in x and "linear" not in x for x in getattr(config, "layer_types", ()))
+
+
 @dataclass(frozen=True)
 class Sizes:
     """What one token costs, in a dense model with a gated MLP. The first three fields count multiply-adds."""

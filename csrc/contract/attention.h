@@ -36,6 +36,10 @@ struct CacheWrite {
   Index count = 0;
   float key_scale = 1;  // A float8 cache holds keys and values divided by these.
   float value_scale = 1;
+
+  // Where the caller will write next, if anywhere. The kernel may prefetch that token's places.
+  const std::byte* next_block = nullptr;
+  Index next_offset = 0;
 };
 
 // Tokens [start, start + count) of a context, which lie in one block from slot `offset` on.

@@ -27,6 +27,12 @@ class Allowance(NamedTuple):
     drafts: int
 
 
+@follows("vllm.v1.core.sched.utils:check_stop")
+def stop_tokens(sampling: Any) -> frozenset[int]:
+    eos = () if sampling.eos_token_id is None else (sampling.eos_token_id,)
+    return frozenset((*eos, *sampling.stop_token_ids_set))
+
+
 def _needs_the_scheduler_at_each_token(request: Any) -> bool:
     return bool(
         request.is_prefill_chunk
@@ -105,9 +111,26 @@ def _taking_bursts(stock: Callable[..., Any]) -> Callable[..., Any]:
     return update_from_output
 
 
+def _appending_at_once(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """vLLM checks for a stop after each token, which in a crowd takes longer than all else that the scheduler does."""
+
+    @follows("vllm.v1.core.sched.scheduler:Scheduler._update_request_with_output")
+    def _update_request_with_output(self: Any, request: Any, tokens: list[int], *args: Any, **kwargs: Any) -> Any:
+        sampling, earlier = request.sampling_params, tokens[:-1]
+        room = min(self.max_model_len - request.num_tokens, request.max_tokens - request.num_output_tokens)
+        is_plain = 0 < len(earlier) < room and not (sampling.repetition_detection or request.num_output_placeholders)
+        if not is_plain or not stop_tokens(sampling).isdisjoint(earlier):
+            return stock(self, request, tokens, *args, **kwargs)
+        request.append_output_token_ids(earlier)
+        return tokens, stock(self, request, tokens[-1:], *args, **kwargs)[1]
+
+    return _update_request_with_output
+
+
 PATCH = Patch(
     {
         "vllm.v1.core.sched.scheduler:Scheduler.schedule": _reserving,
         "vllm.v1.core.sched.scheduler:Scheduler.update_from_output": _taking_bursts,
+        "vllm.v1.core.sched.scheduler:Scheduler._update_request_with_output": _appending_at_once,
     }
 )

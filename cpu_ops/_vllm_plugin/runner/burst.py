@@ -8,14 +8,12 @@ import time
 
 import numpy as np
 from vllm.outputs import RequestError
-from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.states import CPURequestState
 
-from cpu_ops._vllm_plugin import follows
 from cpu_ops._vllm_plugin.patches.bursts import Allowance
 from cpu_ops._vllm_plugin.runner.output import Output
 
@@ -23,12 +21,6 @@ from cpu_ops._vllm_plugin.runner.output import Output
 # step that takes longer than expected.
 _MOST_SECONDS = 0.025
 _FADE = 0.8  # For each step since a slow one, it counts this much less.
-
-
-@follows("vllm.v1.core.sched.utils:check_stop")
-def stop_tokens(sampling: SamplingParams) -> frozenset[int]:
-    eos = () if sampling.eos_token_id is None else (sampling.eos_token_id,)
-    return frozenset((*eos, *sampling.stop_token_ids_set))
 
 
 class Pace:

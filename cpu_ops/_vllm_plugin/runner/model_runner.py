@@ -23,8 +23,9 @@ from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import decisions, follows, logger
 from cpu_ops._vllm_plugin.layers.attention.builder import MetadataBuilder
 from cpu_ops._vllm_plugin.patches import saved_graph
+from cpu_ops._vllm_plugin.patches.bursts import stop_tokens
 from cpu_ops._vllm_plugin.runner import compilation, fingerprint, loading, logits_processors, prompt_embeddings
-from cpu_ops._vllm_plugin.runner.burst import Burst, Pace, stop_tokens
+from cpu_ops._vllm_plugin.runner.burst import Burst, Pace
 from cpu_ops._vllm_plugin.runner.connector_hooks import ConnectorHooks
 from cpu_ops._vllm_plugin.runner.failures import Failures
 from cpu_ops._vllm_plugin.runner.recordings import ReplayingModel, log_no_replay

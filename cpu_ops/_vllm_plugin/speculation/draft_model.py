@@ -1,5 +1,6 @@
-"""Drafts with a model, one token at a time. Its passes have buffers and recordings of their own."""
+"""Drafts with a model, pass by pass. Its passes have buffers and recordings of their own."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -15,27 +16,32 @@ from cpu_ops._vllm_plugin.speculation.drafts import Draft, FinishedStep, Target
 # A greedy guess is wrong only if the drafter's error in the logits, about 1 / 4, overturns the lead of its best token.
 _GREEDY_SHARPNESS = 4.0
 
+_KEPT_CHOOSERS = 16
+
 
 class _Chooser:
     """Draws with the random numbers that the target will use, so that a good drafter draws the same tokens.
 
-    Making one takes as long as using it, so it is kept while the same requests draft.
+    Making one takes as long as using it, so it is kept while the same requests draft. `rows` has a request's row in the
+    runner's tables for each row of logits.
     """
 
-    def __init__(self, target: Target, rows: list[int]) -> None:
+    def __init__(self, target: Target, rows: tuple[int, ...]) -> None:
         assert target.runner.sampler
         states = target.runner.sampler.sampling_states
-        self.rows = rows
         self._positions = np.zeros(len(rows), np.int64)
         self._draw = target.draw(states, np.array(rows), torch.from_numpy(self._positions))
-        temperatures = states.temperature_np[rows].tolist()
+        temperatures = states.temperature_np[list(rows)].tolist()
         self._sharpness = torch.tensor([[1 / x if x else _GREEDY_SHARPNESS] for x in temperatures])
 
-    def __call__(self, logits: Tensor, positions: list[int]) -> tuple[Tensor, Tensor]:
-        """Returns a column of tokens, and one of the drafter's confidence in each."""
+    def draw(self, logits: Tensor, positions: list[int]) -> list[int]:
         self._positions[:] = positions
-        tokens = self._draw(logits).sampled_token_ids
-        return tokens, (logits * self._sharpness).softmax(1).gather(1, tokens)
+        return self._draw(logits).sampled_token_ids.view(-1).tolist()
+
+    def confidences(self, logits: Tensor, places: list[int], tokens: list[int]) -> list[float]:
+        """The drafter's confidence in the token that it drew at each of these rows of the logits."""
+        chances = (logits[places] * self._sharpness[places]).softmax(1).numpy()
+        return chances[range(len(places)), [tokens[place] for place in places]].tolist()
 
 
 class ModelDrafter:
@@ -44,6 +50,7 @@ class ModelDrafter:
     It writes keys and values only after the last token that the target has computed. The target overwrites those.
 
     `model` is called with `input_ids` and `positions`, and gives a hidden state for the last token of each request.
+    If it gives one for every token, it can check hints.
     """
 
     # How far ahead of its position a pass reads each token.
@@ -51,12 +58,12 @@ class ModelDrafter:
 
     def __init__(self, target: Target, model: Any, layer_names: set[str]) -> None:
         runner = self._runner = target.runner
-        self._target, self._model, self._layer_names = target, model, layer_names
+        self._model, self._layer_names = model, layer_names
         self._history = runner.req_states.all_token_ids.numpy()
         self._buffers = InputBuffers(runner.max_num_reqs, runner.max_num_tokens, runner.device)
         self._all_rows = torch.arange(runner.max_num_tokens)
         self.replaying = target.replaying(model) if target.replaying else None
-        self._chooser: _Chooser | None = None
+        self._chooser_for = functools.lru_cache(_KEPT_CHOOSERS)(functools.partial(_Chooser, target))
 
     def bind_kv_cache(self) -> None:
         runner = self._runner
@@ -85,8 +92,19 @@ class ModelDrafter:
         rows, ends = np.array([(draft.row, draft.end - self._token_shift) for draft in drafts]).T.copy()
         self._guess(drafts, self._run(rows, ends - 1, ends))
 
+    def extend_with_hints(self, drafts: list[Draft], hints: list[list[int]]) -> None:
+        """Speculation for the drafter itself: a pass also reads hints of what each draft goes on with.
+
+        It makes one more guess, and another for each hint that it agrees with. They are those that it would have made
+        in passes of their own.
+        """
+        for draft, own in zip(drafts, hints, strict=True):
+            self._history[draft.row, draft.end : draft.end + len(own)] = own
+        rows, ends = np.array([(draft.row, draft.end) for draft in drafts]).T.copy()
+        self._guess(drafts, self._run(rows, ends - 1, ends + list(map(len, hints))), hints)
+
     def _run(self, rows: np.ndarray, starts: np.ndarray, ends: np.ndarray, *, may_replay: bool = True) -> Tensor:
-        """Runs each request's positions from its start to its end, and returns the logits of its last one."""
+        """Runs each request's positions from its start to its end, and returns the logits."""
         runner, buffers, counts = self._runner, self._buffers, ends - starts
         requests, tokens = len(rows), int(counts.sum())
         offsets, seq_lens = buffers.query_start_loc[: requests + 1], buffers.seq_lens[:requests]
@@ -118,16 +136,23 @@ class ModelDrafter:
 
     def forget_requests(self) -> None:
         """Called when a row of the runner's tables gets a new request."""
-        self._chooser = None
+        self._chooser_for.cache_clear()
 
-    def _guess(self, drafts: list[Draft], logits: Tensor) -> None:
-        rows = [draft.row for draft in drafts]
-        if not self._chooser or self._chooser.rows != rows:
-            self._chooser = _Chooser(self._target, rows)
-        tokens, confidences = self._chooser(logits, [draft.end - 1 for draft in drafts])
-        for draft, [token], [confidence] in zip(drafts, tokens.tolist(), confidences.tolist(), strict=True):
-            self._history[draft.row, draft.end] = token  # Past the request's end, where only drafters read.
-            draft.tokens.append(token)
+    def _guess(self, drafts: list[Draft], logits: Tensor, hints: list[list[int]] | None = None) -> None:
+        """`logits` has a row for each draft, and then one for each of its hints."""
+        pairs = list(zip(drafts, hints or [[]] * len(drafts), strict=True))
+        chooser = self._chooser_for(tuple(draft.row for draft, own in pairs for _ in range(1 + len(own))))
+        tokens = chooser.draw(logits, [draft.end - 1 + i for draft, own in pairs for i in range(1 + len(own))])
+        owners: dict[int, Draft] = {}  # By the row of logits, for those that follow only hints that were right.
+        first = 0
+        for draft, own in pairs:
+            right = next((i for i, hint in enumerate(own) if hint != tokens[first + i]), len(own))
+            owners |= dict.fromkeys(range(first, first + right + 1), draft)
+            first += 1 + len(own)
+        confidences = chooser.confidences(logits, list(owners), tokens)
+        for (place, draft), confidence in zip(owners.items(), confidences, strict=True):
+            self._history[draft.row, draft.end] = tokens[place]  # Past the request's end, where only drafters read.
+            draft.tokens.append(tokens[place])
             draft.evidence.append(acceptance.evidence_of_confidence(confidence))
 
 

@@ -22,6 +22,9 @@ _RESTING_STEPS = 7
 # What a pass of the 4-bit copy is taken to cost before it has been timed, as a share of the target's step.
 _COPY_COST = 0.42
 
+# Up to 4 rows, the kernels unpack the copy's weights in registers, and take hardly longer than for one.
+_MOST_HINTS = 3
+
 
 class Speculator:
     """Drafts all that there is room for, with one drafter, as --speculative-config asks."""
@@ -60,8 +63,8 @@ class AdaptiveSpeculator(Speculator):
     """Drafts what is expected to give the most tokens a second, by measured acceptance and measured times.
 
     N-grams are free, so they come first. The model drafts for the requests that have no good one, if that pays, and
-    stops once its guesses are unlikely to be reached. Last, the least likely guesses of the batch are dropped, until
-    the rest are worth their rows.
+    stops once its guesses are unlikely to be reached. Its passes check poorer n-grams too, which saves some passes.
+    Last, the least likely guesses of the batch are dropped, until the rest are worth their rows.
 
     Without n-grams it is CPU_OPS_SPECULATE=self, and every request drafts at least one token.
     """
@@ -142,14 +145,27 @@ class AdaptiveSpeculator(Speculator):
 
         active = drafts = [Draft(draft.row, draft.start, draft.room) for draft in unsure]
         while active:
-            start = time.perf_counter()
-            model.extend(active)
+            start, context, hints = time.perf_counter(), sum(x.end for x in active), self._hints(active)
+            model.extend_with_hints(active, hints)
             if self._uses_clock and not (model.replaying and model.replaying.has_just_recorded):
-                self._pass_times.add(len(active), sum(x.end for x in active), 0, time.perf_counter() - start)
+                self._pass_times.add(len(active), context, sum(map(len, hints)), time.perf_counter() - start)
             active = self._worth_another_pass(active, sum(len(draft.tokens) for draft in drafts), rate)
         if self.ngram:
             self.ngram.extend(drafts)  # The model may have led into a quotation.
         return drafts
+
+    def _hints(self, drafts: list[Draft]) -> list[list[int]]:
+        """The n-gram guesses that a pass should check. One pays if its chance is above its row's share of the pass."""
+        if not self.ngram or len(drafts) > 1:  # Each mix of lengths would need a recording.
+            return [[] for _ in drafts]
+        [draft] = drafts
+        left = min(draft.room, MOST_MODEL_DRAFTS) - len(draft.tokens) - 1
+        hint = Draft(draft.row, draft.end, min(left, _MOST_HINTS))
+        self.ngram.extend([hint])
+        seconds = self._pass_times.predict(1, draft.end, len(hint.tokens))
+        gains = accumulate(self._acceptance.chances(hint), initial=1.0)
+        rates = [tokens / taken for tokens, taken in zip(gains, seconds, strict=True)]
+        return [hint.tokens[: rates.index(max(rates))]]
 
     def _pass_seconds(self, drafts: list[Draft]) -> float:
         if not self._pass_times.is_measured:

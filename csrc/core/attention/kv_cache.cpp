@@ -26,26 +26,36 @@ KvWriter::KvWriter(const Context& context, const KvCache& cache, std::span<const
       workers_(round_up(workers_for(context, elements, context.tuning->kv_writes_per_worker), context.nodes)),
       tasks_per_head_(ceil_div(workers_, cache.heads)) {}
 
-// Tokens that go to consecutive slots of one panel are written in one call.
+// The task's next tokens from `token` on that go to consecutive slots of one panel. They are written in one call.
+Interval KvWriter::next_run(Index task, Index token) const {
+  const Index tokens = std::ssize(slots_);
+  const auto is_ours = [&](Index slot) {
+    return slot >= 0 && slot / cache_.shape.size % tasks_per_head_ == task % tasks_per_head_;
+  };
+  while (token < tokens && !is_ours(slots_[token])) ++token;
+  Index end = min(token + 1, tokens);
+  while (end < tokens && slots_[end] == slots_[end - 1] + 1 && slots_[end] % cache_.shape.size % kPanel != 0) ++end;
+  return {token, end};
+}
+
 void KvWriter::run(Index task, KeysOf keys_of, Heads<const std::byte> values) const {
   const Index head = task / tasks_per_head_;
-  const Index tokens = std::ssize(slots_);
-  for (Index i = 0, count = 0; i < tokens; i += count) {
-    count = 1;
-    if (slots_[i] < 0) continue;
-    const Index block = slots_[i] / cache_.shape.size;
-    const Index offset = slots_[i] % cache_.shape.size;
-    while (i + count < tokens && (offset + count) % kPanel != 0 && slots_[i + count] == slots_[i] + count) ++count;
-    if (block % tasks_per_head_ != task % tasks_per_head_) continue;
+  const auto block_of = [&](Interval run) {
+    return cache_.memory.at(slots_[run.begin] / cache_.shape.size, head, kernels_.cache_bytes);
+  };
+  for (Interval run = next_run(task, 0), next; run.size() > 0; run = next) {
+    next = next_run(task, run.end);
     kernels_.write({
-        .keys = keys_of({i, i + count}, head),
-        .values = {values.at(i, head, element_bytes(cache_.dtype)), values.token_stride},
-        .block = cache_.memory.at(block, head, kernels_.cache_bytes),
+        .keys = keys_of(run, head),
+        .values = {values.at(run.begin, head, element_bytes(cache_.dtype)), values.token_stride},
+        .block = block_of(run),
         .shape = cache_.shape,
-        .offset = offset,
-        .count = count,
+        .offset = slots_[run.begin] % cache_.shape.size,
+        .count = run.size(),
         .key_scale = cache_.key_scale,
         .value_scale = cache_.value_scale,
+        .next_block = next.size() > 0 ? block_of(next) : nullptr,
+        .next_offset = next.size() > 0 ? slots_[next.begin] % cache_.shape.size : 0,
     });
   }
 }

@@ -53,6 +53,8 @@ class KvWriter {
   void run(Index task, KeysOf keys_of, Heads<const std::byte> values) const;
 
  private:
+  [[nodiscard]] Interval next_run(Index task, Index token) const;
+
   const KvCache& cache_;
   const AttentionKernels& kernels_;
   std::span<const Index> slots_;

@@ -77,8 +77,19 @@ void write_values(const CacheWrite& task) {
   }
 }
 
+// A token's key touches every line of its panel, and the CPU would fetch those for the stores nearly one by one.
+template <class T>
+CPU_OPS_INLINE void prefetch_token(const T* block, BlockShape shape, Index slot) {
+  const T* const keys = block + key_offset(shape, round_down(slot, kPanel));
+  for (Index at = 0; at < kPanel * shape.head_size; at += kCacheLine / kBytes<T>) __builtin_prefetch(keys + at, 1);
+  for (Index column = 0; column < value_size(shape); column += kPanel) {
+    __builtin_prefetch(block + value_offset(shape, slot, column), 1);
+  }
+}
+
 template <class V, class T>
 void write_block(const CacheWrite& task) {
+  if (task.next_block) prefetch_token(as<T>(task.next_block), task.shape, task.next_offset);
   write_keys<V, T>(task);
   write_values<V, T>(task);
 }

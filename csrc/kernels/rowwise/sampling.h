@@ -23,7 +23,16 @@ CPU_OPS_INLINE typename V::Floats load_logits(const std::byte* logits, Index at,
 template <class V, class T>
 float max_logit(const std::byte* logits, Index count) {
   auto largest = V::broadcast(-kInfinity);
-  for (Index i = 0; i < count; i += V::kLanes) largest = V::max(largest, load_logits<V, T>(logits, i, count));
+  auto other = largest;  // Two chains hide the latency.
+  Index i = 0;
+  for (; i + 2 * V::kLanes <= count; i += 2 * V::kLanes) {
+    const auto first = V::load(as<T>(logits) + i);
+    const auto second = V::load(as<T>(logits) + i + V::kLanes);
+    largest = first > largest ? first : largest;  // A NaN is never greater.
+    other = second > other ? second : other;
+  }
+  largest = V::max(largest, other);
+  for (; i < count; i += V::kLanes) largest = V::max(largest, load_logits<V, T>(logits, i, count));
   return V::reduce_max(largest);
 }
 
