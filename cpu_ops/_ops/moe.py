@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cpu_ops._ops.pack import pack_quantized
@@ -62,6 +63,25 @@ def moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Experts, down: Experts
     return ops._moe.default(x, ids, weights, *layers, *sizes, ACTIVATIONS.index(activation))
 
 
+def expert_linear(x: Tensor, ids: Tensor, projection: Experts, n: int) -> Tensor:
+    """One projection of the experts, with `n` rows each. The result has a row for each element of `ids`."""
+    return ops._expert_linear.default(x, ids, projection.weight._data, projection.bias, projection.experts, n)
+
+
+def activate(gate_up: Tensor, activation: str) -> Tensor:
+    """What `moe` does between its projections, for the activations that experts have."""
+    if activation == "squared_relu":
+        return gate_up.relu().square()
+    gate, up = gate_up.float().chunk(2, -1)
+    if activation == "clamped_swiglu":
+        gate, up = gate.clamp(max=7), up.clamp(-7, 7) + 1
+        return (gate * (1.702 * gate).sigmoid() * up).to(gate_up.dtype)
+    gate = (
+        F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh" if "tanh" in activation else "none")
+    )
+    return (gate * up).to(gate_up.dtype)
+
+
 def route(
     logits: Tensor,
     top_k: int,
@@ -86,6 +106,11 @@ def _(logits: Tensor, bias: Tensor | None, top_k: int, *args: Any) -> Tensor:
 @fake("_moe")
 def _(x: Tensor, *args: Any) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+@fake("_expert_linear")
+def _(x: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None, experts: int, n: int) -> Tensor:
+    return x.new_empty((ids.numel(), n))
 
 
 @fake("_top_k", returns_floats=False)

@@ -14,21 +14,28 @@ from cpu_ops._runtime.library import fake, ops
 
 @dataclass
 class RecurrentBatch:
-    """The requests of a step, whose tokens follow each other. All three tensors are int32.
+    """The requests of a step, whose tokens follow each other. All the tensors are int32.
 
     Attributes:
         pages: [requests]. The page that holds each request's state. No two requests may have the same.
         query_start_loc: [requests + 1]. Where each request's tokens start.
         seq_lens: [requests]. The tokens so far, with those of this step. A request that has no others starts from
             zeros, whatever is in its page.
+        drafts: [requests]. How many of each request's last tokens are drafts. Those leave its state as it is.
     """
 
     pages: Tensor
     query_start_loc: Tensor
     seq_lens: Tensor
+    drafts: Tensor | None = None
 
-    def arguments(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.pages, self.query_start_loc, self.seq_lens
+    def arguments(self) -> tuple[Tensor | None, ...]:
+        return self.pages, self.query_start_loc, self.seq_lens, self.drafts
+
+
+def save_drafts(saved: Tensor, x: Tensor, batch: RecurrentBatch) -> None:
+    """Copies the rows of x that are drafts to the first rows of `saved`."""
+    ops._save_drafts.default(saved, x, batch.query_start_loc, batch.drafts)
 
 
 def causal_conv(
@@ -82,6 +89,11 @@ def gated_delta_rule(
 @fake("_causal_conv", returns_floats=False)
 def _(x: Tensor, *args: Any) -> Tensor:
     return x.new_empty(x.shape)
+
+
+@fake("_save_drafts", returns_floats=False)
+def _(*args: Any) -> None:
+    return None
 
 
 @fake("_mamba2", returns_floats=False)

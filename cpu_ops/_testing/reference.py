@@ -109,7 +109,7 @@ def round_by_chunks(x: Tensor, bits: int) -> Tensor:
 
 def round_for_gguf(x: Tensor, activations: str, type_name: str) -> Tensor:
     # The doubled values of MXFP4 take 5 bits, and those of IQ4 take 8.
-    bits = {"Q4": 4, "Q5": 5, "MX": 5}.get(type_name[:2], 8)
+    bits = 4 if type_name == "IQ3_S" else {"Q4": 4, "Q5": 5, "MX": 5}.get(type_name[:2], 8)
     return x if activations == "float" else round_by_chunks(x, bits)
 
 

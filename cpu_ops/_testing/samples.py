@@ -134,6 +134,8 @@ GGUF_TYPES = {
     "Q6_K": (208,),
     "IQ4_NL": (0,),
     "IQ4_XS": (0,),
+    **dict.fromkeys(("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S"), (0,)),
+    "IQ1_M": (),
     "MXFP4": (),
     "NVFP4": (),
 }
@@ -155,6 +157,8 @@ def gguf_blocks(n: int, k: int, type_name: str) -> Tensor:
     for at in GGUF_TYPES[type_name]:
         scales = (torch.rand(*blocks.shape[:2], 1) - 0.5) / (128 if weights == 32 else 4096)
         blocks[..., at : at + 2] = scales.half().view(torch.uint8)
+    if type_name == "IQ1_M":  # The top nibble of the last byte is that of the scale.
+        blocks[..., -1] = blocks[..., -1] & 0x8F | 0x10
     if type_name == "MXFP4":
         blocks[..., 0] = blocks[..., 0] % 4 + 120
     if type_name == "NVFP4":

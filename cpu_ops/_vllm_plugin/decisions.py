@@ -12,7 +12,7 @@ class Decisions(TypedDict):
     against_replay: str | None
     against_bursts: str | None
     against_speculation: str | None
-    against_draft_model: str | None
+    against_self_copy: str | None
 
 
 def graph_keys(config: "VllmConfig") -> dict[str, Any]:

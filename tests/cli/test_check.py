@@ -95,6 +95,8 @@ FAULTS = [
     ("moe", "_moe", lambda out, call: call["activation"] == 5 and out.mul_(1.02)),
     ("moe", "_pack_weight", change_a_byte_if_compressed),
     ("moe", "_moe", lambda out, call: call["activation"] == 6 and out.mul_(1.02)),
+    ("moe", "_expert_linear", off_by_2_percent()),
+    ("Mamba2", "_save_drafts", lambda _, call: call["saved"].mul_(1.5)),
     ("router", "_top_k", lambda chosen, call: chosen[-1, -1].add_(1)),
     ("router", "_route", lambda both, call: call["uses_sigmoid"] and both[1].view(torch.float32).mul_(1.02).any()),
     ("LoRA", "_add_lora", lambda _, call: call["y"][-1, 9].add_(0.5)),

@@ -30,8 +30,11 @@ def samples(dtype):
     experts = pack_experts(a).weight._data, pack_experts(torch.randn(2, 9, 2, dtype=dtype)).weight._data, None, None
     return {
         "_moe": [(x[0], torch.tensor([[0], [1], [1]]), torch.rand(3, 1), *experts, 2, 2, 2)],
+        "_expert_linear": [(x[0], torch.tensor([[0, 1], [1, -1], [1, 0]]), experts[0], None, 2, 4)],
+        "_save_drafts": [(torch.zeros(3, 9, dtype=dtype), weight[:4], requests[1], torch.tensor([2, 0]).int())],
         "_route": [(x[0], torch.rand(9), 2, True, 3, 2, True, 2.5)],
         "_top_k": [(x, 4)],
+        "_note_read_rows": [(requests[1], 4, torch.tensor([2, 3]), torch.tensor([0, 1, 2]).int())],
         "_rotary_write": [(torch.randn(20, 4, 8, dtype=dtype), *written, turn.cos(), turn.sin())],
         "_latent_attention": [(*latent.arguments(), 8, 0.3)],
         "_batched_linear": [(x, pack_experts(a).weight._data, 4)],

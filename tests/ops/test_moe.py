@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpu_ops
-from cpu_ops._ops.moe import moe, pack_experts, route
+from cpu_ops._ops.moe import activate, moe, pack_experts, route
 from cpu_ops._runtime.library import ops
 from cpu_ops._testing import reference
 from cpu_ops._testing.samples import FORMATS, quantized_weight
@@ -46,6 +46,14 @@ def test_it_is_the_weighted_sum_of_linear_layers(isa, dtype, scheme, sizes, acti
     )
     error = (moe(x, ids, weights, gate_up, down, activation) - terms.sum(1)).abs()
     assert (error <= terms.sum(1).abs() * torch.finfo(dtype).eps / 2 + terms.abs().sum(1) * 2**-22 + 2**-25).all()
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "clamped_swiglu", "squared_relu"])
+def test_the_unfused_activation_is_the_kernels(activation):
+    x = torch.randn(50, 1 if activation == "squared_relu" else 2) * 5
+    layers = pack_experts(torch.eye(x.shape[1])[None]), pack_experts(torch.ones(1, x.shape[1], 1))
+    fused = moe(x, torch.zeros(50, 1).int(), torch.ones(50, 1), *layers, activation)
+    torch.testing.assert_close(activate(x, activation), fused[:, :1])
 
 
 def test_the_clamped_activation(isa):

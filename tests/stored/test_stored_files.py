@@ -75,6 +75,15 @@ def test_a_pickle_of_format_4_opens(isa):
         torch.testing.assert_close(cpu_ops.linear(x, packed), x @ values.T, rtol=0, atol=0.05)
 
 
+def test_a_pickle_of_format_5_opens(isa):
+    """It has a weight of each flat type, and the values that the package `gguf` gave for the blocks behind it."""
+    stored, x = load_weight("packed_weight_5.pt"), pattern(3, 256, period=9)
+    assert [packed._format.type_name for packed, _ in stored] == ["FLAT3_S", "FLAT3_XXS", "FLAT2_XXS", "FLAT2", "FLAT1"]
+    for packed, values in stored:
+        assert torch.equal(packed.unpack(), values)
+        torch.testing.assert_close(cpu_ops.linear(x, packed), x @ values.T)
+
+
 def test_an_exported_program_with_gguf_blocks_runs(isa):
     program, x = torch.export.load(FOLDER / "exported_gguf_program.pt2"), pattern(3, 80, period=9)
     assert torch.equal(program.module()(x), (x @ nvfp4_weight().T).relu())

@@ -12,7 +12,7 @@ import cpu_ops
 from cpu_ops._ops.pack import pack_blocks
 from cpu_ops._testing import reference
 from cpu_ops._testing.samples import GGUF_TYPES, ROUNDING_ERRORS, gguf_blocks, quantized_weight
-from cpu_ops._weights.formats.blocks import BlockFormat
+from cpu_ops._weights.formats.blocks import BlockFormat, has_grid
 
 gguf = pytest.importorskip("gguf", reason="the emulated Pythons of `make test-foreign` lack it")
 
@@ -31,7 +31,7 @@ def test_it_holds_the_oracles_values_in_about_the_files_bytes(isa, type_name):
     assert torch.equal(packed.unpack(), values)
     assert torch.equal(packed.unpack(torch.bfloat16), values.bfloat16())
     assert torch.equal(packed._rows(torch.tensor([79, 0, 1, 0])), values[[79, 0, 1, 0]])
-    assert packed.nbytes <= 1.03 * blocks.nbytes
+    assert packed.nbytes <= (1.6 if has_grid(type_name) else 1.03) * blocks.nbytes + 128  # With its header.
 
 
 @pytest.mark.parametrize(("type_name", "largest"), [("MXFP4", 250), ("NVFP4", 255)])
@@ -100,6 +100,7 @@ def stored_kinds():
     yield pack_blocks(
         gguf_blocks(20, 80, "NVFP4"), "NVFP4", int8_activations=False, in_features=80, row_scales=torch.rand(20)
     )
+    yield cpu_ops.pack_gguf(gguf_blocks(20, 256, "IQ1_M"), "IQ1_M")
     for type_name in ROUNDING_ERRORS:
         yield cpu_ops.PackedWeight(*BlockFormat.quantize(torch.randn(20, 70).half(), type_name))
 
@@ -108,7 +109,7 @@ def test_a_pickle_and_an_exported_program_keep_every_bit():
     for packed in stored_kinds():
         x, file = torch.randn(3, packed.shape[1]), io.BytesIO()
         expected, loaded = Layer(packed)(x), pickle.loads(pickle.dumps(packed))
-        assert packed.__getstate__()["format"] == (3 if packed._format.type_name in GGUF_TYPES else 4)
+        assert packed.__getstate__()["format"] == {"Q5_K": 3, "NVFP4": 3, "FLAT1": 5}.get(packed._format.type_name, 4)
         assert loaded.dtype == packed.dtype
         assert torch.equal(Layer(loaded)(x), expected)
         program = torch.export.export(Layer(packed), (x,))
@@ -126,7 +127,12 @@ def with_scale(type_name, at, byte):
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ((torch.zeros(2, 66, dtype=torch.uint8), "IQ2_XXS"), {}, "type_name is 'IQ2_XXS', but must be one of Q4_0, "),
+        (
+            (torch.zeros(2, 66, dtype=torch.uint8), "TQ2_0"),
+            {},
+            "type_name is 'TQ2_0', but must be one of Q4_0, .*IQ1_M",
+        ),
+        (with_scale("IQ2_S", 1, 0x7C), {}, "block 0 of row 2 has a scale that is not finite"),
         ((torch.zeros(2, 20, dtype=torch.uint8), "Q4_0"), {}, r"must be \[N, a multiple of 18\] for Q4_0"),
         ((torch.zeros(18, dtype=torch.uint8), "Q4_0"), {}, r"blocks has shape \[18\]"),
         ((torch.zeros(2, 18), "Q4_0"), {}, "blocks is float32, but must be uint8"),

@@ -22,7 +22,7 @@ from cpu_ops._testing.samples import (
     gguf_blocks,
     quantized_weight,
 )
-from cpu_ops._weights.formats.blocks import BlockFormat
+from cpu_ops._weights.formats.blocks import BlockFormat, has_grid
 from cpu_ops._weights.packed_weight import pack
 
 # The up half of a gated weight starts inside a panel. N is nearly whole bands, or padding would rule compression out.
@@ -104,7 +104,8 @@ def gguf_weights(dtype: torch.dtype) -> Iterator[float]:
             yield reference.linear(rounded[:m], values, **options).error(cpu_ops.linear(x[:m], packed, **options))
             yield from _batch_invariance(x[:8], packed)
             yield exact_error(packed.unpack(), values)
-            yield exact_error(packed._format.export(packed._data)[0], blocks)
+            if not has_grid(type_name):
+                yield exact_error(packed._format.export(packed._data)[0], blocks)
 
 
 def own_types(dtype: torch.dtype) -> Iterator[float]:

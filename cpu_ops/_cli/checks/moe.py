@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import cpu_ops
-from cpu_ops._ops.moe import Experts, moe, pack_experts, route
+from cpu_ops._ops.moe import Experts, expert_linear, moe, pack_experts, route
 from cpu_ops._runtime.library import ops
 from cpu_ops._testing import reference
 from cpu_ops._testing.reference import Expected
@@ -57,6 +57,14 @@ def moe_layers(dtype: torch.dtype) -> Iterator[float]:
             terms = chosen * weights[..., None]
             expected = Expected(terms.sum(1), terms.abs().sum(1) * 2**-22)
             yield expected.error(moe(x, ids, weights, gate_up, down, "silu"))
+            alone = torch.stack(
+                [*(cpu_ops.linear(x, *first) for first in each_gate_up), x.new_zeros(tokens, 2 * intermediate)]
+            )
+            is_same = torch.equal(
+                expert_linear(x, ids, gate_up, 2 * intermediate),
+                alone[ids, torch.arange(tokens)[:, None]].flatten(0, 1),
+            )
+            yield 0 if is_same else torch.inf
     yield _clamped_swiglu(dtype)
     yield _squared_relu(dtype)
 

@@ -60,7 +60,7 @@ def _fp8_experts(method: Any, projection: str, tensors: dict[str, Tensor]) -> _E
     assert scales is not None
     rows = values.shape[1]
     # With tensor parallelism, vLLM may have cut the checkpoint's blocks smaller.
-    if not (block := getattr(method, "scale_block_size", method.weight_block_size)):
+    if not (block := getattr(method, "scale_block_size", getattr(method, "weight_block_size", None))):
         return [values, _by_row(scales, rows)], {"bits": 8}
     parts = 2 if projection == "w13" and method.moe.is_act_and_mul else 1  # Gate and up each start a new block.
     scales = scales.unflatten(1, (parts, -1)).repeat_interleave(block[0], 2)[:, :, : rows // parts].flatten(1, 2)
@@ -108,6 +108,7 @@ READERS: dict[str, Callable[[Any, str, dict[str, Tensor]], _Experts]] = {
     "AutoAWQMoEMethod": _awq_experts,
     "Fp8MoEMethod": _fp8_experts,
     "CompressedTensorsW8A8Fp8MoEMethod": _fp8_experts,
+    "ModelOptFp8MoEMethod": _fp8_experts,
     "Fp8PerTensorOnlineMoEMethod": _fp8_at_load((None, None)),
     "Fp8PtpcOnlineMoEMethod": _fp8_at_load((1, None)),
     "Fp8PerBlockOnlineMoEMethod": _fp8_at_load((128, 128)),

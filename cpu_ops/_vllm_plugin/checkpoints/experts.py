@@ -34,7 +34,7 @@ class _Method:
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if any(parameter.numel() for parameter in moe.parameters_of(layer, "w2").values()):  # Else they are packed.
-            moe.attach(layer, _pack(self, layer, "w13"), _pack(self, layer, "w2"))
+            moe.attach(layer, [_pack(self, layer, "w13")], _pack(self, layer, "w2"))
 
     @follows("vllm.model_executor.layers.fused_moe:FusedMoEMethodBase.apply")
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared_experts: Any) -> Tensor:

@@ -127,7 +127,7 @@ class Float8Kernel(_Kernel, LinearKernel[Any]):
     def process_weights_after_loading(self, layer: Any) -> None:
         values = layer.weight.data
         scales = (layer.weight_scale_inv if hasattr(layer, "weight_scale_inv") else layer.weight_scale).data
-        if block := layer.weight_block_size:
+        if block := getattr(layer, "weight_block_size", None):
             weight = cpu_ops.pack_quantized(values, scales.float(), bits=8, block=tuple(block))
         else:  # vLLM has transposed these.
             weight = cpu_ops.pack_quantized(values.T, layouts.scale_of_each_row(scales, layer.logical_widths), bits=8)

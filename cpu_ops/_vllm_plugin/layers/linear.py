@@ -22,20 +22,24 @@ class Linear(OurLayer):
     Attributes:
         weights: Usually one. There are none if the weight stays plain, and several if the parts of a merged layer have
             different types. Their rows then follow each other.
+        input_swap: If it is (b, c), the weight's columns are in the order [b, a, c], and an input's in [a, b, c].
     """
 
     kind = "linear"
 
-    def __init__(self, module: Any, *weights: PackedWeight) -> None:
-        self.weights = weights
+    def __init__(self, module: Any, *weights: PackedWeight, input_swap: tuple[int, int] | None = None) -> None:
+        self.weights, self.input_swap = weights, input_swap
         # zentorch's layout has no inverse, and we let it drop the plain values. Nor has quantising.
         formats = [weight._format for weight in weights]
-        self.can_unpack = len(weights) < 2 and all(type(x) is FloatFormat and x.provider != "zentorch" for x in formats)
+        are_plain = all(type(x) is FloatFormat and x.provider != "zentorch" for x in formats)
+        self.can_unpack = len(weights) < 2 and are_plain and not input_swap
         # A task of a gated MLP reads the same columns of the gate half and of the up half.
         sizes = getattr(module, "output_partition_sizes", [])
         self._parts = 2 if len(weights) == 1 and len(sizes) == 2 and sizes[0] == sizes[1] else 1
 
     def forward(self, module: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.input_swap:
+            x = x.unflatten(-1, (-1, *self.input_swap)).transpose(-3, -2).flatten(-3)
         if len(self.weights) < 2:
             return cpu_ops.linear(x, self.weights[0] if self.weights else module.weight, bias)
         biases = [None] * len(self.weights) if bias is None else bias.split([x.shape[0] for x in self.weights])
@@ -107,9 +111,9 @@ def owners_of_weights(model: nn.Module) -> list[list[Any]]:
     return [sorted(owners[weight], key=lambda module: not hasattr(module, "embedding_dim")) for weight in weights]
 
 
-def attach(modules: list[Any], *weights: PackedWeight) -> None:
+def attach(modules: list[Any], *weights: PackedWeight, input_swap: tuple[int, int] | None = None) -> None:
     """Makes modules that are tied run on these weights."""
-    layer = Linear(modules[0], *weights)
+    layer = Linear(modules[0], *weights, input_swap=input_swap)
     for module in modules:
         module.cpu_ops = layer
 

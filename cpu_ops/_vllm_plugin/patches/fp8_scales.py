@@ -19,4 +19,9 @@ def _transpose_only(
 _METHODS = "vllm.model_executor.layers.quantization"
 _MODULES = ("fp8", "compressed_tensors.schemes.compressed_tensors_w8a8_fp8")
 
-PATCH = Patch({f"{_METHODS}.{x}:process_fp8_weight_tensor_strategy": with_value(_transpose_only) for x in _MODULES})
+PATCH = Patch(
+    {
+        **{f"{_METHODS}.{x}:process_fp8_weight_tensor_strategy": with_value(_transpose_only) for x in _MODULES},
+        f"{_METHODS}.modelopt:requantize_with_max_scale": with_value(lambda weight, scales, widths: (scales, weight)),
+    }
+)

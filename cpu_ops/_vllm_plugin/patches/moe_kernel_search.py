@@ -34,6 +34,7 @@ PATCH = Patch(
         f"{_METHODS}.auto_gptq:check_moe_marlin_supports_layer": returning(True),
         f"{_METHODS}.fp8:select_fp8_moe_backend": _NO_KERNEL,
         f"{_METHODS}.online.fp8:select_fp8_moe_backend": _NO_KERNEL,
+        f"{_METHODS}.modelopt:select_fp8_moe_backend": _NO_KERNEL,
         f"{_METHODS}.modelopt:select_nvfp4_moe_backend": _NO_KERNEL,
         f"{_METHODS}.mxfp4:select_mxfp4_moe_backend": _NO_KERNEL,
     }

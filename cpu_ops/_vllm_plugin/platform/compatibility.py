@@ -24,14 +24,14 @@ class Feature(Enum):
     BURSTS = "bursts"
     SPECULATION = "speculation"
     DRAFT_MODEL = "drafting with a model"
+    SELF_COPY = "the 4-bit copy"
     BATCH_INVARIANCE = "batch invariance"
     LATENT_CACHE = "the latent cache"
     KV_CONNECTOR = "KV connectors"
-    LORA = "LoRA"
     HEAD_DTYPE = "a head in another dtype"
 
 
-REPLAY, BURSTS, SPECULATION, DRAFT_MODEL, BATCH_INVARIANCE, LATENT_CACHE, KV_CONNECTOR, LORA, HEAD_DTYPE = Feature
+REPLAY, BURSTS, SPECULATION, DRAFT_MODEL, SELF_COPY, BATCH_INVARIANCE, LATENT_CACHE, KV_CONNECTOR, HEAD_DTYPE = Feature
 
 
 class Row(NamedTuple):
@@ -73,10 +73,6 @@ def _logs_each_step(config: "VllmConfig") -> bool:
     return config.observability_config.enable_logging_iteration_details
 
 
-def _has_images_or_audio(config: "VllmConfig") -> bool:
-    return config.model_config.supports_multimodal_inputs or config.model_config.uses_mrope
-
-
 def _shards_lora(config: "VllmConfig") -> bool:
     return bool(config.lora_config and config.lora_config.fully_sharded_loras)
 
@@ -93,10 +89,9 @@ TABLE = [
         "data-parallel experts", [REPLAY], lambda c: c.parallel_config.data_parallel_size > 1 and c.model_config.is_moe
     ),
     Row("the compilation mode STOCK_TORCH_COMPILE", [REPLAY], _compiles_for_each_batch),
-    # There is nothing to draft, or a state that a rejected draft would have changed.
+    # There is nothing to draft, or the drafts would need more than tokens.
     Row("a pooling model", [BURSTS, SPECULATION], lambda c: c.model_config.runner_type == "pooling"),
     Row("an encoder-decoder model", [SPECULATION], lambda c: c.model_config.is_encoder_decoder),
-    Row("recurrent layers", [SPECULATION, KV_CONNECTOR], lambda c: has_state(c.model_config)),
     Row("custom logits processors", [SPECULATION], lambda c: logits_processors.are_used(c.model_config)),
     Row("KV connectors", [BURSTS, SPECULATION], lambda c: c.kv_transfer_config),
     # These take one row of logits for each request.
@@ -110,15 +105,15 @@ TABLE = [
     Row("--scheduler-cls", [BURSTS], lambda c: c.scheduler_config.scheduler_cls),
     Row("--enable-mfu-metrics", [BURSTS], lambda c: c.observability_config.enable_mfu_metrics),
     Row("--enable-logging-iteration-details", [BURSTS], _logs_each_step),
-    # A draft pass gives its model only tokens and plain positions. An adapter may also change kv_b_proj, which the
-    # latent form has taken apart.
-    Row("LoRA", [DRAFT_MODEL, LATENT_CACHE], lambda c: c.lora_config),
-    Row("images or audio", [DRAFT_MODEL], _has_images_or_audio),
-    Row("prompt embeddings", [DRAFT_MODEL], lambda c: c.model_config.enable_prompt_embeds),
+    # A draft pass gives its model only tokens. An adapter may also change kv_b_proj, which the latent form has taken
+    # apart.
+    Row("LoRA", [DRAFT_MODEL, SELF_COPY, LATENT_CACHE], lambda c: c.lora_config),
+    Row("prompt embeddings", [DRAFT_MODEL, SELF_COPY], lambda c: c.model_config.enable_prompt_embeds),
+    # The copy shares the target's caches, and its passes would overwrite a state.
+    Row("recurrent layers", [SELF_COPY, KV_CONNECTOR], lambda c: has_state(c.model_config)),
     # Our ops have no such form.
     Row("a float8 cache", [LATENT_CACHE], lambda c: c.cache_config.cache_dtype.startswith("fp8")),
     Row(f"a latent with no rotary part or over {MAX_HEAD_SIZE} elements", [LATENT_CACHE], _has_unusual_latent),
-    Row("experts", [LORA], lambda c: c.model_config.is_moe),
     # For such logits vLLM reads the head's weight itself.
     Row("GGUF, cpu_int12, cpu_int8 or cpu_int4", [HEAD_DTYPE], is_quantized_by_us),
 ]

@@ -9,7 +9,7 @@ from cpu_ops._cache_key import cache_key
 from cpu_ops._vllm_plugin import decisions, logger
 from cpu_ops._vllm_plugin.patches import cpu_defaults, engine_fork, expanded_latents
 from cpu_ops._vllm_plugin.platform import speculation
-from cpu_ops._vllm_plugin.platform.compatibility import BURSTS, DRAFT_MODEL, LATENT_CACHE, REPLAY, SPECULATION, obstacle
+from cpu_ops._vllm_plugin.platform.compatibility import BURSTS, LATENT_CACHE, REPLAY, SELF_COPY, SPECULATION, obstacle
 
 
 def update_environment() -> None:
@@ -48,7 +48,7 @@ def _decide(config: VllmConfig) -> None:
         against_replay=obstacle(REPLAY, config),
         against_bursts=obstacle(BURSTS, config),
         against_speculation=obstacle(SPECULATION, config),
-        against_draft_model=obstacle(DRAFT_MODEL, config),
+        against_self_copy=obstacle(SELF_COPY, config),
     )
     # The user may give the same dict to another engine.
     config.additional_config = decisions.graph_keys(config) | {"cpu_ops": decided, "cpu_ops_code": cache_key()}

@@ -3,9 +3,11 @@
 from vllm.config import SpeculativeConfig, VllmConfig
 
 from cpu_ops._runtime import settings
-from cpu_ops._vllm_plugin.platform.compatibility import DRAFT_MODEL, SPECULATION, obstacle, require
+from cpu_ops._vllm_plugin.layers.recurrent import has_state
+from cpu_ops._vllm_plugin.platform.compatibility import DRAFT_MODEL, SELF_COPY, SPECULATION, obstacle, require
 from cpu_ops._vllm_plugin.refusal import not_served
 from cpu_ops._vllm_plugin.speculation import config as methods
+from cpu_ops._vllm_plugin.speculation import heads
 
 # The options of --speculative-config that we do not serve, with the values that leave them unused.
 _UNUSED_OPTIONS = {
@@ -30,9 +32,10 @@ def update_config(config: VllmConfig) -> None:
         return
     require(SPECULATION, config, f"CPU_OPS_SPECULATE={mode}")
     if mode == "self":
-        require(DRAFT_MODEL, config, "CPU_OPS_SPECULATE=self")
+        require(SELF_COPY, config, "CPU_OPS_SPECULATE=self")
+    takes_head = mode == "auto" and not obstacle(DRAFT_MODEL, config) and heads.has_one(config)
     config.speculative_config = SpeculativeConfig(
-        method=methods.METHOD,
+        method=methods.METHOD_WITH_HEAD if takes_head else methods.METHOD,
         speculator_options={"mode": mode},
         num_speculative_tokens=methods.MOST_DRAFTS,
         # Without such a table, the scheduler pads a prompt's last token with drafts, for the sake of CUDA graphs.
@@ -51,5 +54,7 @@ def _check(config: VllmConfig, spec: SpeculativeConfig) -> None:
             raise not_served(f"speculative decoding with {name}")
     if methods.has_draft_checkpoint(config):
         require(DRAFT_MODEL, config, "--speculative-config")
+        if not spec.uses_target_hidden_states and has_state(spec.draft_model_config):
+            raise not_served("a draft model with recurrent layers")
         if spec.draft_tensor_parallel_size != config.parallel_config.tensor_parallel_size:
             raise not_served("speculative decoding with draft_tensor_parallel_size")

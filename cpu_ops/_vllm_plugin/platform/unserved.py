@@ -10,12 +10,12 @@ from vllm.config.quantization import resolve_quantization_config
 
 from cpu_ops._vllm_plugin.checkpoints import AT_LOAD
 from cpu_ops._vllm_plugin.layers.recurrent import has_state
-from cpu_ops._vllm_plugin.platform.compatibility import BATCH_INVARIANCE, HEAD_DTYPE, KV_CONNECTOR, LORA, require
+from cpu_ops._vllm_plugin.platform.compatibility import BATCH_INVARIANCE, HEAD_DTYPE, KV_CONNECTOR, require
 from cpu_ops._vllm_plugin.refusal import Refusal, not_served
 from cpu_ops._vllm_plugin.worker import connectors
 
 _FOR_CHECKPOINTS = (
-    *("compressed-tensors", "fp8", "gpt_oss_mxfp4", "modelopt_fp4"),
+    *("compressed-tensors", "fp8", "gpt_oss_mxfp4", "modelopt", "modelopt_fp4", "inc"),
     *("gptq", "auto_gptq", "gptq_marlin", "awq", "auto_awq", "awq_marlin"),
 )
 # These quantise a plain checkpoint as it loads. vLLM calls that online quantisation.
@@ -34,8 +34,6 @@ def refuse(config: VllmConfig) -> None:
         require(BATCH_INVARIANCE, config, "VLLM_BATCH_INVARIANT=1")
     if config.kv_transfer_config:
         require(KV_CONNECTOR, config, "--kv-transfer-config")
-    if config.lora_config:
-        require(LORA, config, "--enable-lora")
     if model.runner_type == "generate" and model.head_dtype != model.dtype:
         require(HEAD_DTYPE, config, f"a head_dtype of {model.head_dtype}")
     if model.quantization_config and model.quantization in AT_LOAD:
@@ -52,6 +50,18 @@ def _features(config: VllmConfig) -> Iterator[str]:
     yield from config._get_standalone_cpu_model_runner_unsupported_features()
     if hasattr(config.model_config.hf_text_config, "index_topk"):
         yield "sparse latent attention"
+    if (lora := config.lora_config) and config.model_config.is_moe:
+        if lora.fully_sharded_loras:
+            yield "--fully-sharded-loras for a model with experts"
+        if lora.enable_moe_shared_loras:
+            yield "--enable-moe-shared-loras"
+        parallel = config.parallel_config
+        ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
+        # vLLM would give some ranks the adapters of other experts.
+        if parallel.enable_expert_parallel and config.model_config.get_num_experts() % ranks:
+            yield f"LoRA with experts that {ranks} expert-parallel ranks cannot share equally"
+        if parallel.data_parallel_size > 1:  # Experts then get the tokens of all replicas, but not their adapters.
+            yield "LoRA with data-parallel experts"
     if config.weight_transfer_config:
         yield "--weight-transfer-config, which writes to weights that it has packed (call reload_weights instead)"
     if config.cache_config.kv_offloading_size is not None:

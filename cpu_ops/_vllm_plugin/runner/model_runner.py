@@ -5,8 +5,9 @@ import functools
 import time
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
@@ -22,6 +23,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import decisions, follows, logger
 from cpu_ops._vllm_plugin.layers.attention.builder import MetadataBuilder
+from cpu_ops._vllm_plugin.layers.recurrent import has_state, state
 from cpu_ops._vllm_plugin.patches import saved_graph
 from cpu_ops._vllm_plugin.patches.bursts import stop_tokens
 from cpu_ops._vllm_plugin.runner import compilation, fingerprint, loading, logits_processors, prompt_embeddings
@@ -39,6 +41,8 @@ from cpu_ops._vllm_plugin.speculation.speculators import Speculator
 # not be tiny, because Inductor decides from the first batch which of its own loops are worth threads.
 _WARM_UP_TOKENS = 64
 _WARM_UP_REQUESTS = 2
+
+_Builder = TypeVar("_Builder")
 
 
 class ModelRunner(StandaloneCPUModelRunner):
@@ -180,11 +184,16 @@ class ModelRunner(StandaloneCPUModelRunner):
         batch = super().prepare_inputs(scheduler_output, batch_req_state)
         if drafts := scheduler_output.scheduled_spec_decode_tokens:
             verify.add_drafts(batch, drafts, self.req_states)
+            for recurrent in self._builders(state.MetadataBuilder):
+                recurrent.drafts = np.diff(batch.cu_num_logits_np) - 1
         if batch.has_prefill and self._reads_only_logits(batch):
-            for builder in (group.get_metadata_builder() for groups in self.attn_groups for group in groups):
-                if isinstance(builder, MetadataBuilder):
-                    builder.read_rows = batch.logits_indices
+            for builder in self._builders(MetadataBuilder):
+                builder.read_rows = batch.logits_indices
         return batch
+
+    def _builders(self, kind: type[_Builder]) -> list[_Builder]:
+        builders = (group.get_metadata_builder() for groups in self.attn_groups for group in groups)
+        return [builder for builder in builders if isinstance(builder, kind)]
 
     @follows("vllm.v1.worker.cpu.logprob:CPUPromptLogprobsWorker.add_request")
     def _reads_only_logits(self, batch: InputBatch) -> bool:
@@ -212,9 +221,9 @@ class ModelRunner(StandaloneCPUModelRunner):
     def _take_burst(self, burst: Burst) -> ModelRunnerOutput:
         agree = get_tp_group().broadcast_object  # Whatever depends on a clock, the first rank decides for all.
         while True:
-            state: Any = self.execute_model_state
+            executed: Any = self.execute_model_state
             self.execute_model_state = None
-            batch, hidden_states = state[:2]
+            batch, hidden_states = executed[:2]
             sampled, kept, rejected = self.sample(hidden_states, batch, None)
             tokens = sampled.sampled_token_ids
             self.postprocess_sampled(batch.idx_mapping, tokens, kept, rejected, batch.query_start_loc)
@@ -240,6 +249,8 @@ class ModelRunner(StandaloneCPUModelRunner):
             self._failures.note_tokenless(tokenless, input_batch, output.num_sampled.tolist())
         if drafts := self._scheduled.scheduled_spec_decode_tokens:
             verify.keep_agreeing(output, input_batch, drafts, tokenless)
+            for recurrent in self._builders(state.MetadataBuilder):
+                recurrent.keep_drafts(output.num_rejected.numpy())
         return output, output.num_sampled, output.num_rejected
 
     def _sample_each_row(
@@ -271,10 +282,18 @@ class ModelRunner(StandaloneCPUModelRunner):
         (batch, hidden_states), self._sampled = self._sampled, None
         is_typical = not batch.has_prefill and not self._has_just_recorded()
         step = FinishedStep(batch, hidden_states, start - self._drafted_at if is_typical else None)
-        by_row = self.speculator.propose(step, verify.empty_drafts(batch, self.req_states, most))
+        by_row = self.speculator.propose(step, verify.empty_drafts(batch, self.req_states, most, self._state_period()))
         self._drafted_at = time.perf_counter()
         self._pace.note_drafting(self._drafted_at - start)
         return {self.req_states.index_to_req_id[row]: tokens for row, tokens in by_row.items() if tokens}
+
+    def _state_period(self) -> int | None:
+        """The prefix cache keeps a recurrent state as it is after each this many tokens."""
+        return (
+            self.cache_config.mamba_block_size
+            if self.cache_config.enable_prefix_caching and has_state(self.model_config)
+            else None
+        )
 
     def _has_just_recorded(self) -> bool:
         return bool(self.replayer and self.replayer.model.has_just_recorded)

@@ -2,6 +2,7 @@
 
 import time
 
+from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import decisions, logger
 from cpu_ops._vllm_plugin.layers.base import our_layers
 from cpu_ops._vllm_plugin.speculation import config, self_copy
@@ -22,7 +23,7 @@ def why_no_copy(target: Target, free_bytes: int) -> str | None:
     """`free_bytes` is the memory that is left beside the weights, and the KV cache if the user has sized that."""
     runner = target.runner
     weights, copy = self_copy.bytes_of_weights_and_copy(runner.model)
-    obstacle = decisions.of(runner.vllm_config)["against_draft_model"]
+    obstacle = decisions.of(runner.vllm_config)["against_self_copy"]
     has_experts = any(layer.kind == "expert" for _, _, layer in our_layers(runner.model))
     reasons = {
         f"it cannot draft with {obstacle}": obstacle,
@@ -45,6 +46,9 @@ def choose(target: Target, checkpoint: CheckpointDrafter | None, free_bytes: int
         cause = decisions.of(runner.vllm_config)["against_speculation"]
         logger.info("Speculation is off, because of %s", cause or "CPU_OPS_SPECULATE=off")
         return None
+    if checkpoint and (mode or (config.method_of(spec) == config.GEMMA4_METHOD and settings.speculate() == "auto")):
+        logger.info("Speculation drafts from n-grams and %s", "the model's MTP head" if mode else "Gemma 4's drafter")
+        return AdaptiveSpeculator(runner, NgramDrafter(runner.req_states), checkpoint)
     if not mode:
         logger.info("Speculation drafts %d tokens, by %s", spec.num_speculative_tokens, spec.method)
         if checkpoint:

@@ -53,6 +53,9 @@ class ModelDrafter:
     If it gives one for every token, it can check hints.
     """
 
+    # Whether `begin` must be called after every step, even with no drafts, and then makes the first guesses.
+    sees_steps = False
+
     # How far ahead of its position a pass reads each token.
     _token_shift = 0
 
@@ -105,34 +108,44 @@ class ModelDrafter:
 
     def _run(self, rows: np.ndarray, starts: np.ndarray, ends: np.ndarray, *, may_replay: bool = True) -> Tensor:
         """Runs each request's positions from its start to its end, and returns the logits."""
+        replaying = self.replaying if may_replay else None
+        hidden_states = self._call(replaying or self._model, rows, starts, ends)
+        logits = replaying.latest_logits if replaying else None
+        return (self._model.compute_logits(hidden_states) if logits is None else logits)[:, : self._runner.vocab_size]
+
+    def _call(
+        self, model: Any, rows: np.ndarray, starts: np.ndarray, ends: np.ndarray, *, is_read: bool = True
+    ) -> Tensor:
         runner, buffers, counts = self._runner, self._buffers, ends - starts
         requests, tokens = len(rows), int(counts.sum())
         offsets, seq_lens = buffers.query_start_loc[: requests + 1], buffers.seq_lens[:requests]
         input_ids, positions = buffers.input_ids[:tokens], buffers.positions[:tokens]
         offsets.numpy()[1:], seq_lens.numpy()[:] = counts.cumsum(), ends
         positions.numpy()[:] = concatenated_ranges(starts, counts)
-        input_ids.numpy()[:] = self._history[rows.repeat(counts), positions.numpy() + self._token_shift]
+        # An image's placeholder may be outside the vocabulary.
+        ids = self._history[rows.repeat(counts), positions.numpy() + self._token_shift]
+        input_ids.numpy()[:] = np.where(ids < runner.vocab_size, ids, 0)
 
         indices = torch.from_numpy(rows)
         tables = runner.block_tables.gather_block_tables(indices, requests, self._block_tables)
         slots = runner.block_tables.compute_slot_mappings(indices, offsets, positions, tokens, self._slots)
         metadata: dict[str, Any] = {}
-        read = ReadRows(self._all_rows[:tokens], offsets)
+        read = self._read_rows(offsets, is_read)
         for group, impls in enumerate(self._layers_by_group):
             step = StepMetadata(slots[group], tables[group], offsets, seq_lens, read)
             metadata |= dict.fromkeys(impls, step)
             for impl in impls.values():
                 impl.step = step
 
-        replaying = self.replaying if may_replay else None
         with set_forward_context(metadata, runner.vllm_config, num_tokens=tokens):
-            hidden_states = (replaying or self._model)(input_ids=input_ids, positions=positions, **self._more(offsets))
-        logits = replaying.latest_logits if replaying else None
-        return (self._model.compute_logits(hidden_states) if logits is None else logits)[:, : runner.vocab_size]
+            return model(**self._arguments(rows, input_ids, positions, offsets))
 
-    def _more(self, query_start_loc: Tensor) -> dict[str, Tensor]:
-        """The model's other arguments."""
-        return {}
+    def _read_rows(self, query_start_loc: Tensor, is_read: bool) -> ReadRows:
+        return ReadRows(self._all_rows[: query_start_loc[-1]], query_start_loc)
+
+    def _arguments(self, rows: np.ndarray, input_ids: Tensor, positions: Tensor, starts: Tensor) -> dict[str, Tensor]:
+        """Those of the model. `starts` says where each request's tokens start."""
+        return {"input_ids": input_ids, "positions": positions}
 
     def forget_requests(self) -> None:
         """Called when a row of the runner's tables gets a new request."""

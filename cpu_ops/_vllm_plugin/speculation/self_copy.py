@@ -7,11 +7,14 @@ been recorded, it costs nothing.
 
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 
 from cpu_ops._runtime.library import ops
-from cpu_ops._vllm_plugin import allocator
+from cpu_ops._vllm_plugin import allocator, follows
 from cpu_ops._vllm_plugin.layers.base import parts_by_weight
 from cpu_ops._vllm_plugin.speculation.draft_model import ModelDrafter
 from cpu_ops._vllm_plugin.speculation.drafts import Target
@@ -32,8 +35,9 @@ def bytes_of_weights_and_copy(model: nn.Module) -> tuple[int, int]:
 class SelfCopy:
     """Stands in for the target in a draft pass."""
 
-    def __init__(self, target: Any) -> None:
-        self._target = target
+    def __init__(self, target: Any, takes_embeddings: bool) -> None:
+        """A model that can take images was compiled for embeddings, and not for tokens."""
+        self._target, self._takes_embeddings = target, takes_embeddings
         self._copies: dict[PackedWeight, Tensor] = {}
 
     @property
@@ -48,9 +52,13 @@ class SelfCopy:
             self._copies[weight] = ops._spread_over_nodes(data, parts) if ops._numa_nodes() > 1 else data
         allocator.release_free_memory()
 
-    def __call__(self, **arguments: Tensor) -> Tensor:
+    def __call__(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        inputs: dict[str, Tensor | None] = {"input_ids": input_ids, "inputs_embeds": None}
+        if self._takes_embeddings:
+            inputs["inputs_embeds"] = self._target.embed_input_ids(input_ids)
+            inputs["input_ids"] = input_ids if requires_raw_input_tokens(self._target) else None
         with _Substituting(self._copies):
-            return self._target(**arguments, inputs_embeds=None, intermediate_tensors=None)
+            return self._target(**inputs, positions=positions, intermediate_tensors=None)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         with _Substituting(self._copies):
@@ -59,9 +67,20 @@ class SelfCopy:
 
 class SelfDrafter(ModelDrafter):
     def __init__(self, target: Target) -> None:
-        self.copy = SelfCopy(target.model)
+        runner: Any = target.runner
+        self.copy = SelfCopy(target.model, runner.uses_inputs_embeds)
         self.copy.make()
-        super().__init__(target, self.copy, set(target.runner.compilation_config.static_forward_context))
+        super().__init__(target, self.copy, set(runner.compilation_config.static_forward_context))
+        self._rope = runner.model_state.rope_state  # Set if a position has several axes.
+        self._positions = torch.zeros_like(self._rope.positions if self._rope else torch.empty(0))
+
+    @follows("vllm.v1.worker.cpu.rope:RopeState.prepare_positions")
+    def _arguments(self, rows: np.ndarray, input_ids: Tensor, positions: Tensor, starts: Tensor) -> dict[str, Tensor]:
+        if self._rope:  # After the prompt all axes are alike, but an image has taken fewer positions than tokens.
+            shifted = positions.numpy() + self._rope.prefill_delta.numpy()[rows].repeat(np.diff(starts.numpy()))
+            positions = self._positions[:, : len(shifted)]
+            positions.numpy()[:] = shifted
+        return super()._arguments(rows, input_ids, positions, starts)
 
     def take_new_weights(self) -> None:
         self.copy.make()

@@ -78,6 +78,7 @@ class AdaptiveSpeculator(Speculator):
         self._uses_clock = not model or runner.parallel_config.tensor_parallel_size == 1
         self._unscored: dict[int, list[Draft]] = {}
         self._steps_to_skip = self._steps_to_rest = 0
+        self._unseen_step: FinishedStep | None = None  # The latest, until a model that must see each has seen it.
 
     def add_request(self, row: int) -> None:
         super().add_request(row)
@@ -85,6 +86,13 @@ class AdaptiveSpeculator(Speculator):
         self._unscored.pop(row, None)
 
     def propose(self, step: FinishedStep, drafts: list[Draft]) -> dict[int, list[int]]:
+        self._unseen_step = step if self.model and self.model.sees_steps else None
+        guesses = self._decide(step, drafts)
+        if self.model and self._unseen_step:
+            self.model.begin(step, [])
+        return guesses
+
+    def _decide(self, step: FinishedStep, drafts: list[Draft]) -> dict[int, list[int]]:
         self._steps_to_skip -= 1
         if self._steps_to_skip >= 0 or not drafts:
             return {}
@@ -145,14 +153,27 @@ class AdaptiveSpeculator(Speculator):
 
         active = drafts = [Draft(draft.row, draft.start, draft.room) for draft in unsure]
         while active:
-            start, context, hints = time.perf_counter(), sum(x.end for x in active), self._hints(active)
-            model.extend_with_hints(active, hints)
-            if self._uses_clock and not (model.replaying and model.replaying.has_just_recorded):
-                self._pass_times.add(len(active), context, sum(map(len, hints)), time.perf_counter() - start)
+            self._take_pass(model, active)
             active = self._worth_another_pass(active, sum(len(draft.tokens) for draft in drafts), rate)
         if self.ngram:
             self.ngram.extend(drafts)  # The model may have led into a quotation.
         return drafts
+
+    def _take_pass(self, model: ModelDrafter, drafts: list[Draft]) -> None:
+        start, context, rows = time.perf_counter(), sum(x.end for x in drafts), 0
+        step, self._unseen_step = self._unseen_step, None
+        if step:
+            model.begin(step, drafts)
+        elif model.sees_steps:
+            model.extend(drafts)
+        else:
+            model.extend_with_hints(drafts, hints := self._hints(drafts))
+            rows = sum(map(len, hints))
+        is_typical = not (step and step.batch.has_prefill) and not (
+            model.replaying and model.replaying.has_just_recorded
+        )
+        if self._uses_clock and is_typical:
+            self._pass_times.add(len(drafts), context, rows, time.perf_counter() - start)
 
     def _hints(self, drafts: list[Draft]) -> list[list[int]]:
         """The n-gram guesses that a pass should check. One pays if its chance is above its row's share of the pass."""

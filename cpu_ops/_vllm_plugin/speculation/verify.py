@@ -16,12 +16,15 @@ from cpu_ops._vllm_plugin.speculation.draft_model import concatenated_ranges
 from cpu_ops._vllm_plugin.speculation.drafts import Draft
 
 
-def empty_drafts(batch: InputBatch, states: CPURequestState, most: int) -> list[Draft]:
-    """Returns one for each request that has been through its prompt, and may generate at least two more tokens."""
+def empty_drafts(batch: InputBatch, states: CPURequestState, most: int, period: int | None) -> list[Draft]:
+    """Returns one for each request that has been through its prompt, and may generate at least two more tokens.
+
+    If there is a `period`, no step may go past a multiple of that many tokens.
+    """
     rows, drafts = batch.idx_mapping_np, []
     columns = (states.total_len.numpy(), states.max_seq_len, states.num_computed_tokens_np, states.prefill_len_np)
     for row, length, limit, computed, prefill in zip(rows.tolist(), *(x[rows].tolist() for x in columns), strict=True):
-        room = min(most, min(limit, states.max_model_len) - length - 1)
+        room = min(most, min(limit, states.max_model_len) - length - 1, -length % period if period else most)
         if room > 0 and computed >= prefill:
             drafts.append(Draft(row, length, room))
     return drafts

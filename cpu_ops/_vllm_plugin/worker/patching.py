@@ -2,9 +2,22 @@
 
 import importlib
 
+from vllm.config import VllmConfig
+
 from cpu_ops._vllm_plugin.checkpoints import experts
 from cpu_ops._vllm_plugin.checkpoints.linear_kernels import Float4Kernel, Float8Kernel, Int8Kernel, MixedPrecisionKernel
-from cpu_ops._vllm_plugin.patches import float4_kernels, linear_kernels, moe_method, runner_classes, scalar_tails
+from cpu_ops._vllm_plugin.layers.lora import ExpertAdapters
+from cpu_ops._vllm_plugin.layers.recurrent import has_state
+from cpu_ops._vllm_plugin.patches import (
+    auto_round,
+    draft_states,
+    expert_adapters,
+    float4_kernels,
+    linear_kernels,
+    moe_method,
+    runner_classes,
+    scalar_tails,
+)
 from cpu_ops._vllm_plugin.runner.model_runner import ModelRunner
 from cpu_ops._vllm_plugin.runner.sampler import Sampler, WatermarkSampler
 
@@ -23,9 +36,16 @@ _BY_MODEL_TYPE = {
 }
 
 
-def apply(model_type: str) -> None:
-    for name in (*_FOR_EVERY_MODEL, *_BY_MODEL_TYPE.get(model_type, ())):
+def apply(config: VllmConfig) -> None:
+    model = config.model_config
+    for name in (*_FOR_EVERY_MODEL, *_BY_MODEL_TYPE.get(model.hf_config.model_type, ())):
         importlib.import_module(f"cpu_ops._vllm_plugin.patches.{name}").PATCH.apply()
+    if model.quantization == "inc":
+        auto_round.PATCH.apply()
+    if config.lora_config:
+        expert_adapters.PATCH.apply(ExpertAdapters)
+    if has_state(model):
+        draft_states.PATCH.apply()
     scalar_tails.apply()
     float4_kernels.PATCH.apply(Float4Kernel)
     linear_kernels.PATCH.apply(MixedPrecisionKernel, Int8Kernel, Float8Kernel)

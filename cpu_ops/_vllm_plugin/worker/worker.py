@@ -38,7 +38,7 @@ class Worker(CPUWorker):
         if self._placement.threads:
             torch.set_num_threads(self._placement.threads)  # vLLM's `init_device` disables this function.
         compilation.set_up_inductor(self.compilation_config)
-        patching.apply(self.model_config.hf_config.model_type)
+        patching.apply(self.vllm_config)
         if self.distributed_init_method.startswith("file://"):
             # torch leaves this file behind unless every rank ends in good order. The folder of sockets is removed.
             store = Path(envs.VLLM_RPC_BASE_PATH, Path(self.distributed_init_method).name)

@@ -1,6 +1,7 @@
 """Quantised weights that are rows of blocks: GGUF's types, which include MXFP4 and NVFP4, and our own."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,28 @@ from cpu_ops._runtime.library import FLOAT_DTYPES, ops
 from cpu_ops._weights.formats.base import Format
 
 OWN_TYPES = ("ROT4", "ROT5", "ROT6", "ROT8", "INT12")
+FLAT_TYPES = ("FLAT3_S", "FLAT3_XXS", "FLAT2_XXS", "FLAT2", "FLAT1")
 
 
 def block_of(type_name: str) -> tuple[int, int]:
     """The weights in a block of a type, and its bytes. Raises ValueError for a type that we lack."""
     weights, size = ops._gguf_block.default(type_name)
     return weights, size
+
+
+def has_grid(type_name: str) -> bool:
+    """Whether a type of GGUF's is packed as one of FLAT_TYPES. csrc/core/weights/quantized_grids.h says why."""
+    return type_name.startswith(("IQ1_", "IQ2_", "IQ3_"))
+
+
+@functools.cache
+def _grid_levels(type_name: str) -> Tensor:
+    """The grids are constants of the format, and come from GGUF's own package."""
+    from gguf import quants
+
+    kind = getattr(quants, type_name)
+    kind.init_grid()
+    return torch.from_numpy(kind.grid[0, 0]).unique(return_inverse=True)[1].to(torch.uint8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +52,7 @@ class BlockFormat(Format):
 
     @staticmethod
     def of(shape: Sequence[int], dtype: torch.dtype, type_name: str, int8_activations: bool = True) -> "BlockFormat":
-        kind = OwnBlockFormat if type_name in OWN_TYPES else BlockFormat
+        kind = OwnBlockFormat if type_name in OWN_TYPES else FlatBlockFormat if type_name in FLAT_TYPES else BlockFormat
         return kind(shape[0], shape[1], dtype, NATIVE, type_name, int8_activations)
 
     @staticmethod
@@ -47,6 +64,8 @@ class BlockFormat(Format):
         int8_activations: bool,
         dtype: torch.dtype,
     ) -> tuple["BlockFormat", Tensor]:
+        if has_grid(type_name):
+            blocks, type_name = ops._flatten_gguf.default(blocks, _grid_levels(type_name), type_name)
         data = ops._pack_gguf.default(blocks, row_scales, type_name, in_features, int8_activations)
         return BlockFormat.of((len(blocks), in_features), dtype, type_name, int8_activations), data
 
@@ -96,3 +115,9 @@ class OwnBlockFormat(BlockFormat):
     """For OWN_TYPES. It has a number of its own, so that a release that lacks those says to upgrade."""
 
     number = 4
+
+
+class FlatBlockFormat(BlockFormat):
+    """The same for FLAT_TYPES."""
+
+    number = 5

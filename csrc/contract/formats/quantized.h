@@ -37,6 +37,9 @@ enum class Codes : std::uint8_t {
   kFloat4,
   kFloat4By16,
   kFloat8,
+  kIq3,
+  kIq2,
+  kIq1,
 
   // Stored as k4Bit and k5Bit, and read as multiplier * code + addend: see Scales::kMultipliers.
   k4BitToInt8,
@@ -62,6 +65,9 @@ struct CodeTraits {
   int bias = 0;
   bool has_table = false;
   std::int8_t table[16] = {};  // The value of each code.
+
+  // Each 8 codes share one more bit, their highest. It is kept in the record: see kHighBits.
+  bool shares_high_bit = false;
 };
 
 static constexpr CodeTraits traits_of(Codes codes) {
@@ -84,6 +90,25 @@ static constexpr CodeTraits traits_of(Codes codes) {
     case Codes::kFloat4: break;
     case Codes::kFloat4By16: float4.min_group = 16; break;
     case Codes::kFloat8: return {.low_bits = 8};
+    case Codes::kIq3:
+      return {.low_bits = 4,
+              .bias = 32,
+              .has_table = true,
+              .table = {-31, -26, -22, -18, -14, -10, -6, -2, 2, 6, 10, 14, 18, 22, 26, 31}};
+    case Codes::kIq2:
+      return {.low_bits = 2,
+              .high_bits = 1,
+              .min_group = 16,
+              .bias = 64,
+              .has_table = true,
+              .table = {0, -43, -25, -8, 8, 25, 43, 0}};
+    case Codes::kIq1:
+      return {.low_bits = 2,
+              .min_group = 16,
+              .bias = 16,
+              .has_table = true,
+              .table = {-7, 1, 9, 0, -9, -1, 7, 0},
+              .shares_high_bit = true};
     case Codes::k4BitToInt8: return {.low_bits = 4, .bias = 128};
     case Codes::k5BitToInt8: return {.low_bits = 4, .high_bits = 1, .bias = 128};
   }
@@ -124,6 +149,13 @@ enum class Scales : std::uint8_t {
   kE8M0,
   kE4M3,
 
+  // A float16 for the block, and for each group a nibble n, which multiplies it by 2n + 1.
+  kIq3S,
+  kIq3Xxs,
+  kIq2Xxs,
+  kIq2,
+  kIq1,
+
   // A bfloat16 for the block, and for each chunk a multiplier of 4 bits and an addend of 8, which map its codes to
   // int8. The first reads those into a scale and an offset for each chunk. The second leaves them to the microkernel,
   // so that the whole block is one span.
@@ -140,6 +172,7 @@ struct RecordTraits {
   int bytes = 0;
   int group = kChunk;
   bool has_offsets = false;
+  float unit = 1;  // A power of two that multiplies the scales.
 };
 
 // For kAffine this is the record of our own types. Those of `pack_quantized` follow its arguments.
@@ -155,6 +188,11 @@ static constexpr RecordTraits traits_of(Scales scales) {
     case Scales::kIq4Xs: return {.k = 256, .halves = 1, .bytes = 6};
     case Scales::kE8M0: return {.k = 32, .bytes = 1};
     case Scales::kE4M3: return {.k = 64, .bytes = 4, .group = 16};
+    case Scales::kIq3S: return {.k = 256, .halves = 1, .bytes = 4, .has_offsets = true, .unit = 2};
+    case Scales::kIq3Xxs: return {.k = 256, .halves = 1, .bytes = 4, .unit = 0.5};
+    case Scales::kIq2Xxs: return {.k = 256, .halves = 1, .bytes = 4, .group = 16, .unit = 0.125};
+    case Scales::kIq2: return {.k = 256, .halves = 1, .bytes = 8, .group = 16, .unit = 0.125};
+    case Scales::kIq1: return {.k = 256, .halves = 1, .bytes = 12, .group = 16, .unit = 0.125};
     case Scales::kMultipliersAsScales: return {.k = 256, .halves = 1, .bytes = 12, .has_offsets = true};
     case Scales::kMultipliers: return {.k = 256, .halves = 1, .bytes = 12, .group = 256};
   }
@@ -202,6 +240,10 @@ static constexpr Place place_of(const Layout& layout, Index k) {
 // Decoded factors are [span][kFactorKinds][columns], and start on a cache line. For Scales::kMultipliers, there is also
 // a row for each chunk, with the bits of its multipliers and addends in place of scales and offsets.
 enum FactorKind : std::uint8_t { kScale, kOffset, kColumnStart, kFactorKinds };
+
+// Codes that share their high bits have no offsets. In their place, the first span of a chunk has its four high bits,
+// at the low end of each byte.
+inline constexpr FactorKind kHighBits = kOffset;
 
 // Decodes the factors for `k_size` values of K of one block, from `k` on.
 struct Decode {

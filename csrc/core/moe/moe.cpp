@@ -1,11 +1,8 @@
 #include "core/moe/moe.h"
 
-#include <algorithm>
 #include <cstring>
-#include <numeric>
 
-#include "core/error.h"
-#include "core/parallel/tasks.h"
+#include "core/moe/sorting.h"
 
 namespace cpu_ops {
 namespace {
@@ -36,19 +33,16 @@ void check_weights(const Context& context, const MoeLayer& layer) {
 
 // A row is one token at one of its experts. The rows of `hidden` and `intermediate` are sorted by expert.
 struct MoePlan::Workspace {
-  Workspace(Arena& arena, const MoePlan& plan) {
+  Workspace(Arena& arena, const MoePlan& plan) : by_expert(arena, plan.layer_.experts) {
     const MoeLayer& layer = plan.layer_;
     const Index rows = plan.batch_tokens_ * layer.top_k;
-    row_starts = arena.take<Index>(layer.experts + 1);
-    next_row = arena.take<Index>(layer.experts);
     row_of = arena.take<std::byte*>(rows);
     hidden = arena.take<std::byte>(rows * layer.hidden_size * element_bytes(layer.dtype));
     intermediate = arena.take<std::byte>(rows * layer.intermediate_size * element_bytes(layer.dtype));
     gemm = arena.take<std::byte>(max(plan.gate_up_.workspace_bytes(), plan.down_.workspace_bytes()));
   }
 
-  Index* row_starts;   // Each expert's first row, and then the number of rows.
-  Index* next_row;     // Each expert's next free row, while they are being sorted.
+  ExpertSort by_expert;
   std::byte** row_of;  // For each entry of `ids`, its row in `hidden`, or null if it is skipped.
   std::byte* hidden;   // First the experts' inputs, and later their outputs.
   std::byte* intermediate;
@@ -65,12 +59,7 @@ MoePlan::MoePlan(const Context& context, const MoeLayer& layer, Index tokens)
       workspace_bytes_(bytes_of<Workspace>(*this)) {}
 
 void MoePlan::run(const MoeBuffers& buffers, std::byte* workspace) const {
-  for (Index i = 0; i < tokens_ * layer_.top_k; ++i) {
-    if (buffers.ids[i] < -1 || buffers.ids[i] >= layer_.experts) {
-      refuse(kOp, "ids[", i / layer_.top_k, ", ", i % layer_.top_k, "] is ", buffers.ids[i], ", but there are ",
-             layer_.experts, " experts");
-    }
-  }
+  check_ids(kOp, std::span(buffers.ids, tokens_ * layer_.top_k), layer_.top_k, layer_.experts);
   if (tokens_ == 0 || layer_.hidden_size == 0) return;
   Arena arena(workspace);
   const Workspace memory(arena, *this);
@@ -83,22 +72,14 @@ void MoePlan::run_batch(const MoeBuffers& buffers, Interval tokens, const Worksp
   const Index bytes = element_bytes(layer_.dtype);
   const Index row_bytes = layer_.hidden_size * bytes;
 
-  // A counting sort by expert.
   const std::span ids(buffers.ids + tokens.begin * top_k, tokens.size() * top_k);
-  const std::span row_starts(memory.row_starts, layer_.experts + 1);
-  std::ranges::fill(row_starts, 0);
-  for (const std::int32_t id : ids) row_starts[id + 1] += id >= 0;
-  std::partial_sum(row_starts.begin(), row_starts.end(), row_starts.begin());
-  std::copy_n(row_starts.begin(), layer_.experts, memory.next_row);
-  for (Index i = 0; i < std::ssize(ids); ++i) {
-    memory.row_of[i] = ids[i] >= 0 ? memory.hidden + memory.next_row[ids[i]]++ * row_bytes : nullptr;
-  }
+  const std::span row_starts = memory.by_expert.sort(
+      ids, [&](Index i, Index row) { memory.row_of[i] = row >= 0 ? memory.hidden + row * row_bytes : nullptr; });
 
   // Calls visit(token, rows), where `rows` are the token's entries of row_of.
   const auto for_each_token = [&](const auto& visit) {
-    constexpr Index kElementsPerWorker = 1 << 15;
-    run_ranged(context_, tokens.size(), workers_for(context_, std::ssize(ids) * layer_.hidden_size, kElementsPerWorker),
-               [&](Index i, Index) { visit(tokens.begin + i, memory.row_of + i * top_k); });
+    copy_in_parallel(context_, tokens.size(), top_k * layer_.hidden_size,
+                     [&](Index i) { visit(tokens.begin + i, memory.row_of + i * top_k); });
   };
 
   for_each_token([&](Index token, std::byte* const* rows) {

@@ -1,6 +1,6 @@
 // Runs the two parts of a recurrent layer over a batch. contract/recurrent.h says what they compute.
 //
-// Both check the batch before they write anything, and allocate nothing.
+// Both check the batch before they write anything, and run in the context's workspace.
 #pragma once
 
 #include "core/attention/kv_cache.h"

@@ -3,14 +3,13 @@
 #include <cmath>
 #include <string>
 
+#include "core/weights/quantized_grids.h"
 #include "core/weights/quantized_panels.h"
 
 namespace cpu_ops::quantized {
 namespace {
 
 constexpr const char* kOp = "pack_gguf";
-
-using BlockChunks = std::array<ChunkCodes, kBlock / kChunk>;
 
 // Calls visit(quad, byte, shift, mask) for each quad of each plane of a block, where `quad` is a reference into
 // `codes`. A byte and the three after it hold the quad's bits from `shift` up, unless the array's run is 1: then the
@@ -35,20 +34,11 @@ void for_each_quad(const Type& type, BlockChunks& codes, const Visit& visit) {
 // Blocks of 8 bits have signed codes. Flipping their top bits adds the bias, or takes it away.
 std::uint32_t sign_bits(const Type& type) { return type.codes == Codes::k8Bit ? 0x80 * kEachByte : 0; }
 
-// In these two, the multipliers move four neighbouring bits to a byte each, and back.
-
 void read_codes(const Type& type, const std::byte* block, BlockChunks& codes) {
   for_each_quad(type, codes,
                 [&, signs = sign_bits(type)](std::uint32_t& quad, Index at, int shift, std::uint32_t mask) {
                   const std::uint32_t word = load_word(block + at) >> shift;
-                  quad = mask == 0 ? (word & 15) * 0x00204081 & kEachByte : (word & mask) ^ signs;
-                });
-}
-
-void write_codes(const Type& type, BlockChunks& codes, std::byte* block) {
-  for_each_quad(type, codes,
-                [&, signs = sign_bits(type)](std::uint32_t& quad, Index at, int shift, std::uint32_t mask) {
-                  add_to_word(block + at, (mask == 0 ? quad * 0x01020408 >> 24 : quad ^ signs) << shift);
+                  quad = mask == 0 ? bits_to_bytes(word) : (word & mask) ^ signs;
                 });
 }
 
@@ -117,12 +107,21 @@ void check_scales(const Scheme& scheme, const std::byte* blocks, const float* ro
 
 }  // namespace
 
+// The multiplier undoes bits_to_bytes().
+void write_codes(const Type& type, BlockChunks& codes, std::byte* block) {
+  for_each_quad(type, codes,
+                [&, signs = sign_bits(type)](std::uint32_t& quad, Index at, int shift, std::uint32_t mask) {
+                  add_to_word(block + at, (mask == 0 ? quad * 0x01020408 >> 24 : quad ^ signs) << shift);
+                });
+}
+
 Index find_type(const char* op, std::string_view name) {
   const auto types = std::span(kTypes).subspan(kFirstTypeWithBlocks);
   const auto found = std::ranges::find(types, name, &Type::name);
   if (found != types.end()) return &*found - kTypes;
   std::string names;
   for (const Type& type : types) names.append(names.empty() ? "" : ", ").append(type.name);
+  for (const GridType& type : kGridTypes) names.append(", ").append(type.name);
   refuse(op, "type_name is '", name, "', but must be one of ", names);
 }
 

@@ -1,6 +1,7 @@
 // Quantises a float weight into panels, and dequantises its rows again.
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 
 #include "core/weights/quantized_panels.h"
@@ -12,11 +13,11 @@ namespace {
 void write_values(const CodeTraits& traits, int bias, const ChunkCodes& codes, float* out) {
   std::uint8_t planes[2][kChunk];
   std::memcpy(planes, codes.data(), sizeof planes);
+  const auto code = [&](Index i) { return planes[0][i] | planes[1][i] << traits.low_bits; };
   if (traits.has_table) {
-    for (Index i = 0; i < kChunk; ++i) out[i] = traits.table[planes[0][i]];
+    for (Index i = 0; i < kChunk; ++i) out[i] = traits.table[code(i)];
   } else {
-    for (Index i = 0; i < kChunk; ++i)
-      out[i] = static_cast<float>((planes[0][i] | planes[1][i] << traits.low_bits) - bias);
+    for (Index i = 0; i < kChunk; ++i) out[i] = static_cast<float>(code(i) - bias);
   }
 }
 
@@ -89,8 +90,11 @@ void dequantize_rows(const Context& context, const Scheme& scheme, const std::by
                                                           factors[0][0]);
       float values[kBlock];
       for (Index chunk = 0; chunk < size / kChunk; ++chunk) {
-        write_values(traits, layout.bias, panels.get(panel + place.chunk + chunk * layout.chunk_bytes, column),
-                     values + chunk * kChunk);
+        ChunkCodes codes = panels.get(panel + place.chunk + chunk * layout.chunk_bytes, column);
+        for (Index quad = 0; traits.shares_high_bit && quad < kChunk / 4; ++quad) {
+          codes[1][quad] = std::bit_cast<std::uint32_t>(factors[2 * chunk][kHighBits][column]) >> quad / 2 & kEachByte;
+        }
+        write_values(traits, layout.bias, codes, values + chunk * kChunk);
       }
       for (Index first = 0, g = 0; first < size; first += group, ++g) {
         const std::span part(values + first, min(group, size - first));

@@ -28,8 +28,12 @@ Layout layout_of(const Context& context, const Scheme& scheme);
 
 // One chunk of one column, by plane and quad, with the bits of one code at the low end of each byte.
 using ChunkCodes = std::array<std::array<std::uint32_t, kChunk / 4>, 2>;
+using BlockChunks = std::array<ChunkCodes, kBlock / kChunk>;
 
 inline constexpr std::uint32_t kEachByte = 0x01010101;
+
+// Moves each of the four lowest bits to a byte of its own.
+inline std::uint32_t bits_to_bytes(std::uint32_t bits) { return (bits & 15) * 0x00204081 & kEachByte; }
 
 inline std::uint32_t load_word(const std::byte* from) {
   std::uint32_t word = 0;
@@ -41,6 +45,9 @@ inline void add_to_word(std::byte* at, std::uint32_t bits) {
   bits |= load_word(at);
   std::memcpy(at, &bits, sizeof bits);
 }
+
+// Adds codes to a block of `type`, whose codes must have started as zeros.
+void write_codes(const Type& type, BlockChunks& codes, std::byte* block);
 
 // The panels of a weight, in the order of codes that the ISA wants.
 class Panels {

@@ -64,6 +64,13 @@ inline constexpr Type kTypes[] = {
     {"ROT6", Codes::k6Bit, Scales::kQ6K, {0, 64}, {128, 32}, 208, 192, /*is_rotated=*/true},
     {"ROT8", Codes::k8Bit, Scales::kAffine, {2, 256}, {}, 0, 0, /*is_rotated=*/true},
     {"INT12", Codes::k12Bit, Scales::kAffine, {2, 256}, {258, 32}},
+
+    // What the types of quantized_grids.h become. Users store these too.
+    {"FLAT3_S", Codes::k4Bit, Scales::kIq3S, {6, 32}, {}, 0, 2},
+    {"FLAT3_XXS", Codes::kIq3, Scales::kIq3Xxs, {6, 32}, {}, 0, 2},
+    {"FLAT2_XXS", Codes::kIq2, Scales::kIq2Xxs, {6, 32}, {70, 32}, 0, 2},
+    {"FLAT2", Codes::kIq2, Scales::kIq2, {10, 32}, {74, 32}, 0, 2},
+    {"FLAT1", Codes::kIq1, Scales::kIq1, {14, 32}, {}, 0, 2},
 };
 
 // Indices in kTypes. All from kFirstTypeWithBlocks on have blocks.

@@ -1,9 +1,10 @@
-// The ops for a mixture of experts. core/moe/moe.h and router.h say what they compute.
+// The ops for a mixture of experts. core/moe/moe.h, expert_linear.h and router.h say what they compute.
 #include "core/moe/moe.h"
 
 #include <array>
 #include <vector>
 
+#include "core/moe/expert_linear.h"
 #include "core/moe/router.h"
 #include "torch/support/c_call.h"
 #include "torch/support/recording.h"
@@ -15,10 +16,22 @@ namespace {
 
 constexpr const char* kOp = "moe";
 
+void check_size(const char* op, const char* name, Index size) {
+  constexpr Index kMost = 1 << 28;
+  if (size < 1 || size > kMost) refuse(op, name, " is ", size, ", but must be from 1 to ", kMost);
+}
+
+// Returns top_k.
+Index prepare_ids(Argument& ids, Index tokens) {
+  const Index top_k = ids.with_dims(2, "[tokens, top_k]").size(1);
+  ids.with_shape(std::array{tokens, top_k}, "[tokens, top_k]").as_integers(ScalarType::Int).dense();
+  return top_k;
+}
+
 // If the tensor is strided, it is replaced by a contiguous copy.
-const std::byte* bias_of(const char* name, MaybeTensor& bias, Dtype dtype, Index experts, Index n) {
+const std::byte* bias_of(const char* op, const char* name, MaybeTensor& bias, Dtype dtype, Index experts, Index n) {
   if (!bias) return nullptr;
-  Argument argument(kOp, name, *bias);
+  Argument argument(op, name, *bias);
   bias =
       argument.with_dtype(scalar_type(dtype), "x").with_shape(std::array{experts, n}, "[experts, N]").dense().tensor();
   return argument.bytes();
@@ -36,14 +49,10 @@ Tensor moe_op(MaybeTensor out, Tensor x_tensor, Tensor ids_tensor, Tensor weight
   const Dtype dtype = x.with_dims(2, "[tokens, K]").float_dtype();
   const Index tokens = x.size(0);
   const Index hidden_size = x.size(1);
-  const Index top_k = ids.with_dims(2, "[tokens, top_k]").size(1);
-  ids.with_shape(std::array{tokens, top_k}, "[tokens, top_k]").as_integers(ScalarType::Int).dense();
+  const Index top_k = prepare_ids(ids, tokens);
   weights.with_shape(std::array{tokens, top_k}, "[tokens, top_k]").as_floats();
-  constexpr Index kMost = 1 << 28;
-  if (experts < 1 || experts > kMost) refuse(kOp, "experts is ", experts, ", but must be from 1 to ", kMost);
-  if (intermediate_size < 1 || intermediate_size > kMost) {
-    refuse(kOp, "intermediate_size is ", intermediate_size, ", but must be from 1 to ", kMost);
-  }
+  check_size(kOp, "experts", experts);
+  check_size(kOp, "intermediate_size", intermediate_size);
   if (activation < 0 || activation >= kActivations) {
     refuse(kOp, "activation is ", activation, ", but must be from 0 to ", kActivations - 1);
   }
@@ -61,8 +70,8 @@ Tensor moe_op(MaybeTensor out, Tensor x_tensor, Tensor ids_tensor, Tensor weight
       .activation = static_cast<Activation>(activation),
   };
   check_weights(context, layer);  // First, since a wrong size or dtype would otherwise be blamed on a bias.
-  layer.gate_up.bias = bias_of("gate_up_bias", gate_up_bias, dtype, experts, layer.gate_up_rows());
-  layer.down.bias = bias_of("down_bias", down_bias, dtype, experts, hidden_size);
+  layer.gate_up.bias = bias_of(kOp, "gate_up_bias", gate_up_bias, dtype, experts, layer.gate_up_rows());
+  layer.down.bias = bias_of(kOp, "down_bias", down_bias, dtype, experts, hidden_size);
 
   MoeBuffers buffers = {.x = x.flat_rows(),
                         .ids = ids.elements<const std::int32_t>().data(),
@@ -72,6 +81,32 @@ Tensor moe_op(MaybeTensor out, Tensor x_tensor, Tensor ids_tensor, Tensor weight
 
   const MoePlan plan(context, layer, tokens);
   run_and_record("cpu_ops::_moe", [context, plan, buffers, gate_up = std::move(gate_up), down = std::move(down)] {
+    plan.run(buffers, context.workspace(plan.workspace_bytes()));
+  });
+  return result;
+}
+
+Tensor expert_linear_op(MaybeTensor out, Tensor x_tensor, Tensor ids_tensor, Tensor weight_tensor, MaybeTensor bias,
+                        Index experts, Index n) {
+  constexpr const char* kName = "expert_linear";
+  const Context context = current_context();
+  Argument x(kName, "x", std::move(x_tensor));
+  Argument ids(kName, "ids", std::move(ids_tensor));
+  Argument packed(kName, "weight", std::move(weight_tensor));
+  const Dtype dtype = x.with_dims(2, "[tokens, K]").float_dtype();
+  const Index tokens = x.size(0);
+  const Index top_k = prepare_ids(ids, tokens);
+  check_size(kName, "experts", experts);
+  check_size(kName, "n", n);
+  std::unique_ptr weight = open_weight(context, kName, packed.packed_bytes(), dtype);
+  StackedLayer stack = checked_stack(context, kName, "weight", {weight.get()}, experts, {dtype, n, x.size(1)}, {});
+  stack.first_expert.projection.bias = bias_of(kName, "bias", bias, dtype, experts, n);
+
+  ExpertLinearBuffers buffers = {.x = x.flat_rows(), .ids = ids.elements<const std::int32_t>().data()};
+  Tensor result = output(kName, std::move(out), std::array{tokens * top_k, n}, x.dtype(), {&x, &ids, &packed});
+  buffers.out = static_cast<std::byte*>(result.data_ptr());
+  const ExpertLinearPlan plan(context, stack, tokens, top_k);
+  run_and_record("cpu_ops::_expert_linear", [context, plan, buffers, weight = std::move(weight)] {
     plan.run(buffers, context.workspace(plan.workspace_bytes()));
   });
   return result;
@@ -132,6 +167,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   define_with_out<moe_op>(m, "_moe",
                           "Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
                           "Tensor? down_bias, SymInt experts, SymInt intermediate_size, SymInt activation");
+  define_with_out<expert_linear_op>(m, "_expert_linear",
+                                    "Tensor x, Tensor ids, Tensor weight, Tensor? bias, SymInt experts, SymInt n");
   define_with_out<route_op>(m, "_route",
                             "Tensor logits, Tensor? bias, SymInt top_k, bool uses_sigmoid, SymInt clusters, "
                             "SymInt top_clusters, bool renormalizes, float scale");
@@ -139,6 +176,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
 }
 
 CPU_OPS_EXPORT(moe, "_moe", moe_op)
+CPU_OPS_EXPORT(expert_linear, "_expert_linear", expert_linear_op)
 CPU_OPS_EXPORT(route, "_route", route_op)
 CPU_OPS_EXPORT(top_k, "_top_k", top_k_op)
 

@@ -3,9 +3,11 @@
 
 #include <array>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "core/weights/quantized.h"
+#include "core/weights/quantized_grids.h"
 #include "torch/support/argument.h"
 #include "torch/support/runtime.h"
 
@@ -23,8 +25,29 @@ Scheme scheme_of(const char* op, Index n, Index k, const std::string& type_name,
 
 // The number of weights in a block of a type, and its bytes.
 std::vector<Index> gguf_block_op(const std::string& type_name) {
+  if (const auto* const grid = quantized::find_grid_type(type_name)) return {quantized::kBlock, grid->block_bytes};
   const quantized::Type& type = quantized::kTypes[quantized::find_type("pack_gguf", type_name)];
   return {type.block_k(), type.block_bytes()};
+}
+
+// Returns the blocks of a type that has a grid as those of a flat type, and that type's name.
+std::tuple<Tensor, std::string> flatten_gguf_op(Tensor blocks_tensor, Tensor levels_tensor,
+                                                const std::string& type_name) {
+  constexpr const char* kOp = "pack_gguf";
+  const quantized::GridType* const type = quantized::find_grid_type(type_name);
+  if (!type) refuse(kOp, "type_name is '", type_name, "', which has no grid");
+  Argument blocks(kOp, "blocks", std::move(blocks_tensor));
+  const Index count =
+      blocks.with_dtype(ScalarType::Byte).with_dims(2, "[N, bytes of a row]").size(1) / type->block_bytes;
+  blocks.with_shape(std::array{blocks.size(0), count * type->block_bytes}, "[N, bytes of a row]").dense();
+  Argument levels(kOp, "levels", std::move(levels_tensor));
+  levels.with_dtype(ScalarType::Byte).with_shape(std::array{type->points, type->point_size}, "[points, size]").dense();
+  const std::string flat_name(type->flat_name);
+  const std::array shape = {blocks.size(0), count * gguf_block_op(flat_name)[1]};
+  Tensor flat = output(kOp, std::nullopt, shape, ScalarType::Byte, {});
+  quantized::flatten_blocks(current_context(), *type, levels.bytes(), blocks.elements<const std::byte>(),
+                            static_cast<std::byte*>(flat.data_ptr()));
+  return {flat, flat_name};
 }
 
 Tensor pack_gguf_op(Tensor blocks_tensor, MaybeTensor row_scales_tensor, const std::string& type_name,
@@ -79,6 +102,7 @@ Tensor quantize_weight_op(Tensor weight_tensor, const std::string& type_name, bo
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
   m.def("_gguf_block(str type_name) -> int[]");
+  m.def("_flatten_gguf(Tensor blocks, Tensor levels, str type_name) -> (Tensor, str)");
   m.def(
       "_pack_gguf(Tensor blocks, Tensor? row_scales, str type_name, SymInt in_features, bool int8_activations) -> "
       "Tensor");
@@ -88,6 +112,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) {
   m.impl("_gguf_block", TORCH_BOX(&gguf_block_op));
+  m.impl("_flatten_gguf", TORCH_BOX(&flatten_gguf_op));
   m.impl("_pack_gguf", TORCH_BOX(&pack_gguf_op));
   m.impl("_unpack_gguf", TORCH_BOX(&unpack_gguf_op));
   m.impl("_quantize_weight", TORCH_BOX(&quantize_weight_op));

@@ -11,26 +11,31 @@
 namespace cpu_ops {
 namespace {
 
-// The checked arguments that all three ops end with.
+// The checked arguments that all these ops end with.
 struct StateArguments {
   StateArguments(const char* op_name, const Tensor& state_tensor, Tensor page_tensor, Tensor query_start_loc,
-                 Tensor seq_lens)
+                 Tensor seq_lens, MaybeTensor draft_tensor)
       : op(op_name),
         state(op, "state", state_tensor),
         pages(op, "pages", std::move(page_tensor)),
         starts(op, "query_start_loc", std::move(query_start_loc)),
-        lengths(op, "seq_lens", std::move(seq_lens)) {
+        lengths(op, "seq_lens", std::move(seq_lens)),
+        drafts(optional_argument(op, "drafts", std::move(draft_tensor))) {
     state.with_dims(2, "[pages, elements]").writable();
     if (state.size(1) > 1 && state.stride(1) != 1) state.refuse(" has a stride of ", state.stride(1), " within a page");
     const Index requests = lengths.with_dims(1, "[requests]").as_integers(ScalarType::Int).apart_from(state).size(0);
     starts.with_shape(std::array{requests + 1}, "[requests + 1]").as_integers(ScalarType::Int).apart_from(state);
     pages.with_shape(std::array{requests}, "[requests]").as_integers(ScalarType::Int).apart_from(state);
+    if (drafts) drafts->with_shape(std::array{requests}, "[requests]").as_integers(ScalarType::Int).apart_from(state);
   }
 
   RecurrentBatch checked_batch(Index tokens) const {
-    const RecurrentBatch batch = {tokens, starts.elements<const std::int32_t>(), lengths.elements<const std::int32_t>(),
-                                  pages.elements<const std::int32_t>(), state.size(0)};
-    record_check({&pages, &starts, &lengths}, [batch, op = op] { batch.check(op); });
+    RecurrentBatch batch = {{tokens, starts.elements<const std::int32_t>()},
+                            lengths.elements<const std::int32_t>(),
+                            pages.elements<const std::int32_t>(),
+                            state.size(0)};
+    if (drafts) batch.drafts = drafts->elements<const std::int32_t>();
+    record_check({&pages, &starts, &lengths, drafts ? &*drafts : &lengths}, [batch, op = op] { batch.check(op); });
     return batch;
   }
 
@@ -39,12 +44,13 @@ struct StateArguments {
   Argument pages;
   Argument starts;
   Argument lengths;
+  std::optional<Argument> drafts;
 };
 
 Tensor causal_conv_op(MaybeTensor given, Tensor x_tensor, Tensor weight_tensor, MaybeTensor bias_tensor, bool silu,
-                      const Tensor& state, Tensor pages, Tensor query_start_loc, Tensor seq_lens) {
+                      const Tensor& state, Tensor pages, Tensor query_start_loc, Tensor seq_lens, MaybeTensor drafts) {
   constexpr const char* kOp = "causal_conv";
-  StateArguments step(kOp, state, std::move(pages), std::move(query_start_loc), std::move(seq_lens));
+  StateArguments step(kOp, state, std::move(pages), std::move(query_start_loc), std::move(seq_lens), std::move(drafts));
   Argument x(kOp, "x", std::move(x_tensor));
   const Index channels = x.with_dims(2, "[tokens, channels]").dense_rows().apart_from(step.state).size(1);
   const Dtype dtype = x.float_dtype();
@@ -57,8 +63,9 @@ Tensor causal_conv_op(MaybeTensor given, Tensor x_tensor, Tensor weight_tensor, 
   step.state.with_dtype(x.dtype(), "x")
       .with_shape(std::array{step.state.size(0), (width - 1) * channels}, "[pages, (width - 1) * channels]");
 
-  Tensor out = output(kOp, std::move(given), x.shape(), x.dtype(),
-                      {&x, &weight, or_null(bias), &step.state, &step.pages, &step.starts, &step.lengths});
+  Tensor out =
+      output(kOp, std::move(given), x.shape(), x.dtype(),
+             {&x, &weight, or_null(bias), &step.state, &step.pages, &step.starts, &step.lengths, or_null(step.drafts)});
   const CausalConv layer = {
       .dtype = dtype,
       .channels = channels,
@@ -80,10 +87,10 @@ Tensor causal_conv_op(MaybeTensor given, Tensor x_tensor, Tensor weight_tensor, 
 template <ScanRule kRule>
 Tensor scan_op(MaybeTensor given, Tensor query_tensor, Tensor key_tensor, Tensor value_tensor, Tensor time_tensor,
                Tensor time_bias_tensor, Tensor decay_rate_tensor, Tensor extra_tensor, const Tensor& state,
-               Tensor pages, Tensor query_start_loc, Tensor seq_lens, double beta_scale) {
+               Tensor pages, Tensor query_start_loc, Tensor seq_lens, MaybeTensor drafts, double beta_scale) {
   constexpr bool kIsMamba = kRule == ScanRule::kMamba2;
   const char* const op = name_of(kRule);
-  StateArguments step(op, state, std::move(pages), std::move(query_start_loc), std::move(seq_lens));
+  StateArguments step(op, state, std::move(pages), std::move(query_start_loc), std::move(seq_lens), std::move(drafts));
   Argument query(op, "query", std::move(query_tensor));
   Argument key(op, "key", std::move(key_tensor));
   Argument value(op, "value", std::move(value_tensor));
@@ -144,7 +151,7 @@ Tensor scan_op(MaybeTensor given, Tensor query_tensor, Tensor key_tensor, Tensor
   }
   Tensor out = output(op, std::move(given), value.shape(), value.dtype(),
                       {&query, &key, &value, &time, &time_bias, &decay_rate, &extra, &step.state, &step.pages,
-                       &step.starts, &step.lengths});
+                       &step.starts, &step.lengths, or_null(step.drafts)});
   layer.out = static_cast<std::byte*>(out.data_ptr());
   run_and_record(
       kIsMamba ? "cpu_ops::_mamba2" : "cpu_ops::_gated_delta_rule",
@@ -154,24 +161,50 @@ Tensor scan_op(MaybeTensor given, Tensor query_tensor, Tensor key_tensor, Tensor
 
 Tensor mamba2_op(MaybeTensor out, Tensor query, Tensor key, Tensor value, Tensor time, Tensor time_bias,
                  Tensor decay_rate, Tensor skip, const Tensor& state, Tensor pages, Tensor query_start_loc,
-                 Tensor seq_lens) {
+                 Tensor seq_lens, MaybeTensor drafts) {
   return scan_op<ScanRule::kMamba2>(std::move(out), std::move(query), std::move(key), std::move(value), std::move(time),
                                     std::move(time_bias), std::move(decay_rate), std::move(skip), state,
-                                    std::move(pages), std::move(query_start_loc), std::move(seq_lens), 1);
+                                    std::move(pages), std::move(query_start_loc), std::move(seq_lens),
+                                    std::move(drafts), 1);
+}
+
+void save_drafts_op(const Tensor& saved_tensor, Tensor x_tensor, Tensor query_start_loc, Tensor draft_tensor) {
+  constexpr const char* kOp = "save_drafts";
+  Argument saved(kOp, "saved", saved_tensor);
+  Argument x(kOp, "x", std::move(x_tensor));
+  Argument starts(kOp, "query_start_loc", std::move(query_start_loc));
+  Argument drafts(kOp, "drafts", std::move(draft_tensor));
+  const Index bytes = element_bytes(saved.with_dims(2, "[rows, columns]").writable().float_dtype());
+  if (saved.size(1) > 1 && saved.stride(1) != 1) saved.refuse(" has a stride of ", saved.stride(1), " within a row");
+  const Index tokens = x.with_dims(2, "[tokens, columns]").size(0);
+  x.with_shape(std::array{tokens, saved.size(1)}, "[tokens, columns]").with_dtype(saved.dtype(), "saved");
+  x.dense_rows().apart_from(saved);
+  const Index requests = drafts.with_dims(1, "[requests]").as_integers(ScalarType::Int).apart_from(saved).size(0);
+  starts.with_shape(std::array{requests + 1}, "[requests + 1]").as_integers(ScalarType::Int).apart_from(saved);
+  const RequestRows rows = {tokens, starts.elements<const std::int32_t>(), drafts.elements<const std::int32_t>()};
+  run_and_record("cpu_ops::_save_drafts",
+                 [rows, from = Rows<const std::byte>{x.bytes(), x.stride(0) * bytes},
+                  to = Rows<std::byte>{saved.bytes(), saved.stride(0) * bytes}, row_bytes = x.size(1) * bytes,
+                  capacity = saved.size(0)] { rows.save_drafts(from, to, row_bytes, capacity); });
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cpu_ops, m) {
-  const std::string step = "Tensor(b!) state, Tensor pages, Tensor query_start_loc, Tensor seq_lens";
+  const std::string step =
+      "Tensor(b!) state, Tensor pages, Tensor query_start_loc, Tensor seq_lens, Tensor? drafts=None";
   const std::string inputs = "Tensor query, Tensor key, Tensor value, Tensor time, Tensor time_bias, Tensor decay_rate";
   define_with_out<causal_conv_op>(m, "_causal_conv", "Tensor x, Tensor weight, Tensor? bias, bool silu, " + step);
   define_with_out<mamba2_op>(m, "_mamba2", inputs + ", Tensor skip, " + step);
   define_with_out<scan_op<ScanRule::kGatedDelta>>(m, "_gated_delta_rule",
                                                   inputs + ", Tensor beta, " + step + ", float beta_scale=1.0");
+  m.def("_save_drafts(Tensor(a!) saved, Tensor x, Tensor query_start_loc, Tensor drafts) -> ()");
 }
 
+STABLE_TORCH_LIBRARY_IMPL(cpu_ops, CompositeExplicitAutograd, m) { m.impl("_save_drafts", TORCH_BOX(&save_drafts_op)); }
+
 CPU_OPS_EXPORT(causal_conv, "_causal_conv", causal_conv_op)
+CPU_OPS_EXPORT(save_drafts, "_save_drafts", save_drafts_op)
 CPU_OPS_EXPORT(mamba2, "_mamba2", mamba2_op)
 CPU_OPS_EXPORT(gated_delta_rule, "_gated_delta_rule", scan_op<ScanRule::kGatedDelta>)
 

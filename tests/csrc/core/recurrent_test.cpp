@@ -17,7 +17,7 @@ void in_chunks(Index tokens, Index most, const Run& run) {
     const std::int32_t starts[] = {0, static_cast<std::int32_t>(count)};
     const std::int32_t lengths[] = {static_cast<std::int32_t>(first + count)};
     const std::int32_t pages[] = {1};
-    run(first, RecurrentBatch{count, starts, lengths, pages, 2});
+    run(first, RecurrentBatch{{count, starts}, lengths, pages, 2});
   }
 }
 

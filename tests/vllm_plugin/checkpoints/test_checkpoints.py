@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from cpu_ops._testing import reference
 from cpu_ops._testing.samples import quantized_weight
+from tests.cases import slow_among
 from tests.vllm_plugin.engine import HEADS, SHAPE, assert_logprobs_match, logprob_errors, run_engine
 
 
@@ -34,6 +35,7 @@ def awq(weight):
 
 
 INT4, FP8 = {"bits": 4, "block": (1, 128)}, {"bits": 8, "float8": True}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "extra_config": {".*\\.gate$": {"bits": 16}}}
 CHECKPOINTS = {
     "gptq": (INT4, gptq, {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}),
     "awq": (
@@ -51,7 +53,27 @@ CHECKPOINTS = {
         lambda weight: {"weight": weight["values"], "weight_scale": weight["scales"][0, 0]},
         {"quant_method": "fp8", "activation_scheme": "dynamic"},
     ),
+    "ModelOpt's fp8": (
+        FP8 | {"block": (512, 512)},
+        lambda weight: {
+            "weight": weight["values"],
+            "weight_scale": weight["scales"][0, 0],
+            "input_scale": torch.tensor(0.1),
+        },
+        {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head", "*.gate"]},
+    ),
+    "AutoRound": (
+        INT4,
+        lambda weight: {name: x for name, x in gptq(weight).items() if name != "g_idx"},
+        AUTO_ROUND | {"sym": True, "packing_format": "auto_round:auto_gptq"},
+    ),
+    "AutoRound with zero points": (
+        INT4 | {"zero_points": True},
+        awq,
+        AUTO_ROUND | {"sym": False, "packing_format": "auto_round:auto_awq"},
+    ),
 }
+RARER = ("ModelOpt's fp8", "AutoRound", "AutoRound with zero points")
 
 
 def write(name, folder, **changes):
@@ -81,7 +103,7 @@ def write_dense(options, tensors_of, quantization, folder, layers=2):
     return model
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("name", slow_among(CHECKPOINTS, *RARER))
 def test_it_is_served_compiled_and_fused(name, tmp_path):
     model = write(name, tmp_path)
     result = run_engine(None, tmp_path, dtype="float16")
@@ -161,7 +183,7 @@ def write_experts(options, tensors_of, quantization, folder):
     return transformers.MixtralForCausalLM.from_pretrained(folder / "dequantized")
 
 
-@pytest.mark.parametrize("name", EXPERTS)
+@pytest.mark.parametrize("name", slow_among(EXPERTS, RARER[-1]))
 def test_quantised_experts(name, tmp_path):
     model = write_experts(*EXPERTS[name], tmp_path)
     result = run_engine(None, tmp_path, dtype="float16", enforce_eager=name != "W4A16")

@@ -137,9 +137,7 @@ IMAGE_CASES = {
 }
 
 
-@pytest.mark.parametrize("case", slow_among(IMAGE_CASES, "gemma3"))
-def test_images(case, tmp_path):
-    make, options = IMAGE_CASES[case]
+def save_model_for_images(make, tmp_path):
     config, processor, placeholder = make()
     model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
@@ -153,6 +151,13 @@ def test_images(case, tmp_path):
     tower = "tower." if make is gemma4 else "tower.vision_model."
     save_file({name.replace("tower.", tower): x for name, x in state.items()}, tmp_path / "model.safetensors")
     processor.save_pretrained(tmp_path)
+    return model, processor, placeholder
+
+
+@pytest.mark.parametrize("case", slow_among(IMAGE_CASES, "gemma3"))
+def test_images(case, tmp_path):
+    make, options = IMAGE_CASES[case]
+    model, processor, placeholder = save_model_for_images(make, tmp_path)
     image = Image.fromarray(torch.randint(256, (84, 112, 3), dtype=torch.uint8).numpy())
     texts = [f"{before} {placeholder} w7 w8" for before in ("w1 w2 w3", "w4 " * 30 + "w5")]
     prompts = [{"prompt": text, "multi_modal_data": {"image": image}} for text in texts]

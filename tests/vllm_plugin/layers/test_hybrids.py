@@ -220,10 +220,10 @@ def test_the_state_is_float32_whatever_the_checkpoint_prefers(tmp_path):
     assert "does not serve a recurrent state in float16" in log
 
 
-def test_speculation_is_refused_if_it_is_asked_for(tmp_path, monkeypatch):
-    monkeypatch.setenv("CPU_OPS_SPECULATE", "ngram")
+def test_the_4_bit_copy_is_refused_if_it_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("CPU_OPS_SPECULATE", "self")
     log = run_engine(build("mamba2"), tmp_path, dtype="float32").log
-    assert "cannot obey CPU_OPS_SPECULATE=ngram with recurrent layers" in log
+    assert "cannot obey CPU_OPS_SPECULATE=self with recurrent layers" in log
 
 
 def test_a_state_in_float16_is_refused_with_the_way_out(tmp_path):

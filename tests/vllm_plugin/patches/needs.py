@@ -282,6 +282,26 @@ def router(folder):
     assert _outcome("Ernie4_5_MoeForCausalLM")["outcome"] == trial.WRONG
 
 
+def auto_round(folder):
+    from tests.vllm_plugin.checkpoints import test_checkpoints
+
+    test_checkpoints.write("AutoRound", folder)
+    with pytest.raises(NotImplementedError, match="Marlin"):
+        _start(folder)
+
+
+def draft_states(folder):
+    from vllm.model_executor.layers.mamba.abstract import get_mamba_num_speculative_blocks
+
+    assert get_mamba_num_speculative_blocks(_arguments(folder).create_engine_config()) == 15
+
+
+def expert_adapters(folder):
+    build("mixtral").save_pretrained(folder)
+    with pytest.raises(RuntimeError, match="modular kernel"):
+        _start(folder, enable_lora=True)
+
+
 def runner_classes(folder):
     hooks = {name for name in dir(Platform) if "runner" in name or "sampler" in name}
     assert hooks == {"uses_standalone_cpu_model_runner", "check_runner_kv_caches_multi_layer"}

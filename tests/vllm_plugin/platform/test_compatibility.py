@@ -24,7 +24,16 @@ def test_the_docs_have_the_same_table():
 @pytest.mark.parametrize(
     ("family", "options", "sentence"),
     [
-        ("mixtral", {"enable_lora": True}, "cannot obey --enable-lora with experts"),
+        (
+            "mixtral",
+            {"enable_lora": True, "fully_sharded_loras": True},
+            "--fully-sharded-loras for a model with experts",
+        ),
+        (
+            "mixtral",
+            {"enable_lora": True, "enable_expert_parallel": True, "tensor_parallel_size": 2},
+            "LoRA with experts that 2 expert-parallel ranks cannot share equally",
+        ),
         ("qwen3", {"kv_offloading_size": 1}, "does not serve --kv-offloading-size, since"),
         ("qwen3", {"model_share_config": {}}, "does not serve --model-share-config, which copies"),
         ("qwen3", {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True}, "batch-sharded sampling;"),

@@ -1,7 +1,8 @@
-"""Small random drafters with weights of their own. Each saves a checkpoint, and drafts in plain Transformers code."""
+"""Small random drafters with weights of their own. Each saves a checkpoint, and gives logits by Transformers."""
 
 import copy
 import json
+import shutil
 
 import torch
 import transformers
@@ -9,7 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.functional import rms_norm
 
-from tests.vllm_plugin.speculation.streams import save_model
+from tests.vllm_plugin.checkpoints.gguf import models
+from tests.vllm_plugin.speculation.streams import VOCABULARY, save_model
+from tests.vllm_plugin.test_models import FAMILIES
 
 
 class DraftModel:
@@ -18,11 +21,8 @@ class DraftModel:
         self._model = save_model(folder / "draft", num_hidden_layers=1, hidden_size=64)
         self.config = {"method": "draft_model", "model": str(folder / "draft")}
 
-    def draft(self, context, count):
-        tokens = list(context)
-        for _ in range(count):
-            tokens.append(int(self._model(torch.tensor([tokens])).logits[0, -1].argmax()))
-        return tokens[len(context) :]
+    def logits(self, context, guesses):
+        return self._model(torch.tensor([context + guesses])).logits[0, -1]
 
 
 class _Head:
@@ -54,15 +54,15 @@ class _Head:
     def _logits(self, state):
         return self._target.lm_head(state)
 
-    def draft(self, context, count):
-        tokens = list(context)
-        output = self._target(torch.tensor([tokens[:-1]]), output_hidden_states=True)
+    def logits(self, context, guesses):
+        output = self._target(torch.tensor([context[:-1]]), output_hidden_states=True)
         states = self._from_target([x[0] for x in output.hidden_states])
-        for _ in range(count):
-            state = self._forward(self._target.model.embed_tokens(torch.tensor(tokens[1:])), states)[-1]
+        for count in range(1 + len(guesses)):
+            state = self._forward(self._target.model.embed_tokens(torch.tensor(context[1:] + guesses[:count])), states)[
+                -1
+            ]
             states = torch.cat([states, state[None]])
-            tokens.append(int(self._logits(state).argmax()))
-        return tokens[len(context) :]
+        return self._logits(state)
 
 
 class Eagle(_Head):
@@ -119,3 +119,89 @@ class Mtp(_Head):
     def _forward(self, embeddings, states):
         embeddings[0] = 0
         return self._norm(self._run_layer(torch.cat([self._norm(states), self._norm(embeddings)], 1) @ self._fc.T))
+
+
+class PublishedMtp(_Head):
+    """The head of a model of `models.MODELS`, which is added to the checkpoint in `folder`."""
+
+    def __init__(self, name, target, folder):
+        self._target, self._width, is_qwen = target, target.config.hidden_size, name.startswith("qwen")
+        only_layer = {"layer_types": ["full_attention"]} if is_qwen else {"first_k_dense_replace": 0}
+        one_layer = models.build(name, num_hidden_layers=1, vocab_size=8, **only_layer)
+        self._body, self._fc = one_layer.model, torch.randn(self._width, 2 * self._width) / 10
+        self._norms = [copy.deepcopy(self._body.norm) for _ in range(2)]
+        for norm in self._norms:
+            models.shake(norm)
+
+        one_layer.save_pretrained(folder / "layer")  # That gives its experts their published names.
+        layer = {
+            k.removeprefix("model.layers.0."): x
+            for k, x in load_file(folder / "layer/model.safetensors").items()
+            if ".layers." in k
+        }
+        shutil.rmtree(folder / "layer")
+        prefix = "mtp." if is_qwen else f"model.layers.{target.config.num_hidden_layers}."
+        names = (
+            ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
+            if is_qwen
+            else ("enorm", "hnorm", "shared_head.norm", "eh_proj")
+        )
+        weights = (*(norm.weight.data for norm in (*self._norms, self._body.norm)), self._fc)
+        own = {f"{prefix}{key}.weight": x for key, x in zip(names, weights, strict=True)}
+        own |= {prefix + "layers.0." * is_qwen + key: x for key, x in layer.items()}
+        save_file(load_file(folder / "model.safetensors") | own, folder / "model.safetensors")
+        models.edit_config(
+            folder, {"mtp_num_hidden_layers" if name.startswith("qwen35") else "num_nextn_predict_layers": 1}
+        )
+
+    def _forward(self, embeddings, states):
+        if not self._target.config.model_type.startswith("qwen"):  # vLLM gives the other heads no first token.
+            embeddings[0] = 0
+        return self._run_layer(torch.cat([self._norms[0](embeddings), self._norms[1](states)], 1) @ self._fc.T)
+
+
+class Gemma4:
+    """Transformers' own, with clusters of tokens in its LM head."""
+
+    def __init__(self, folder):
+        self._target = save_model(folder, "gemma4_text", vocab_size_per_layer_input=VOCABULARY)
+        text = FAMILIES["gemma4_text"] | {
+            "model_type": "gemma4_text",
+            "vocab_size": VOCABULARY,
+            "hidden_size": 64,
+            "num_kv_shared_layers": 4,
+        }
+        text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+        clusters = {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 4}
+        config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=96, **clusters)
+        self._model = transformers.Gemma4AssistantForCausalLM(config).eval()
+        self._model.masked_embedding.token_ordering.copy_(torch.randperm(VOCABULARY))
+        self._model.save_pretrained(folder / "drafter")
+        self.config = {"model": str(folder / "drafter")}
+
+    def logits(self, context, guesses):
+        output = self._target(torch.tensor([context[:-1]]), output_hidden_states=True, return_shared_kv_states=True)
+        state, caches = output.hidden_states[-1][:, -1:], dict(output.shared_kv_states)
+        caches["sliding_attention"] = [
+            x[:, :, -self._target.config.sliding_window :] for x in caches["sliding_attention"]
+        ]
+        for token in (context[-1], *guesses):
+            inputs = torch.cat([self._target.model.embed_tokens(torch.tensor([[token]])), state], -1)
+            output = self._model(
+                inputs_embeds=inputs, position_ids=torch.tensor([[len(context) - 1]]), shared_kv_states=caches
+            )
+            state = output.last_hidden_state
+        logits = output.logits[0, 0]
+        return logits.where(logits > logits.min(), torch.finfo().min)  # The tokens of the other clusters.
+
+
+def assert_same_logits(drafter, passes):
+    """Random heads are seldom right, so it is their logits that show whether they got the right states and caches."""
+    some = passes[:: max(1, len(passes) // 60)]
+    assert len(some) >= 10
+    with torch.no_grad():
+        errors = [
+            (drafter.logits(context, guesses) - torch.tensor(found)).nan_to_num().abs().max()
+            for context, guesses, found in some
+        ]
+    assert sorted(errors)[-2] < 1e-3, errors  # Rounding may break a tie between experts or clusters.

@@ -7,6 +7,7 @@ import tokenizers
 import transformers
 
 from tests.vllm_plugin.engine import OPTIONS, in_engine, with_engine
+from tests.vllm_plugin.layers import test_hybrids
 from tests.vllm_plugin.process import in_process
 from tests.vllm_plugin.test_models import build
 
@@ -50,6 +51,15 @@ KINDS = {
 
 def save_model(folder, family="llama", **changes):
     """Saves a random model, with a tokenizer that has a token for each byte."""
+    save_tokenizer(folder)
+    model = (test_hybrids.build if family in test_hybrids.RECURRENT else build)(
+        family, vocab_size=VOCABULARY, eos_token_id=256, **changes
+    )
+    model.save_pretrained(folder)
+    return model
+
+
+def save_tokenizer(folder):
     vocabulary = {byte: i for i, byte in enumerate(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -57,9 +67,6 @@ def save_model(folder, family="llama", **changes):
     spare = [f"<{i}>" for i in range(VOCABULARY - 257)]
     tokenizer.add_special_tokens(["<end>", *spare])
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
-    model = build(family, vocab_size=VOCABULARY, eos_token_id=256, **changes)
-    model.save_pretrained(folder)
-    return model
 
 
 def _requests(draw):
@@ -129,7 +136,12 @@ def install_liar(worker, sequences):
 
 
 def _note_greedy_drafts(worker):
-    runner, worker.greedy_drafts = worker.model_runner, []
+    runner, worker.greedy_drafts, worker.draft_logits = worker.model_runner, [], []
+
+    def guess_and_note(drafts, logits, *hints):
+        x, history = drafts[0], runner.req_states.all_token_ids
+        worker.draft_logits.append((history[x.row, : x.start].tolist(), list(x.tokens), logits[0].tolist()))
+        guess(drafts, logits, *hints)
 
     def propose_and_note(step, drafts):
         by_row = propose(step, drafts)
@@ -140,6 +152,10 @@ def _note_greedy_drafts(worker):
 
     if runner.speculator:
         propose, runner.speculator.propose = runner.speculator.propose, propose_and_note
+    if runner.get_draft_model():
+        guess, runner.speculator.model._guess = runner.speculator.model._guess, guess_and_note
+        if acceptance := getattr(runner.speculator, "_acceptance", None):  # It would soon give up on a random head.
+            acceptance.score, runner.speculator._uses_clock = lambda *arguments: None, False
 
 
 class RandomPace:
@@ -164,8 +180,12 @@ def install_random_pace(worker):
 
 
 def _notes(worker):
-    """Each greedy draft is a context and the guesses after it."""
-    return {"greedy_drafts": worker.greedy_drafts, "burst_lengths": worker.model_runner._pace.lengths}
+    """Each greedy draft is a context and the guesses after it. A pass of a drafter has its logits too."""
+    return {
+        "greedy_drafts": worker.greedy_drafts,
+        "draft_logits": worker.draft_logits,
+        "burst_lengths": worker.model_runner._pace.lengths,
+    }
 
 
 def _serve_streams(llm, seeds, known_sequences):

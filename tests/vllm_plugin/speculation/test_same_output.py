@@ -5,6 +5,7 @@ import torch
 
 from cpu_ops._runtime import machine
 from tests.cases import slow_among
+from tests.vllm_plugin.layers.test_hybrids import RECURRENT
 from tests.vllm_plugin.speculation.streams import assert_same_answers, save_model, serve_streams
 
 SEEDS = range(4)
@@ -65,6 +66,17 @@ def test_other_models(family, tmp_path):
     ):
         assert_same_answers(result, plain)
         assert result.accepted > 0.2 * result.drafted
+
+
+@pytest.mark.parametrize("family", slow_among(RECURRENT, *(x for x in RECURRENT if x != "qwen3_5_text")))
+def test_a_recurrent_state_forgets_rejected_drafts(family, tmp_path):
+    save_model(tmp_path, family)
+    options = {"num_gpu_blocks_override": 24, "enable_prefix_caching": True, "block_size": 16}
+    plain = serve_streams(tmp_path, "off", **options)
+    result = serve_streams(tmp_path, "auto", liar_knows=plain.sequences, **options)
+    assert_same_answers(result, plain)
+    assert 200 < result.accepted < result.drafted - 200
+    assert "not replayed" not in result.log
 
 
 def test_two_ranks(folder):

@@ -1,7 +1,6 @@
 """The methods of vLLM's --speculative-config draft what they should, and change no output."""
 
 import pytest
-import torch
 
 from tests.cases import slow_among
 from tests.vllm_plugin.speculation import heads
@@ -24,12 +23,17 @@ def test_a_drafter_with_weights_of_its_own(kind, tmp_path):
     assert result.preemptions > 0
     assert result.cached > 0
     assert ("Draft steps are replayed" in result.log) == (kind is not heads.Mtp)  # vLLM does not compile that head.
+    heads.assert_same_logits(drafter, result.draft_logits)
 
-    # Random heads are seldom right, so it is their guesses that show whether they got the right states and caches.
-    with torch.no_grad():
-        agree = [guesses == drafter.draft(context, len(guesses)) for context, guesses in result.greedy_drafts[::4]]
-    assert len(agree) > 50
-    assert agree.count(False) <= 1  # Rounding may break a tie.
+
+def test_gemma_4s_drafter_drafts_what_pays(tmp_path):
+    drafter, options = heads.Gemma4(tmp_path), {"dtype": "float32", "num_gpu_blocks_override": 24}
+    result = serve_streams(
+        tmp_path, "auto", speculative_config=drafter.config | {"num_speculative_tokens": 3}, **options
+    )
+    assert "Speculation drafts from n-grams and Gemma 4's drafter" in result.log
+    assert_same_answers(result, serve_streams(tmp_path, "off", enforce_eager=False, **options))
+    heads.assert_same_logits(drafter, result.draft_logits)
 
 
 def test_ngrams_keep_to_their_limits(tmp_path):

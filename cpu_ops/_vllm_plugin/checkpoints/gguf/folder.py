@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from cpu_ops._cache_key import cache_key
 from cpu_ops._vllm_plugin.checkpoints.gguf import architectures, defaults, files, tokenizer
 from cpu_ops._vllm_plugin.checkpoints.gguf.header import StoredTensor
+from cpu_ops._vllm_plugin.checkpoints.gguf.sources import Source
 from cpu_ops._vllm_plugin.checkpoints.gguf.vocabulary import Vocabulary
 
 TOKENIZER, _INDEX, _CHECKSUM = "tokenizer", "gguf_index.json", "checksum"
@@ -29,9 +30,10 @@ class Wanted(NamedTuple):
 
 class Index(NamedTuple):
     tensors: dict[str, StoredTensor]
-    names: dict[str, str]  # In Transformers, by the name in GGUF.
-    interleaves_heads: bool  # These two are as in `Architecture`.
-    norm_offset: int
+    sources: dict[str, Source]  # These two are as in `architectures.Model`.
+    head_sources: dict[str, Source]
+    model_class: str
+    layers: int
     dtype: str
     expected: tokenizer.Expected
 
@@ -77,18 +79,17 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _write(metadata: dict[str, Any], tensors: dict[str, StoredTensor], folder: Path, wanted: Wanted) -> None:
-    model = architectures.Model(metadata, tensors)
-    names, config = model.names(), model.config()
-    vocabulary = Vocabulary(metadata, config["vocab_size"])
+    model = architectures.describe(metadata, tensors)
+    vocabulary = Vocabulary(metadata, model.vocabulary)
     ids = {"bos_token_id": vocabulary.named("bos"), "eos_token_id": vocabulary.named("eos"), "pad_token_id": None}
     sampling = defaults.sampling(metadata) if wanted.sampling else {}
     expected = tokenizer.prepare(vocabulary, metadata, folder / TOKENIZER if wanted.tokenizer else None)
-    dtype, layout = model.check_values(names), model.architecture
+    dtype, [model_class] = model.check_values(), model.config["architectures"]
     contents: dict[str, Any] = {
-        "config.json": config | ids | {"dtype": dtype},
+        "config.json": model.config | ids | {"dtype": dtype},
         "generation_config.json": sampling | {"eos_token_id": vocabulary.ends or None},
         **defaults.pooling(model.keys),
-        _INDEX: Index(tensors, names, layout.interleaves_heads, layout.norm_offset, dtype, expected)._asdict(),
+        _INDEX: Index(tensors, model.sources, model.head_sources, model_class, model.layers, dtype, expected)._asdict(),
     }
     for name, value in contents.items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -98,4 +99,6 @@ def _write(metadata: dict[str, Any], tensors: dict[str, StoredTensor], folder: P
 def read_index(folder: Path) -> Index:
     fields = json.loads((folder / _INDEX).read_text())
     tensors = {name: StoredTensor(*x) for name, x in fields["tensors"].items()}
+    for kind in ("sources", "head_sources"):
+        fields[kind] = {name: Source.from_json(x) for name, x in fields[kind].items()}
     return Index(**fields | {"tensors": tensors, "expected": tokenizer.Expected(*fields["expected"])})

@@ -4,16 +4,23 @@ import reprlib
 from typing import Any
 
 _REQUIRED: Any = object()
+_LARGEST = 1 << 23
 _KINDS = {int: "an integer", float: "a number", bool: "true or false", str: "text"}
 
 
 class Keys:
-    """The keys that start with a prefix. One that has no default must be there."""
+    """The keys that start with a prefix. One that has no default must be there.
+
+    Attributes:
+        asked: The names of those that have been looked up.
+    """
 
     def __init__(self, metadata: dict[str, Any], prefix: str) -> None:
         self._metadata, self._prefix = metadata, prefix
+        self.asked: set[str] = set()
 
     def raw(self, name: str, default: Any = None) -> Any:
+        self.asked.add(name)
         value = self._metadata.get(f"{self._prefix}.{name}", default)
         if value is _REQUIRED:
             raise ValueError(f"it has no {self._prefix}.{name}")
@@ -35,8 +42,17 @@ class Keys:
             raise self.error(name, f"from {least:,} to {most:,}")
         return kind(value)
 
-    def integer(self, name: str, default: Any = _REQUIRED, *, least: int = 1, most: int = 1 << 23) -> int:
+    def integer(self, name: str, default: Any = _REQUIRED, *, least: int = 1, most: int = _LARGEST) -> int:
         return self._one(name, default, int, least, most)
+
+    def per_layer(self, name: str, layers: int) -> list[int]:
+        """An integer for each layer, which the file may give once for all."""
+        if not isinstance(self.raw(name), list):
+            return [self.integer(name, least=0)] * layers
+        values = self.array(name, [int], at_least=layers)[:layers]
+        if not 0 <= min(values) <= max(values) <= _LARGEST:
+            raise self.error(name, f"from 0 to {_LARGEST:,} in each layer")
+        return values
 
     def number(self, name: str, default: Any = _REQUIRED, *, least: float = 0, most: float = 10**6) -> float:
         return self._one(name, default, float, least, most)

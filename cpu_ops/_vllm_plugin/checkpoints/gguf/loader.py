@@ -7,7 +7,8 @@ matrix is loaded as a stand-in, whose elements are addresses: a tensor's number,
 of that row as there are ranks. What arrives in a layer's parameter then says what to read.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,13 @@ from vllm.model_executor.models.utils import extract_layer_index
 from cpu_ops._ops.moe import Experts, pack_experts
 from cpu_ops._ops.pack import pack_blocks
 from cpu_ops._runtime import settings
-from cpu_ops._vllm_plugin import allocator, dtype_of
+from cpu_ops._vllm_plugin import allocator, dtype_of, logger
 from cpu_ops._vllm_plugin.checkpoints.gguf import LOAD_FORMAT, files, folder
 from cpu_ops._vllm_plugin.checkpoints.gguf.header import FLOAT_TYPES, StoredTensor
+from cpu_ops._vllm_plugin.checkpoints.gguf.sources import Source
 from cpu_ops._vllm_plugin.layers import linear, moe
-from cpu_ops._weights.formats.blocks import block_of
+from cpu_ops._vllm_plugin.layers.base import parts_by_weight
+from cpu_ops._weights.formats.blocks import block_of, has_grid
 from cpu_ops._weights.packed_weight import PackedWeight, pack
 
 # An address is (tensor's number << 40) + (row << 12) + part. Numbers start at 1, since vLLM pads with rows of zeros.
@@ -40,46 +43,61 @@ class Loader(BaseModelLoader):
         """The files were found, and fetched if need be, before the engine started."""
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
-        _Load(folder.read_index(Path(model_config.model)), model_config).fill(model)
+        index = folder.read_index(Path(model_config.model))
+        # An MTP head is in its target's file, but is of another class.
+        is_head = model_config.architectures != [index.model_class]
+        _Load(index, dtype_of(model_config), is_head).fill(model)
+        if not is_head and (
+            flattened := sorted({x.type_name for x in index.tensors.values() if has_grid(x.type_name)})
+        ):
+            logger.info(
+                "The types %s are unpacked for speed, so the weights take %.2f GiB, against %.2f GiB in the file",
+                ", ".join(flattened),
+                sum(weight.nbytes for weight in parts_by_weight(model)) / (1 << 30),
+                sum(tensor.size for tensor in index.tensors.values()) / (1 << 30),
+            )
 
 
 class _Load:
-    def __init__(self, index: folder.Index, config: ModelConfig) -> None:
-        self._index, self._dtype, self._head_size = index, dtype_of(config), config.get_head_size()
+    def __init__(self, index: folder.Index, dtype: torch.dtype, is_head: bool) -> None:
+        self._index, self._dtype, self._is_head = index, dtype, is_head
+        self._sources = index.head_sources if is_head else index.sources
         self._numbered = dict(enumerate(index.tensors.values(), 1))
+        self._numbers = {tensor.name: number for number, tensor in self._numbered.items()}
+        self._input_swaps = {x.parts[0].tensor: x.input_swap for x in self._sources.values() if x.input_swap}
         self._ranks = get_tensor_model_parallel_world_size()
 
     def fill(self, model: Any) -> None:
-        routers = [module for name, module in model.named_modules() if moe.is_router(name)]
-        tied = [list(filter(linear.is_unquantized, x)) for x in linear.owners_of_weights(model) if x[0] not in routers]
+        plain = [module for name, module in model.named_modules() if moe.is_router(name) or name.endswith(".kv_b_proj")]
+        tied = [list(filter(linear.is_unquantized, x)) for x in linear.owners_of_weights(model) if x[0] not in plain]
         for module, *_ in tied:
             parts = self._ranks * module.weight.shape[1] // module.input_size
             module.weight.data = torch.zeros(len(module.weight), parts, dtype=torch.int64)
 
-        model.load_weights(self._stand_ins())
+        model.load_weights((name, self._stand_in(source)) for name, source in self._sources.items())
 
         for modules in tied:
-            linear.attach(modules, *self._pack_addresses(modules[0].weight.data))
+            if (addresses := modules[0].weight.data).any():  # A head is given its target's embedding and LM head later.
+                first = self._numbered[int(addresses[0, 0]) >> _NUMBER_SHIFT]
+                swap = self._input_swaps.get(first.name)
+                linear.attach(modules, *self._pack_addresses(addresses), input_swap=swap and (swap[1], swap[2]))
             modules[0].weight.data = torch.empty(0, 0, dtype=self._dtype)
             allocator.release_free_memory()
         for module in model.modules():
             if "w13_weight" in module._parameters:
                 self._load_experts(module)
 
-    def _stand_ins(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields the checkpoint that the model loads. Vectors and routers are small, and stand for themselves."""
-        for number, tensor in self._numbered.items():
-            if not (name := self._index.names.get(tensor.name)):
-                continue
-            if len(tensor.shape) == 1 or ".ffn_gate_inp." in tensor.name:
-                values = self._floats(tensor) - (self._index.norm_offset if "norm" in tensor.name else 0)
-                values = _finite(values.to(self._dtype), [tensor])
-            else:
-                rows = torch.arange(tensor.shape[0])[:, None]
-                values = (number << _NUMBER_SHIFT) + (rows << _ROW_SHIFT) + torch.arange(self._ranks)
-            if self._index.interleaves_heads and tensor.name.split(".")[-2] in ("attn_q", "attn_k"):
-                values = values.unflatten(0, (-1, self._head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
-            yield name, values
+    def _stand_in(self, source: Source) -> Tensor:
+        """What the model loads. Vectors and routers are small, and stand for themselves."""
+        tensors = [self._index.tensors[part.tensor] for part in source.parts]
+        if source.shape is not None:
+            values = source.restore([self._floats(tensor) for tensor in tensors])
+            return _finite(values if source.is_float32 else values.to(self._dtype), tensors)
+        rows = (
+            (self._numbers[tensor.name] << _NUMBER_SHIFT) + (part.of(torch.arange(tensor.shape[0])) << _ROW_SHIFT)
+            for part, tensor in zip(source.parts, tensors, strict=True)
+        )
+        return torch.cat(list(rows))[:, None] + torch.arange(self._ranks)
 
     def _floats(self, tensor: StoredTensor) -> Tensor:
         if tensor.type_name not in FLOAT_TYPES:
@@ -91,7 +109,8 @@ class _Load:
 
     def _row_scales(self, tensor: StoredTensor, rows: int) -> Tensor:
         """NVFP4's factors: [rows, 1] for a matrix, or [experts, rows, 1]. Other types have none, and ignore these."""
-        stored = self._index.tensors.get(tensor.name.removesuffix("weight") + "scale")
+        name = tensor.name.removesuffix("weight") + "scale"
+        stored = self._index.tensors.get(name) if tensor.type_name == "NVFP4" else None
         factors = stored.floats().float().view(*tensor.shape[:-2], 1, 1) if stored else torch.ones(1, 1)
         return factors.expand(*tensor.shape[:-2], rows, 1)
 
@@ -103,7 +122,8 @@ class _Load:
         runs: list[tuple[list[StoredTensor], list[Tensor]]] = []
         for number, of_tensor in zip(numbers.tolist(), addresses.split(counts.tolist()), strict=True):
             tensor, parts = self._numbered[number], of_tensor[0] % (1 << _ROW_SHIFT)
-            data = _columns(tensor, int(parts[0]), len(parts), self._ranks)
+            swap = self._input_swaps.get(tensor.name)
+            data = _columns(tensor, int(parts[0]), len(parts), self._ranks, runs=swap[1] if swap else 1)
             if not runs or runs[-1][0][0].type_name != tensor.type_name:
                 runs.append(([], []))
             runs[-1][0].append(tensor)
@@ -126,36 +146,54 @@ class _Load:
             raise _damage(tensors, str(error).removeprefix("cpu_ops.pack_gguf: ")) from None
 
     def _load_experts(self, layer: Any) -> None:
-        number, parallel = extract_layer_index(layer.layer_name), layer.moe_config.moe_parallel_config
-        gate, up, down = (self._index.tensors[f"blk.{number}.ffn_{x}_exps.weight"] for x in ("gate", "up", "down"))
-        if gate.type_name != up.type_name:
-            raise files.refusal(up.path, f"{gate.name} is {gate.type_name}, so {up.name} must be that too")
+        parallel, tensors = layer.moe_config.moe_parallel_config, self._index.tensors
+        block = self._index.layers if self._is_head else extract_layer_index(layer.layer_name)
+        stems = (f"blk.{block}.ffn_{name}_exps" for name in ("gate_up", "gate", "up", "down"))
+        *inputs, down = (tensors[f"{stem}.weight"] for stem in stems if f"{stem}.weight" in tensors)
         local = slice(None) if layer.expert_map is None else layer.expert_map >= 0
 
-        def pack_projection(tensors: list[StoredTensor], data: Tensor) -> Experts:
-            if tensors[0].type_name in FLOAT_TYPES:
-                return pack_experts(_finite(data.view(FLOAT_TYPES[tensors[0].type_name]).to(self._dtype), tensors))
-            scales = torch.cat([self._row_scales(x, data.shape[1] // len(tensors)) for x in tensors], 1)[local]
-            return pack_experts(data, scales, packer=lambda *stacked: self._pack(tensors, *stacked))
+        def own_rows(tensor: StoredTensor, values: Tensor) -> Tensor:
+            """This rank's share of the rows of gate, of up, or of both."""
+            halves = values.unflatten(1, (2 if "gate_up" in tensor.name else 1, parallel.tp_size, -1))
+            return halves[:, :, parallel.tp_rank].flatten(1, 2)[local]
 
-        halves = (x.data().chunk(parallel.tp_size, 1)[parallel.tp_rank][local] for x in (gate, up))
-        gate_up = pack_projection([gate, up], torch.cat(list(halves), 1))
-        moe.attach(
-            layer, gate_up, pack_projection([down], _columns(down, parallel.tp_rank, 1, parallel.tp_size)[local])
-        )
+        def pack_inputs(same_type: list[StoredTensor]) -> Experts:
+            def gather(read: Callable[[StoredTensor], Tensor]) -> Tensor:
+                return torch.cat([own_rows(x, read(x)) for x in same_type], 1)
+
+            scales = gather(lambda x: self._row_scales(x, x.shape[1]))
+            bias = gather(self._bias) if self._has_bias(down) else None
+            return self._pack_experts(same_type, gather(StoredTensor.data), scales, bias)
+
+        runs = itertools.groupby(inputs, lambda tensor: tensor.type_name)
+        gate_up = [pack_inputs(list(run)) for _, run in runs]
+        data, scales = _columns(down, parallel.tp_rank, 1, parallel.tp_size), self._row_scales(down, down.shape[1])
+        bias = self._bias(down)[local] if self._has_bias(down) and parallel.tp_rank == 0 else None  # The ranks add up.
+        moe.attach(layer, gate_up, self._pack_experts([down], data[local], scales[local], bias))
+
+    def _has_bias(self, weight: StoredTensor) -> bool:
+        return weight.name.replace(".weight", ".bias") in self._index.tensors
+
+    def _bias(self, weight: StoredTensor) -> Tensor:
+        bias = self._index.tensors[weight.name.replace(".weight", ".bias")]
+        return _finite(self._floats(bias).to(self._dtype), [bias])
+
+    def _pack_experts(self, tensors: list[StoredTensor], data: Tensor, scales: Tensor, bias: Tensor | None) -> Experts:
+        if stored_dtype := FLOAT_TYPES.get(tensors[0].type_name):
+            return pack_experts(_finite(data.view(stored_dtype).to(self._dtype), tensors), bias=bias)
+        return pack_experts(data, scales, bias=bias, packer=lambda *stacked: self._pack(tensors, *stacked))
 
 
-def _columns(tensor: StoredTensor, first: int, count: int, parts: int) -> Tensor:
-    """The bytes of `count` of the equal parts of every row, from part `first` on."""
+def _columns(tensor: StoredTensor, first: int, count: int, parts: int, runs: int = 1) -> Tensor:
+    """The bytes of `count` of the equal parts of every row, from part `first` on. Or those of each of its `runs`."""
     data = tensor.data()
     if count == parts:
         return data
     block = 1 if tensor.type_name in FLOAT_TYPES else block_of(tensor.type_name)[0]
-    if tensor.shape[-1] % (parts * block) != 0:
+    if tensor.shape[-1] % (runs * parts * block) != 0:
         reason = f"the rows of {tensor.name} have {tensor.shape[-1] // block} blocks, which {parts} ranks cannot share"
         raise files.refusal(tensor.path, reason)
-    size = data.shape[-1] // parts
-    return data[..., first * size : (first + count) * size]
+    return data.unflatten(-1, (runs, parts, -1))[..., first : first + count, :].flatten(-3)
 
 
 def _finite(values: Tensor, tensors: list[StoredTensor]) -> Tensor:

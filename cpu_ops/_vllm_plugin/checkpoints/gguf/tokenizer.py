@@ -31,9 +31,9 @@ class Expected(NamedTuple):
 
 def prepare(vocabulary: Vocabulary, metadata: dict[str, Any], folder: Path | None) -> Expected:
     """Saves the file's tokenizer in `folder`, unless that is None."""
-    kinds = zip(vocabulary.tokens, vocabulary.types, strict=False)
-    words = [token for token, kind in kinds if kind == NORMAL and token.isascii() and token.isalpha()]
-    samples = {word: vocabulary.ids[word] for word in words[:: len(words) // _SAMPLES + 1]}
+    ids = _as_word_pieces(vocabulary) if vocabulary.kind == "bert" else vocabulary.ids
+    words = [(x, i) for x, i in ids.items() if vocabulary.types[i] == NORMAL and x.isascii() and x.isalpha()]
+    samples = dict(words[:: len(words) // _SAMPLES + 1])
     if folder is None:
         return Expected(samples)
 
@@ -70,6 +70,10 @@ def build(vocabulary: Vocabulary, metadata: dict[str, Any]) -> tuple[Tokenizer, 
     split = keys.text("pre", "default")
     if vocabulary.kind == "llama":
         tokenizer, adds_bos = _sentencepiece(vocabulary), keys.flag("add_bos_token", True)
+    elif vocabulary.kind == "gemma4":
+        tokenizer, adds_bos = _merging_whole_lines(vocabulary), True
+    elif vocabulary.kind == "bert":
+        tokenizer, adds_bos = _word_piece(vocabulary), True
     elif vocabulary.kind == "gpt2" and split in SPLITS:
         tokenizer, adds_bos = _byte_level(vocabulary, split), keys.flag("add_bos_token", SPLITS[split].adds_bos)
     else:
@@ -77,7 +81,8 @@ def build(vocabulary: Vocabulary, metadata: dict[str, Any]) -> tuple[Tokenizer, 
         raise ValueError(f"its tokenizer is of an unknown kind ({kind}); name the original with --tokenizer")
     tokenizer.add_tokens(_special_tokens(vocabulary, Keys(metadata, "general").text("name", "").lower()))
 
-    before, after = ["bos"] * adds_bos, ["eos"] * keys.flag("add_eos_token", False)
+    before = ["bos"] * adds_bos
+    after = ["seperator"] if vocabulary.kind == "bert" else ["eos"] * keys.flag("add_eos_token", False)  # Sic.
     around = []
     for role in (*before, *after):
         if (i := vocabulary.named(role)) is None:
@@ -109,11 +114,25 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
     cuts = ((x[:i], x[i:], score) for x, score in zip(tokens, scores, strict=False) for i in range(1, len(x)))
     # Of equal scores the leftmost pair merges first. In a run of spaces, that is the one with the longest left part.
     ranked = sorted((x for x in cuts if x[0] in ids and x[1] in ids), key=lambda x: (-x[2], -len(x[0])))
-    unknown = vocabulary.named("unknown")
-    options = {"unk_token": None if unknown is None else tokens[unknown], "byte_fallback": True}
-    tokenizer = Tokenizer(models.BPE(ids, [(left, right) for left, right, _ in ranked], **options))
+    merges = [(left, right) for left, right, _ in ranked]
+    return _on_characters(vocabulary, merges, has_prefix=keys.flag("add_space_prefix", True))
 
-    has_prefix = keys.flag("add_space_prefix", True)  # A space before each stretch of text between special tokens.
+
+def _merging_whole_lines(vocabulary: Vocabulary) -> Tokenizer:
+    """Gemma 4's, which is SentencePiece's with a list of merges."""
+    tokenizer = _on_characters(vocabulary, _merges(vocabulary), has_prefix=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    return tokenizer
+
+
+def _unknown_token(vocabulary: Vocabulary) -> str | None:
+    unknown = vocabulary.named("unknown")
+    return None if unknown is None else vocabulary.tokens[unknown]
+
+
+def _on_characters(vocabulary: Vocabulary, merges: list[tuple[str, str]], *, has_prefix: bool) -> Tokenizer:
+    """With `has_prefix`, a space goes before each stretch of text between special tokens."""
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=_unknown_token(vocabulary), byte_fallback=True))
     to_pieces = [*[normalizers.Prepend(_SPACE)] * has_prefix, normalizers.Replace(" ", _SPACE)]
     to_text = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.normalizer = normalizers.Sequence(to_pieces)
@@ -121,9 +140,29 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
     return tokenizer
 
 
-def _byte_level(vocabulary: Vocabulary, split: str) -> Tokenizer:
+def _as_word_pieces(vocabulary: Vocabulary) -> dict[str, int]:
+    """A file marks the pieces that start a word, and WordPiece marks those that go on with one."""
+
+    def spelling(token: str, kind: int) -> str:
+        return token if kind != NORMAL else token[1:] if token.startswith(_SPACE) else f"##{token}"
+
+    return {spelling(token, vocabulary.types[i]): i for token, i in vocabulary.ids.items()}
+
+
+def _word_piece(vocabulary: Vocabulary) -> Tokenizer:
+    keys, ids, unknown = vocabulary.keys, _as_word_pieces(vocabulary), _unknown_token(vocabulary)
+    if unknown not in ids:
+        raise ValueError("it has no tokenizer.ggml.unknown_token_id that names a special token")
+    tokenizer = Tokenizer(models.WordPiece(ids, unk_token=unknown))
+    lowercase = keys.flag("normalizer.lowercase", True)
+    strip_accents = keys.flag("normalizer.strip_accents", lowercase)
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    return tokenizer
+
+
+def _merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     keys, ids = vocabulary.keys, vocabulary.ids
-    keys.refuse_unless({"metaspace.prepend_scheme": "never"})
     merges = []
     for merge in dict.fromkeys(keys.array("merges", [str], at_least=1)):
         cut = merge.find(" ", 1)
@@ -132,7 +171,13 @@ def _byte_level(vocabulary: Vocabulary, split: str) -> Tokenizer:
             raise ValueError(f"tokenizer.ggml.merges has {merge[:80]!r}, which makes no token")
         if left in ids and right in ids:  # Otherwise no text leads to it.
             merges.append((left, right))
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=SPLITS[split].takes_whole_words))
+    return merges
+
+
+def _byte_level(vocabulary: Vocabulary, split: str) -> Tokenizer:
+    vocabulary.keys.refuse_unless({"metaspace.prepend_scheme": "never"})
+    merges, takes_whole_words = _merges(vocabulary), SPLITS[split].takes_whole_words
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=takes_whole_words))
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[split].patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*cuts, to_bytes]), decoders.ByteLevel()

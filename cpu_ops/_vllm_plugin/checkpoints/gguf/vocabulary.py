@@ -24,6 +24,7 @@ _INFILL = {
     "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
     "fim_sep": "<|file_sep|>",
 }
+_DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "bert": {"unknown": 100, "bos": 101, "seperator": 102}}
 _NAMED_ENDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # The parts of a message in OpenAI's harmony format. A client must see them.
 _HARMONY = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
@@ -53,8 +54,9 @@ class Vocabulary:
         self.ends = self._find_ends()
 
     def named(self, role: str) -> int | None:
-        """The id that the file gives for a role such as "bos". SentencePiece has defaults for three of them."""
-        default = {"unknown": 0, "bos": 1, "eos": 2}.get(role) if self.kind == "llama" and self._count > 2 else None
+        """The id that the file gives for a role such as "bos". Two kinds of tokenizer have defaults."""
+        defaults = _DEFAULT_IDS.get(self.kind, {})
+        default = defaults.get(role) if self._count > max(defaults.values(), default=0) else None
         if self.keys.raw(f"{role}_token_id") in (-1, (1 << 32) - 1):  # Some converters write this for none.
             return default
         return self.keys.integer(f"{role}_token_id", default, least=0, most=self._count - 1)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
@@ -25,16 +26,19 @@ class Recurrent(OurLayer):
         pages: The state of the convolution, and then that of the recurrence if there is one. Each is a matrix with a
             page in each row.
         per_head: The recurrence's weights, in float32.
+        saved: With speculation, the step's drafts' rows of each input of `recur`.
     """
 
     kind = "recurrent"
 
-    def __init__(self, shapes: Iterable[tuple[int, ...]], dtypes: Iterable[torch.dtype]) -> None:
+    def __init__(self, shapes: Iterable[tuple[int, ...]], dtypes: Iterable[torch.dtype], speculates: bool) -> None:
         def dynamic(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return mark_dynamic(torch.zeros(shape, dtype=dtype), 0)
 
         self.pages = [dynamic(2, math.prod(shape), dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
         self.batch = RecurrentBatch(pages=dynamic(2), query_start_loc=dynamic(3), seq_lens=dynamic(2))
+        self.batch.drafts = dynamic(2) if speculates else None
+        self.saved: list[Tensor] = []
 
     def pack(self, module: Any) -> None:
         self.conv_weight = module.convolution().weight.data[:, 0].t().contiguous()
@@ -65,7 +69,8 @@ class MetadataBuilder(AttentionMetadataBuilder[RecurrentBatch]):
         self._states = states_of(self._layers)
         self._first_cache: object = None
         # A recording reads the same memory at every step.
-        self._pages = torch.zeros(vllm_config.scheduler_config.max_num_seqs, dtype=torch.int32)
+        self._pages, self._drafts = torch.zeros(2, vllm_config.scheduler_config.max_num_seqs, dtype=torch.int32)
+        self.drafts: np.ndarray | None = None  # The runner sets this for a step in which some requests have any.
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -84,9 +89,29 @@ class MetadataBuilder(AttentionMetadataBuilder[RecurrentBatch]):
             for layer, state in zip(self._layers, self._states, strict=True):
                 state.pages = [x.view(len(x), -1) for x in layer.kv_cache]
         batch = RecurrentBatch(pages, step.query_start_loc, step.seq_lens)
+        if self.vllm_config.speculative_config:
+            batch.drafts = self._drafts[: len(lengths)]
+            batch.drafts.numpy()[:], self.drafts = 0 if self.drafts is None else self.drafts, None
         for state in self._states:
             state.batch = batch
         return batch
+
+    def keep_drafts(self, rejected: np.ndarray) -> None:
+        """Moves each request's state on, through those of the latest step's drafts that were accepted."""
+        step = self._states[0].batch
+        assert step.drafts is not None
+        drafts = step.drafts.numpy()
+        if not (drafts > rejected).any():
+            return
+        # The rejected ones lie between the others, so they run as drafts again. The last request's need not.
+        requests = np.flatnonzero(drafts > rejected)[-1] + 1
+        starts, rejected = np.concatenate([[0], drafts[:requests].cumsum()], dtype=np.int32), rejected[:requests].copy()
+        starts[-1], rejected[-1] = starts[-1] - rejected[-1], 0
+        batch = RecurrentBatch(
+            step.pages[:requests], torch.tensor(starts), step.seq_lens[:requests], torch.tensor(rejected)
+        )
+        for layer, state in zip(self._layers, self._states, strict=True):
+            layer.recur(batch, *(x[: starts[-1]] for x in state.saved))
 
 
 class Backend(AttentionBackend):

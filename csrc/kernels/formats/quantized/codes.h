@@ -17,15 +17,20 @@ inline constexpr Index kFirstChunkRow = V::kDecodedK / kBlock;
 template <Codes kCodes>
 inline constexpr int kColumnBytes = kCodes == Codes::kFloat8 ? 1 : kQuadK;
 
-// The bits that a plane of kBits bits has of quad number `quad`, moved to bit kAt of their bytes.
+// A vector of columns of a chunk.
+template <class V>
+struct Chunk {
+  const std::byte* codes;           // The first of those columns, in the chunk's first line.
+  typename V::Bits high_bits = {};  // Its kHighBits, if the codes share those.
+};
+
+// kBits bits of each byte, moved from bit `from` to bit kAt.
 template <class V, int kBits, int kAt>
-CPU_OPS_INLINE typename V::Bits load_plane(const std::byte* plane, int quad) {
+CPU_OPS_INLINE typename V::Bits move_field(typename V::Bits line, int from) {
   using Bits = typename V::Bits;
   using Bytes = Lanes<std::uint8_t, sizeof(Bits)>;
-  constexpr int kQuadsPerLine = 8 / kBits;
   constexpr std::uint8_t kMask = ((1U << kBits) - 1) << kAt;
-  const auto line = read<Bits>(plane + quad / kQuadsPerLine * kCacheLine);
-  const int shift = quad % kQuadsPerLine * kBits - kAt;
+  const int shift = from - kAt;
   if constexpr (V::kShiftsBytes) {
     const Bytes moved = shift >= 0 ? bit_cast<Bytes>(line) >> shift : bit_cast<Bytes>(line) << -shift;
     const bool is_alone = (shift >= 0 ? 0xff >> shift : 0xff << -shift & 0xff) == kMask;
@@ -33,6 +38,14 @@ CPU_OPS_INLINE typename V::Bits load_plane(const std::byte* plane, int quad) {
   } else {
     return (shift >= 0 ? line >> shift : line << -shift) & kMask * 0x01010101U;
   }
+}
+
+// The bits that a plane of kBits bits has of quad number `quad`, moved to bit kAt of their bytes.
+template <class V, int kBits, int kAt>
+CPU_OPS_INLINE typename V::Bits load_plane(const std::byte* plane, int quad) {
+  constexpr int kQuadsPerLine = 8 / kBits;
+  const auto line = read<typename V::Bits>(plane + quad / kQuadsPerLine * kCacheLine);
+  return move_field<V, kBits, kAt>(line, quad % kQuadsPerLine * kBits);
 }
 
 // The table of kCodes with kAdded added to each entry, once for every subvector of the widest vector.
@@ -57,15 +70,15 @@ CPU_OPS_INLINE Bits add_to_bytes(Bits x, int added) {
 }
 
 // Loads one quad of a vector of columns, with a value in each byte: signed, or else unsigned with the bias added.
-// `chunk` points at the first of those columns in the chunk's first line.
 template <class V, Codes kCodes, bool kSigned>
-CPU_OPS_INLINE typename V::Bits load_quad(const std::byte* chunk, int quad) {
+CPU_OPS_INLINE typename V::Bits load_quad(const Chunk<V>& chunk, int quad) {
   using Bits = typename V::Bits;
   constexpr CodeTraits kTraits = traits_of(kCodes);
-  Bits codes = load_plane<V, kTraits.low_bits, 0>(chunk, quad);
+  Bits codes = load_plane<V, kTraits.low_bits, 0>(chunk.codes, quad);
   if constexpr (kTraits.high_bits > 0) {
-    codes |= load_plane<V, kTraits.high_bits, kTraits.low_bits>(chunk + kTraits.low_bits * kCacheLine, quad);
+    codes |= load_plane<V, kTraits.high_bits, kTraits.low_bits>(chunk.codes + kTraits.low_bits * kCacheLine, quad);
   }
+  if constexpr (kTraits.shares_high_bit) codes |= move_field<V, 1, kTraits.low_bits>(chunk.high_bits, quad / 2);
   if constexpr (kTraits.has_table) {
     static constexpr ByteTable<kCodes, kSigned ? 0 : kTraits.bias> kTable;
     return V::look_up(read<Bits>(kTable.entries), codes);
@@ -93,13 +106,13 @@ struct FloatTable {
 
 // Loads value `k` of a chunk, for a vector of columns. It is exact even in bfloat16.
 template <class V, Codes kCodes>
-CPU_OPS_INLINE typename V::Floats load_floats(const std::byte* chunk, int k) {
+CPU_OPS_INLINE typename V::Floats load_floats(const Chunk<V>& chunk, int k) {
   if constexpr (kCodes == Codes::kFloat8) {
-    return V::load_finite(as<Float8E4M3>(chunk) + k * kPanel);
+    return V::load_finite(as<Float8E4M3>(chunk.codes) + k * kPanel);
   } else if constexpr (requires { &V::look_up_floats; } && chunk_bytes(kCodes) == 4 * kCacheLine) {
     static constexpr FloatTable<kCodes> kTable;
     const int shift = k % kQuadK * 8 + k / kQuadK % 2 * 4;
-    return V::look_up_floats(kTable.entries, read<typename V::Bits>(chunk + k / 8 * kCacheLine) >> shift);
+    return V::look_up_floats(kTable.entries, read<typename V::Bits>(chunk.codes + k / 8 * kCacheLine) >> shift);
   } else {
     const auto quad = load_quad<V, kCodes, /*kSigned=*/true>(chunk, k / kQuadK);
     return __builtin_convertvector(V::byte_to_top(quad, k % kQuadK), typename V::Floats);

@@ -39,7 +39,7 @@ struct FloatDot : DotBase<V, float> {
   using Bits = typename V::Bits;
 
   template <Codes kCodes>
-  CPU_OPS_INLINE static Bits word(const std::byte* chunk, int step) {
+  CPU_OPS_INLINE static Bits word(const Chunk<V>& chunk, int step) {
     return bit_cast<Bits>(load_floats<V, kCodes>(chunk, step));
   }
   CPU_OPS_INLINE static auto load_a(const std::uint32_t* from) {
@@ -70,7 +70,7 @@ struct BFloat16Dot : DotBase<V, BFloat16> {
   static constexpr float factor(Codes codes) { return looks_up(codes) ? 1 : float_factor(codes); }
 
   template <Codes kCodes>
-  CPU_OPS_INLINE static Bits word(const std::byte* chunk, int step) {
+  CPU_OPS_INLINE static Bits word(const Chunk<V>& chunk, int step) {
     if constexpr (looks_up(kCodes)) {
       static constexpr BFloat16Table<traits_of(kCodes).bias> kTable;
       return V::look_up_halves(kTable.entries, load_quad<V, kCodes, false>(chunk, step / 2) >> 8 * (step % 2));
@@ -97,10 +97,10 @@ struct ByteDot : DotBase<V, std::int8_t> {
   static constexpr float factor(Codes codes) { return stores_signed(codes) && codes == Codes::k4Bit ? 16 : 1; }
 
   template <Codes kCodes>
-  CPU_OPS_INLINE static Bits word(const std::byte* chunk, int step) {
+  CPU_OPS_INLINE static Bits word(const Chunk<V>& chunk, int step) {
     if constexpr (stores_signed(kCodes)) {
       constexpr int kBits = traits_of(kCodes).low_bits;
-      return load_plane<V, kBits, 8 - kBits>(chunk, step);
+      return load_plane<V, kBits, 8 - kBits>(chunk.codes, step);
     } else {
       return load_quad<V, kCodes, !kHasBias>(chunk, step);
     }
@@ -128,17 +128,17 @@ struct Int16Dot : DotBase<V, std::int16_t> {
   using Bits = typename V::Bits;
 
   template <Codes kCodes>
-  CPU_OPS_INLINE static Bits word(const std::byte* chunk, int step) {
+  CPU_OPS_INLINE static Bits word(const Chunk<V>& chunk, int step) {
     using Shorts = Lanes<std::uint16_t, 2 * V::kLanes>;
     const int quad = step / 2;
     const auto half_of = [&](Bits bytes) CPU_OPS_INLINE_LAMBDA {
       return bit_cast<Bits>(step % 2 == 0 ? bit_cast<Shorts>(bytes) & 0xff : bit_cast<Shorts>(bytes) >> 8);
     };
     if constexpr (kCodes == Codes::k12Bit) {
-      const auto nibbles = read<Bits>(chunk + (8 + quad / 2) * kCacheLine);
+      const auto nibbles = read<Bits>(chunk.codes + (8 + quad / 2) * kCacheLine);
       const int shift = step % 2 * 8 + quad % 2 * 4 - 8;
       const Bits high = (shift >= 0 ? nibbles >> shift : nibbles << -shift) & 0x0f000f00;
-      return V::order_int16_pairs(half_of(load_plane<V, 8, 0>(chunk, quad)) | high);
+      return V::order_int16_pairs(half_of(load_plane<V, 8, 0>(chunk.codes, quad)) | high);
     } else {
       return V::order_int16_pairs(half_of(load_quad<V, kCodes, false>(chunk, quad)));
     }

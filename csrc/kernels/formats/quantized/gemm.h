@@ -130,7 +130,8 @@ class QuantizedGemm {
         const Index k_size = min(gemm.k_end - k, V::kDecodedK - (k & (V::kDecodedK - 1)));
         const Place place = place_of(*gemm.layout, k);
         const Decode decode = {gemm.layout, k, place.record, k_size, span, kColumns};
-        StoredB<Dot, kCodes, kPanels> b = {.multipliers = factors + kFirstChunkRow<V> * kSpanFactors};
+        StoredB<Dot, kCodes, kPanels> b = {.factors =
+                                               factors + has_multipliers(kCodes) * kFirstChunkRow<V> * kSpanFactors};
         CPU_OPS_UNROLL
         for (int p = 0; p < kPanels; ++p) {
           const std::byte* const panel = gemm.b + (first + min(p, panels - 1)) * gemm.layout->panel_bytes;

@@ -68,10 +68,19 @@ class Record {
         if constexpr (V::kShiftsBytes) {
           return Factors{bit_cast<Floats>(spread(multiplier, v) & 0x00ff00ff), bit_cast<Floats>(spread(addend, v))};
         } else {
-          return Factors{bit_cast<Floats>(multiplier | multiplier << 16),
-                         bit_cast<Floats>(bit_cast<Bits>(addend & 0xff) * 0x01010101)};
+          return Factors{bit_cast<Floats>(multiplier | multiplier << 16), bit_cast<Floats>(spread(addend, v))};
         }
       });
+    }
+  }
+
+  // The same for each chunk of Scales::kIq1, where the callback returns its kHighBits.
+  template <class Put>
+  CPU_OPS_INLINE void decode_high_bits(Put put) const {
+    CPU_OPS_UNROLL
+    for (int g = 0; g < kBlock / kChunk; ++g) {
+      const Field high = bits(8 + g / 2, g % 2 * 4, 4);
+      put(g, [&](int v) CPU_OPS_INLINE_LAMBDA { return bit_cast<Floats>(spread(high, v)); });
     }
   }
 
@@ -106,7 +115,11 @@ class Record {
 
   // Copies each column's byte into all four bytes of its lane.
   CPU_OPS_INLINE static Bits spread(Field x, int v) {
-    return V::look_up(bit_cast<Bits>(x), (Bits{0, 1, 2, 3} + 4 * v) * 0x01010101);
+    if constexpr (V::kShiftsBytes) {
+      return V::look_up(bit_cast<Bits>(x), (Bits{0, 1, 2, 3} + 4 * v) * 0x01010101);
+    } else {
+      return bit_cast<Bits>(x & 0xff) * 0x01010101;
+    }
   }
 
   CPU_OPS_INLINE static Ints widen(Field x, int v) {
@@ -125,7 +138,12 @@ class Record {
     CPU_OPS_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       block[v].scale = kIsOwn ? V::load(field<BFloat16>(0, v)) : half(0, v);
-      if constexpr (kTraits.has_offsets) block[v].offset = kIsOwn ? block[v].scale : -half(1, v);
+      if constexpr (kScales == Scales::kIq3S) {
+        block[v].offset = block[v].scale * -15.0F;  // Its codes stand for the odd numbers from -15 to 15.
+      } else if constexpr (kTraits.has_offsets) {
+        block[v].offset = kIsOwn ? block[v].scale : -half(1, v);
+      }
+      if constexpr (kTraits.unit != 1) block[v].scale *= kTraits.unit;
     }
     if constexpr (kScales == Scales::kMultipliers) return put(0, [&](int v) CPU_OPS_INLINE_LAMBDA { return block[v]; });
     CPU_OPS_UNROLL
@@ -145,14 +163,16 @@ class Record {
     if (kScales == Scales::kQ4K) return g < 4 ? bits(g, 0, 6) : bits(g + 4, 0, 4) | bits(g - 4, 6, 2) << 4;
     if (kScales == Scales::kQ6K) return byte(g);
     if (kScales == Scales::kIq4Xs) return (bits(2 + g / 2, g % 2 * 4, 4) | bits(g / 4, g % 4 * 2, 2) << 4) - 32;
-    return bits(g / 2, g % 2 * 4, 4) + 1;
+    if (kScales >= Scales::kMultipliersAsScales) return bits(g / 2, g % 2 * 4, 4) + 1;
+    const int nibble = kScales == Scales::kIq2Xxs ? g / 2 : g;
+    return bits(nibble / 2, nibble % 2 * 4, 4) << 1 | 1;
   }
 
   [[nodiscard]] CPU_OPS_INLINE Field offset_multiple(int g) const {
     if (kScales == Scales::kQ2K) return bits(g, 4, 4);
     if (kScales == Scales::kQ4K) return g < 4 ? bits(g + 4, 0, 6) : bits(g + 4, 4, 4) | bits(g, 6, 2) << 4;
     if (kScales == Scales::kMultipliersAsScales) return bits(4 + g, 0, 8) - 128;
-    return Field{};
+    return kScales == Scales::kIq3S ? scale_multiple(g) : Field{};
   }
 
   const std::byte* data_;
@@ -224,6 +244,13 @@ void read_factors(const Decode& task, const std::byte* panel, float* factors) {
       if constexpr (kScales == Scales::kMultipliers) {
         record.decode_chunks([&](int g, auto stored)
                                  CPU_OPS_INLINE_LAMBDA { store(chunk_rows + g * row_stride + column, stored, true); });
+      }
+      if constexpr (kScales == Scales::kIq1) {
+        record.decode_high_bits([&](int g, auto bits_of) CPU_OPS_INLINE_LAMBDA {
+          float* const row = factors + 2 * g * row_stride + kHighBits * columns + column;
+          CPU_OPS_UNROLL
+          for (int v = 0; v < Fields::kVectors; ++v) store_aligned(row, v, bits_of(v));
+        });
       }
     }
     factors += kTraits.k / kTraits.group * row_stride;

@@ -21,6 +21,8 @@ struct StoredB {
   static constexpr int kColumns = kPanels * kPanel;
   static constexpr int kFactor = Dot::kIsInteger ? Dot::factor(kCodes) : 1;
   static constexpr bool kHasMultipliers = has_multipliers(kCodes);
+  static constexpr bool kSharesHighBit = traits_of(kCodes).shares_high_bit;
+  static constexpr int kFactorRows = kHasMultipliers ? 1 : kSharesHighBit ? 2 : 0;  // For each chunk.
 
   // The shifts that extract codes must be constants, so a loop covers whole lines. Floats have so many steps that it
   // covers no more than that, where there is only one plane.
@@ -33,18 +35,19 @@ struct StoredB {
       ceil_div(kPanels * (kStrideBytes + kCacheLine * kStrideK / kChunk), Prefetcher::kStepBytes);
 
   const std::byte* codes[kPanels];
-  const float* multipliers;  // The chunk's row of the factors, if kHasMultipliers.
+  const float* factors;  // The chunk's row of them, for codes that need its multipliers or its high bits.
 
   // The compiler loads a quad only once for all its words. With kPairsQuads, each two steps are zipped: see CodeOrder.
   template <bool kPairsQuads = false>
   [[nodiscard]] CPU_OPS_INLINE Bits word(int step, int v) const {
     constexpr int kPerPanel = kPanel / V::kLanes;
-    const std::byte* const chunk = codes[v / kPerPanel] + v % kPerPanel * V::kLanes * kColumnBytes<kCodes>;
+    Chunk<V> chunk = {codes[v / kPerPanel] + v % kPerPanel * V::kLanes * kColumnBytes<kCodes>};
+    [[maybe_unused]] const auto factor = [&](FactorKind kind) CPU_OPS_INLINE_LAMBDA {
+      const auto x = read<Bits>(factors + kind * kColumns + v * V::kLanes);
+      return !kPairsQuads || !Dot::kIsInteger ? x : step % 2 == 0 ? zip<4, false>(x, x) : zip<4, true>(x, x);
+    };
+    if constexpr (kSharesHighBit) chunk.high_bits = factor(kHighBits);
     if constexpr (kHasMultipliers) {
-      const auto factor = [&](FactorKind kind) CPU_OPS_INLINE_LAMBDA {
-        const auto x = read<Bits>(multipliers + kind * kColumns + v * V::kLanes);
-        return !kPairsQuads ? x : step % 2 == 0 ? zip<4, false>(x, x) : zip<4, true>(x, x);
-      };
       // No product exceeds a byte, so one multiply of 16 bits does two of them.
       using Shorts = Lanes<std::uint16_t, 2 * V::kLanes>;
       const auto products =
@@ -62,13 +65,13 @@ struct StoredB {
   CPU_OPS_INLINE void advance(Index strides = 1) {
     CPU_OPS_UNROLL
     for (const std::byte*& chunk : codes) chunk += strides * kStrideBytes;
-    if constexpr (kHasMultipliers) multipliers += strides * kFactorKinds * kColumns;
+    factors += strides * kFactorRows * kFactorKinds * kColumns;
   }
 
   [[nodiscard]] CPU_OPS_INLINE StoredB from_column(int n) const {
     StoredB rest = *this;
     rest.codes[0] += n * kColumnBytes<kCodes>;
-    if constexpr (kHasMultipliers) rest.multipliers += n;
+    if constexpr (kFactorRows > 0) rest.factors += n;
     return rest;
   }
 };

@@ -65,22 +65,30 @@ def convert(model_type, folder, **changes):
         if parameter.dim() == 1:
             parameter.data += torch.randn_like(parameter) / 5
     model.save_pretrained(folder / "checkpoint")
-    if config.vocab_size == SMOLLM2_VOCABULARY:
-        transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder / "checkpoint")
+    save_tokenizer(config.vocab_size, folder / "checkpoint")
+    return model, convert_checkpoint(folder)
+
+
+def save_tokenizer(size, folder):
+    if size == SMOLLM2_VOCABULARY:
+        transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
     else:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(topics["types"].splitlines()),
-            model_prefix=folder / "checkpoint/tokenizer",
-            vocab_size=config.vocab_size,
+            model_prefix=folder / "tokenizer",
+            vocab_size=size,
             model_type="bpe",
             byte_fallback=True,
             minloglevel=2,
         )
+
+
+def convert_checkpoint(folder, *options):
     path = folder / "float32.gguf"
-    command = [sys.executable, converter(), folder / "checkpoint", "--outtype", "f32", "--outfile", path]
+    command = [sys.executable, converter(), folder / "checkpoint", "--outtype", "f32", "--outfile", path, *options]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    return model, path
+    return path
 
 
 def type_of(name):

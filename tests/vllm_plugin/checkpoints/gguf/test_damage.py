@@ -34,7 +34,7 @@ def test_the_header_is_read_as_the_package_gguf_reads_it(path):
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        (set_tensor("blk.1.ffn_up.weight", (2, 66), "IQ2_XXS"), "blk.1.ffn_up.weight has the type IQ2_XXS, which"),
+        (set_tensor("blk.1.ffn_up.weight", (2, 66), "TQ2_0"), "blk.1.ffn_up.weight has the type TQ2_0, which"),
         (set_tensor("blk.1.ffn_up.weight", (2, 128)), r"ffn_up.weight has the shape \[2, 128\], but must have \[192,"),
         (set_tensor("blk.1.ffn_up.scale", (1,)), "it has a tensor blk.1.ffn_up.scale, which"),
         (set_tensor("rope_freqs.weight", (16,)), "rope_freqs.weight scales the rotary embedding otherwise"),
