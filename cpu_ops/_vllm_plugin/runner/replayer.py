@@ -9,12 +9,14 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.kv_connector import NO_OP_KV_CONNECTOR
 from vllm.v1.worker.cpu.model_states.default import DefaultModelState
+from vllm.v1.worker.cpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.cpu.standalone_model_runner import ExecuteModelState, StandaloneCPUModelRunner
 
 from cpu_ops._replay import Recording
 from cpu_ops._runtime.library import ops
 from cpu_ops._vllm_plugin import follows
 from cpu_ops._vllm_plugin.layers.attention.builder import MetadataBuilder
+from cpu_ops._vllm_plugin.layers.recurrent import has_state, state
 from cpu_ops._vllm_plugin.runner.recordings import ReplayingModel
 from cpu_ops._vllm_plugin.runner.sampler import Draw, Sampler
 
@@ -49,6 +51,7 @@ class Replayer:
         self._runner, self._sampler = runner, sampler
         self.model = ReplayingModel(model, runner.vllm_config)
         self.batch: DecodeBatch | None = None
+        self._has_state = has_state(runner.model_config)
 
     def forget(self) -> None:
         self.batch = None
@@ -65,8 +68,8 @@ class Replayer:
 
     def remember(self, step: SchedulerOutput) -> None:
         """Called after a step that has taken the long way through `model`."""
-        if self.model.latest and (state := self._runner.execute_model_state):
-            inputs = state.input_batch
+        if self.model.latest and (executed := self._runner.execute_model_state):
+            inputs = executed.input_batch
             draw = self._sampler.draw_for(inputs) if self._runner.masked_token_ids is None else None
             can_go_on = inputs.num_tokens == inputs.num_reqs and self._has_plain_inputs()
             scheduled = dict(step.num_scheduled_tokens) if can_go_on else None
@@ -74,7 +77,9 @@ class Replayer:
 
     def continue_batch(self, step: SchedulerOutput) -> bool:
         """Runs the step the short way if its batch is the latest one, and returns whether it has."""
-        if self.batch and self.batch.is_continued_by(step):
+        # With new blocks, a recurrent state may move to another page.
+        may_move = self._has_state and any(step.scheduled_cached_reqs.new_block_ids)
+        if self.batch and self.batch.is_continued_by(step) and not may_move:
             self._advance(self.batch, step)
         else:
             self.batch = None
@@ -84,12 +89,14 @@ class Replayer:
         """Whether `_advance` does all that vLLM's `execute_model` would, for this model."""
         runner = self._runner
         return (
-            type(runner.model_state) is DefaultModelState
-            and runner.model_state.rope_state is None
-            and not runner.uses_inputs_embeds
+            type(runner.model_state) in (DefaultModelState, MambaHybridModelState)
             and runner.kv_connector is NO_OP_KV_CONNECTOR
             # vLLM's subclasses change the batch at each step, as for Llama 4's attention in chunks.
-            and all(x.backend.get_builder_cls() is MetadataBuilder for groups in runner.attn_groups for x in groups)
+            and all(
+                x.backend.get_builder_cls() in (MetadataBuilder, state.MetadataBuilder)
+                for groups in runner.attn_groups
+                for x in groups
+            )
         )
 
     @follows(
@@ -97,6 +104,7 @@ class Replayer:
         "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner.prepare_inputs",
         "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner.prepare_attn",
         "vllm.v1.worker.cpu.model_states.default:DefaultModelState.prepare_attn",
+        "vllm.v1.worker.cpu.model_states.mamba_hybrid:MambaHybridModelState.preprocess_state",
     )
     @torch.inference_mode()
     def _advance(self, batch: DecodeBatch, step: SchedulerOutput) -> None:
@@ -116,4 +124,7 @@ class Replayer:
         if tables.has_sliding_window_groups or any(step.scheduled_cached_reqs.new_block_ids):
             tables.gather_block_tables(inputs.idx_mapping, inputs.num_reqs, None, states.num_computed_tokens)
         tables.compute_slot_mappings(inputs.idx_mapping, inputs.query_start_loc, positions, inputs.num_tokens)
+        if runner.uses_inputs_embeds:
+            runner.model_state.prepare_inputs_embeds({}, inputs, states)
+        runner.model_state.prepare_inputs(inputs, states)  # Positions that have several axes.
         runner.execute_model_state = ExecuteModelState(inputs, batch.recording.replay()[0], step.finished_req_ids, None)

@@ -4,6 +4,7 @@ Their layers share the target's block tables. So they follow it through every st
 the prefix cache hands to another request has their keys and values too.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from cpu_ops._vllm_plugin.runner import compilation
 from cpu_ops._vllm_plugin.speculation.config import GEMMA4_METHOD, has_draft_checkpoint, method_of
 from cpu_ops._vllm_plugin.speculation.draft_model import ModelDrafter, concatenated_ranges
 from cpu_ops._vllm_plugin.speculation.drafts import Draft, FinishedStep, Target
+from cpu_ops._vllm_plugin.speculation.four_bits import FourBitCopy
 
 # A pass with more tokens than this for each request is a prefill, whose size will not come again.
 _MOST_REPLAYED_TOKENS = 16
@@ -31,14 +33,18 @@ class _LastTokens:
 
     def __init__(self, model: Any) -> None:
         self.module = model
+        self.weights: AbstractContextManager[Any] = nullcontext()  # Or a copy to run on.
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        with torch.compiler.set_stance("force_eager"):  # vLLM compiles parts of some heads, which a recording cannot.
+        # vLLM compiles parts of some LM heads, which cannot be done while recording.
+        with torch.compiler.set_stance("force_eager"), self.weights:
             return self.module.compute_logits(hidden_states)
 
     def __call__(self, query_start_loc: Tensor, carried: Tensor | None = None, **arguments: Tensor) -> Tensor:
         """`carried` gets the states that an EAGLE head takes in its next pass."""
-        output, last = self.module(inputs_embeds=None, **arguments), query_start_loc[1:] - 1
+        with self.weights:
+            output = self.module(inputs_embeds=None, **arguments)
+        last = query_start_loc[1:] - 1
         for_logits, for_next_pass = output if isinstance(output, tuple) else (output, output)
         if carried is not None:
             carried.copy_(for_next_pass[last])
@@ -68,6 +74,7 @@ class CheckpointDrafter(ModelDrafter):
         for name in layers.keys() - of_target:
             layers[name].is_draft_layer = True
         super().__init__(target, _LastTokens(self.module), layers.keys() - of_target)
+        self.copy = FourBitCopy()
         follower = _WithoutLogits(self._model)
         self._follower = target.replaying(follower) if target.replaying else follower
         self._skips_rows = compilation.is_one_graph(self.module)
@@ -75,6 +82,10 @@ class CheckpointDrafter(ModelDrafter):
         self._last_rows = torch.zeros(runner.max_num_reqs, dtype=torch.int64)
         self._one_each = torch.arange(runner.max_num_reqs + 1, dtype=torch.int32)
         self._only_the_last = (self._one_each == runner.max_num_reqs).int()
+
+    def take_new_weights(self) -> None:
+        if self.copy.nbytes:
+            self.copy.make(self.module)
 
     def forget_recordings(self) -> None:
         super().forget_recordings()
@@ -106,6 +117,8 @@ class CheckpointDrafter(ModelDrafter):
         with set_forward_context(None, self._runner.vllm_config, num_tokens=tokens):
             self._model(**self._arguments(np.zeros(1, np.int64), *inputs))
         del keys["cpu_ops_draft"]
+        if self.copy.nbytes:  # Dynamo could not have traced it.
+            self._model.weights = self.copy
 
     def begin(self, step: FinishedStep, drafts: list[Draft]) -> None:
         """One pass catches up on the tokens that the target has kept, and makes the first guesses."""

@@ -5,7 +5,7 @@ import time
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import decisions, logger
 from cpu_ops._vllm_plugin.layers.base import our_layers
-from cpu_ops._vllm_plugin.speculation import config, self_copy
+from cpu_ops._vllm_plugin.speculation import config, four_bits
 from cpu_ops._vllm_plugin.speculation.checkpoints import CheckpointDrafter
 from cpu_ops._vllm_plugin.speculation.drafts import Target
 from cpu_ops._vllm_plugin.speculation.ngram import NgramDrafter
@@ -22,7 +22,7 @@ _FEWEST_BYTES_OF_WEIGHTS = 128 << 20
 def why_no_copy(target: Target, free_bytes: int) -> str | None:
     """`free_bytes` is the memory that is left beside the weights, and the KV cache if the user has sized that."""
     runner = target.runner
-    weights, copy = self_copy.bytes_of_weights_and_copy(runner.model)
+    weights, copy = four_bits.bytes_of_weights_and_copy(runner.model)
     obstacle = decisions.of(runner.vllm_config)["against_self_copy"]
     has_experts = any(layer.kind == "expert" for _, _, layer in our_layers(runner.model))
     reasons = {
@@ -47,7 +47,14 @@ def choose(target: Target, checkpoint: CheckpointDrafter | None, free_bytes: int
         logger.info("Speculation is off, because of %s", cause or "CPU_OPS_SPECULATE=off")
         return None
     if checkpoint and (mode or (config.method_of(spec) == config.GEMMA4_METHOD and settings.speculate() == "auto")):
-        logger.info("Speculation drafts from n-grams and %s", "the model's MTP head" if mode else "Gemma 4's drafter")
+        weights, copy = four_bits.bytes_of_weights_and_copy(checkpoint.module)
+        if mode and weights >= _FEWEST_BYTES_OF_WEIGHTS and copy <= _LARGEST_SHARE_OF_MEMORY * free_bytes:
+            checkpoint.copy.make(checkpoint.module)  # Most of it is the target's LM head.
+        logger.info(
+            "Speculation drafts from n-grams and %s%s",
+            "the model's MTP head" if mode else "Gemma 4's drafter",
+            f", with a 4-bit copy that takes {size / (1 << 30):.2f} GiB" if (size := checkpoint.copy.nbytes) else "",
+        )
         return AdaptiveSpeculator(runner, NgramDrafter(runner.req_states), checkpoint)
     if not mode:
         logger.info("Speculation drafts %d tokens, by %s", spec.num_speculative_tokens, spec.method)

@@ -1,6 +1,7 @@
 """By default a model's MTP head drafts, whether it is in a checkpoint or in a GGUF file."""
 
 import pytest
+import torch
 
 from tests.cases import slow_among
 from tests.vllm_plugin.checkpoints.gguf import models
@@ -38,6 +39,18 @@ def test_a_head_in_a_file(name, tmp_path, monkeypatch):
     models.save(name, model := models.build(name), tmp_path / "checkpoint")
     head = heads.PublishedMtp(name, model, tmp_path / "checkpoint")
     check(name, convert_checkpoint(tmp_path), head)
+
+
+@pytest.mark.slow
+def test_the_head_of_a_large_model_runs_on_a_4_bit_copy(tmp_path):
+    (model := models.build("qwen35moe", vocab_size=VOCABULARY, eos_token_id=256)).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    head = heads.PublishedMtp("qwen35moe", model, tmp_path)
+    result = serve_streams(tmp_path, "auto", counts_as_large=True, **OPTIONS)
+    assert "MTP head, with a 4-bit copy" in result.log
+    assert_same_answers(result, serve_streams(tmp_path, "off", **OPTIONS))
+    for context, guesses, found in result.draft_logits[::20]:
+        assert 0.8 < torch.cosine_similarity(head.logits(context, guesses), torch.tensor(found), 0) < 0.9999
 
 
 def test_a_fine_tune_that_has_lost_its_head_drafts_from_n_grams(tmp_path):

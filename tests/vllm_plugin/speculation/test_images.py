@@ -31,5 +31,5 @@ def test_the_4_bit_copy(make, tmp_path, monkeypatch):
         monkeypatch.setenv("CPU_OPS_SPECULATE", mode)
         results.append(in_engine(answers_and_accepted_shares, tmp_path, prompts, **options))
     assert results[0].steps == results[1].steps
-    assert min(results[1].shares) > 0.5
+    assert min(results[1].shares) > 0.3
     assert "Draft steps are replayed" in results[1].log

@@ -119,6 +119,8 @@ PUBLISHED = {
     "nemotron_h": {
         "num_experts_per_tok": None,
         "n_routed_experts": None,
+        "n_group": None,
+        "topk_group": None,
         "model_type": None,
         "hybrid_override_pattern": "M*-",
     },

@@ -25,8 +25,8 @@ CONTEXT = 64
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def converted(name, folder):
-    model = models.build(name)
+def converted(name, folder, **changes):
+    model = models.build(name, **changes)
     models.save(name, model, folder / "checkpoint")
     path = convert_checkpoint(folder, *["--no-mtp"] * name.startswith("qwen"))
     assert gguf.GGUFReader(path).fields["general.architecture"].contents() == name.split()[0]
@@ -74,7 +74,9 @@ def llama_cpps_scores(programs, path):
 def test_a_file_of_llama_cpps_quantiser_gives_its_tokens_and_logprobs(name, tmp_path):
     """llama.cpp would round its activations, which would hide a small fault. So it dequantises the file first."""
     programs, path = Path(os.environ["LLAMA_CPP"], "build/bin"), tmp_path / "Q4_K_M.gguf"
-    subprocess.run([programs / "llama-quantize", converted(name, tmp_path)[1], path, "Q4_K_M"], check=True)
+    # llama.cpp rounds the edges of YaRN's ramp even where a file says not to.
+    changes = {"rope_parameters": models.YARN | {"truncate": True}} if name == "gpt-oss" else {}
+    subprocess.run([programs / "llama-quantize", converted(name, tmp_path, **changes)[1], path, "Q4_K_M"], check=True)
     subprocess.run([programs / "llama-quantize", "--allow-requantize", path, tmp_path / "F32.gguf", "F32"], check=True)
     tokens, expected = llama_cpps_scores(programs, tmp_path / "F32.gguf")
     result = in_engine(score, path, tokens, max_model_len=512, skip_tokenizer_init=False, **FLOAT)

@@ -6,7 +6,7 @@ from torch import nn
 
 import cpu_ops
 from cpu_ops._vllm_plugin.layers.linear import Linear
-from cpu_ops._vllm_plugin.speculation.self_copy import SelfCopy
+from cpu_ops._vllm_plugin.speculation.four_bits import FourBitCopy
 
 
 class Layer(nn.Module):
@@ -28,8 +28,9 @@ def test_the_copy_runs_the_targets_code_on_4_bit_weights(compiled):
         without_guards = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe}  # As vLLM compiles.
         target.forward = torch.compile(target.forward, backend="cpu_ops", options=without_guards)
     exact = target(x=x)
-    copy = SelfCopy(target)
-    copy.make()
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert torch.equal(copy(x=x), Layer(cpu_ops.pack_weight(weight, quantize="int4"))(x))
+    copy = FourBitCopy()
+    copy.make(target)
+    with torch.compiler.set_stance("fail_on_recompile"), copy:
+        rounded = target(x=x)
+    assert torch.equal(rounded, Layer(cpu_ops.pack_weight(weight, quantize="int4"))(x))
     assert torch.equal(target(x=x), exact)
