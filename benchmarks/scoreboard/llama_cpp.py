@@ -1,6 +1,7 @@
 """Runs the workloads on llama.cpp or ik_llama.cpp, with their own benchmark, which includes no HTTP or sampling."""
 
 import re
+import sys
 from pathlib import Path
 
 from benchmarks.gguf_files import output_of
@@ -29,7 +30,11 @@ class Engine:
         return {workloads.DECODE_ONE: self._run(1, PROMPT, OUTPUT - 1)["S_TG t/s"]}
 
     def batch(self) -> Figures:
-        run = self._run(REQUESTS, PROMPT, OUTPUT - 1)  # The prompt gives the first token.
+        try:
+            run = self._run(REQUESTS, PROMPT, OUTPUT - 1)  # The prompt gives the first token.
+        except RuntimeError as error:  # ik_llama.cpp has no room in its graph for so many requests to a hybrid.
+            print(f"{self._command[0]} gets no figure for a batch:\n{error}", file=sys.stderr)
+            return {}
         return {workloads.DECODE_MANY: run["S_TG t/s"], workloads.SERVE: REQUESTS * (PROMPT + OUTPUT) / run["T s"]}
 
     def long(self) -> Figures:

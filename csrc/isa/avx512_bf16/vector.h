@@ -47,7 +47,7 @@ struct Avx512Bf16 : Avx512Vnni {
     }
   }
 
-  static constexpr Index kDecodePrefetchSteps = 12;
+  static constexpr Index kDecodePrefetchSteps = 36;
 
   // Adds (a1 + b2) . (a2 + b1) to `sum`. As one statement, it needs no more than two registers for the additions.
   template <class Element>

@@ -231,7 +231,7 @@ struct Vector {
   // With more, a GEMM of few row blocks prefetches only the start of the next slice, and leaves the rest to the CPU.
   static constexpr int kBytesPerPrefetch = 2 * kCacheLine;
 
-  // Whether a float GEMM prefetches as one sequential stream or as two. Zen 3 reads memory faster with two.
+  // Whether a GEMM prefetches as one sequential stream or as two. Zen 3 reads memory faster with two.
   static constexpr int kPrefetchStreams = 2;
 
   // Up to this many rows of A, a B that is stored as [N, K] is transposed in registers, and not packed.

@@ -120,7 +120,8 @@ class QuantizedGemm {
     // With few rows, decoding takes a good part of the time, and memory would be idle meanwhile.
     const Index decode_steps = gemm.a.m <= 4 ? V::kDecodePrefetchSteps / gemm.a.m : 0;
     const Index decodes = chunks * kChunk / V::kDecodedK * kPanels;
-    Prefetcher ahead(gemm.next, chunks * prefetch_steps + decodes * decode_steps, gemm.a.values.data);
+    Prefetcher ahead(gemm.next, chunks * prefetch_steps + decodes * decode_steps, gemm.a.values.data,
+                     V::kPrefetchStreams);
     alignas(kCacheLine) float factors[(V::kDecodedK / kTraits.min_group + kFirstChunkRow<V>)*kSpanFactors];
 
     for (Index first = 0; first < gemm.panels; first += kPanels) {
