@@ -16,10 +16,10 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
-from cpu_ops._vllm_plugin import Wrapper, decisions, follows
+from cpu_ops._vllm_plugin import Wrapper, decisions, follows, logger
 from cpu_ops._vllm_plugin.layers.attention.metadata import ReadRows
 from cpu_ops._vllm_plugin.runner import compilation
-from cpu_ops._vllm_plugin.speculation.config import GEMMA4_METHOD, has_draft_checkpoint, method_of
+from cpu_ops._vllm_plugin.speculation.config import GEMMA4_METHOD, has_draft_checkpoint, method_of, our_mode
 from cpu_ops._vllm_plugin.speculation.draft_model import ModelDrafter, concatenated_ranges
 from cpu_ops._vllm_plugin.speculation.drafts import Draft, FinishedStep, Target
 from cpu_ops._vllm_plugin.speculation.four_bits import FourBitCopy
@@ -260,10 +260,25 @@ class _KeepingAuxiliaryStates(Wrapper):
         return output
 
 
+def _found_head(target: Target) -> EagleDrafter | None:
+    """Nobody has asked for it, so it must not keep the model from being served. Quantisers often mislabel a head."""
+    layers = target.runner.compilation_config.static_forward_context
+    of_target = set(layers)
+    try:
+        return EagleDrafter(target)
+    except Exception as error:  # vLLM's loaders raise errors of every kind.
+        logger.warning("The model's MTP head does not draft, because it does not load: %r", error)
+        for name in layers.keys() - of_target:
+            del layers[name]
+        return None
+
+
 def load(target: Target) -> CheckpointDrafter | None:
     config = target.runner.vllm_config
     if not (config.speculative_config and has_draft_checkpoint(config)):
         return None
+    if our_mode(config):
+        return _found_head(target)
     if method_of(config.speculative_config) == GEMMA4_METHOD:
         return Gemma4Drafter(target)
     return EagleDrafter(target) if config.speculative_config.uses_target_hidden_states else CheckpointDrafter(target)

@@ -135,7 +135,7 @@ def install_liar(worker, sequences):
     worker.model_runner.speculator = Liar(worker.model_runner.req_states.all_token_ids.numpy(), sequences)
 
 
-def _note_greedy_drafts(worker):
+def note_drafts(worker):
     runner, worker.greedy_drafts, worker.draft_logits = worker.model_runner, [], []
 
     def guess_and_note(drafts, logits, *hints):
@@ -194,7 +194,7 @@ def _serve_streams(llm, seeds, known_sequences):
     llm.collective_rpc(install_random_pace)
     if known_sequences:
         llm.collective_rpc(install_liar, args=(known_sequences,))
-    llm.collective_rpc(_note_greedy_drafts)
+    llm.collective_rpc(note_drafts)
     answers, sequences = {}, []
     for seed in seeds:
         bursts._SLOTS = (24, 3, 64, 12)[seed % 4]  # So small a cache seldom has the usual number to spare.

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from cpu_ops._runtime import machine
 from tests.cases import slow_among
+from tests.vllm_plugin.checkpoints.gguf.test_gguf import on_two_ranks
+from tests.vllm_plugin.engine import in_engine
 from tests.vllm_plugin.layers.test_hybrids import RECURRENT
 from tests.vllm_plugin.speculation.streams import assert_same_answers, save_model, serve_streams
 
@@ -79,9 +80,48 @@ def test_a_recurrent_state_forgets_rejected_drafts(family, tmp_path):
     assert "not replayed" not in result.log
 
 
+@pytest.mark.slow
+def test_a_hybrid_on_two_ranks(tmp_path):
+    save_model(tmp_path, "qwen3_next")
+    options = on_two_ranks() | {"num_gpu_blocks_override": 24}
+    plain = serve_streams(tmp_path, "off", **options)
+    result = serve_streams(tmp_path, "auto", liar_knows=plain.sequences, **options)
+    assert_same_answers(result, plain)
+    assert result.accepted > 200
+
+
+def guesses_with_and_without_hints(llm):
+    from vllm import SamplingParams
+
+    from cpu_ops._vllm_plugin.speculation.drafts import Draft
+
+    [runner] = llm.collective_rpc(lambda worker: worker.model_runner)
+    llm.llm_engine.add_request(
+        "a", {"prompt_token_ids": [5, 6, 7]}, SamplingParams(temperature=0.5, seed=1, max_tokens=50)
+    )
+    llm.llm_engine.step()
+    row, drafter = next(iter(runner.req_states.req_id_to_index.values())), runner.speculator.model
+
+    def guesses(*hints_of_each_pass):
+        draft = Draft(row, 4, 8)
+        for hints in hints_of_each_pass:
+            drafter.extend_with_hints([draft], [hints])
+        return draft.tokens
+
+    with torch.inference_mode():
+        plain = guesses([], [], [], [])
+        return {"plain": plain, "right": guesses(plain[:3]), "wrong": guesses([plain[0], plain[1] ^ 1, plain[2]])}
+
+
+def test_hints_save_passes_and_change_no_guess(folder, monkeypatch):
+    monkeypatch.setenv("CPU_OPS_SPECULATE", "self")
+    result = in_engine(guesses_with_and_without_hints, folder, dtype="bfloat16", enforce_eager=True)
+    assert len(result.plain) == 4
+    assert (result.right, result.wrong) == (result.plain, result.plain[:2])
+
+
 def test_two_ranks(folder):
-    cpus = machine.allowed_cpus()
-    options = {"tensor_parallel_size": 2, "env": {"VLLM_CPU_OMP_THREADS_BIND": f"{cpus[0]}|{cpus[-1]}"}}
+    options = on_two_ranks()
     plain = serve_streams(folder, "off", **options)
     for result in (
         serve_streams(folder, "auto", liar_knows=plain.sequences, **options),
