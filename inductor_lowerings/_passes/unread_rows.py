@@ -42,7 +42,7 @@ def skip_unread_rows(graph: Graph) -> None:
     for node in (node for node in list(graph.nodes) if node in tail):
         rows.narrow(node, tail)
     [output] = graph.find_nodes(op="output")
-    output.args = map_arg(output.args, lambda x: rows.scatter(output, x, tail[x]) if x in tail else x)  # type: ignore[assignment]
+    output.args = map_arg(output.args, lambda x: rows.scatter(output, x, tail[x]) if x in tail else x)
     for note in notes:
         note.replace_all_uses_with(arguments(note)["query_start_loc"])
         graph.erase_node(note)

@@ -169,7 +169,7 @@ def moe_cases(dtype: torch.dtype, rows: Sequence[int]) -> Iterator[Case]:
             x = torch.randn(m, shape.hidden_size, dtype=dtype)
             routings = [route(torch.randn(m, shape.experts), shape.top_k) for _ in range(_ROUTINGS)]
             used = statistics.mean(len(ids.unique()) for ids, _ in routings)
-            calls = [partial(moe, x, *routing, *layers, "silu") for routing in routings for layers in pool]
+            calls = [partial(moe, x, *routing, up, down, "silu") for routing in routings for up, down in pool]
             stock_calls = [partial(layer, x, *routing) for routing in routings for layer in stock]
             yield Case(
                 table=f"Experts, {'4 bits, ' * is_quantized}{dtype_name(dtype)}",

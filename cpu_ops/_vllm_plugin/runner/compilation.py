@@ -93,7 +93,7 @@ def is_one_graph(model: Any) -> bool:
     """Whether one compiled graph holds every layer that has a cache or a state, so that none reads its output."""
     graphs = [module for module in _graphs(model) if not module.do_not_compile]
 
-    def with_memory(root: Any) -> list[nn.Module]:
+    def with_memory(root: Any) -> list[AttentionLayerBase]:
         return [module for module in root.modules() if isinstance(module, AttentionLayerBase)]
 
     return len(graphs) == 1 and with_memory(graphs[0]) == with_memory(model)

@@ -104,7 +104,7 @@ class ModelRunner(StandaloneCPUModelRunner):
 
     def _as_target(self, replays: bool) -> Target:
         replaying = functools.partial(ReplayingModel, config=self.vllm_config, kind="Draft") if replays else None
-        return Target(self, self._called_model, replaying, Draw)
+        return Target(self, self._called_model, replaying, Draw, compilation.is_one_graph)
 
     def start_speculating(self, free_bytes: int) -> None:
         """Called once the model is loaded. `free_bytes` is the memory that is not yet spoken for."""

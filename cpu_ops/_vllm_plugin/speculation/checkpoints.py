@@ -18,7 +18,6 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 
 from cpu_ops._vllm_plugin import Wrapper, decisions, follows, logger
 from cpu_ops._vllm_plugin.layers.attention.metadata import ReadRows
-from cpu_ops._vllm_plugin.runner import compilation
 from cpu_ops._vllm_plugin.speculation.config import GEMMA4_METHOD, has_draft_checkpoint, method_of, our_mode
 from cpu_ops._vllm_plugin.speculation.draft_model import ModelDrafter, concatenated_ranges
 from cpu_ops._vllm_plugin.speculation.drafts import Draft, FinishedStep, Target
@@ -77,7 +76,7 @@ class CheckpointDrafter(ModelDrafter):
         self.copy = FourBitCopy()
         follower = _WithoutLogits(self._model)
         self._follower = target.replaying(follower) if target.replaying else follower
-        self._skips_rows = compilation.is_one_graph(self.module)
+        self._skips_rows = target.is_one_graph(self.module)
         # A recording reads the same memory in every pass.
         self._last_rows = torch.zeros(runner.max_num_reqs, dtype=torch.int64)
         self._one_each = torch.arange(runner.max_num_reqs + 1, dtype=torch.int32)
@@ -222,7 +221,7 @@ class Gemma4Drafter(EagleDrafter):
         for attention in (layer.self_attn.attn for layer in drafter.model.layers):
             shared = layers[attention.kv_sharing_target_layer_name]
             attention._k_scale_float, attention._v_scale_float = shared._k_scale_float, shared._v_scale_float
-        text_model = target.get_language_model() if hasattr(target, "get_language_model") else target
+        text_model: Any = getattr(target, "get_language_model", lambda: target)()
         maybe_share_target_embed(drafter, drafter.model, text_model.model)
         # With clusters of tokens, it reads only a few rows of its LM head.
         drafter.lm_head._cpu_skip_gemm_dispatch = drafter.masked_embedding is not None

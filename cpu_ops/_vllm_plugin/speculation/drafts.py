@@ -18,12 +18,14 @@ class Target(NamedTuple):
         model: What the runner calls in a step.
         replaying: Wraps a draft model so that its passes are replayed. It is None if steps are not.
         draw: Takes requests' rows and positions, and returns what samples for them as the runner will.
+        is_one_graph: Tells whether a draft model is compiled whole, and so may skip the rows that nobody reads.
     """
 
     runner: StandaloneCPUModelRunner
     model: Any
     replaying: Callable[[Any], Any] | None
     draw: Callable[[CPUSamplingStates, np.ndarray, Tensor], Callable[[Tensor], SamplerOutput]]
+    is_one_graph: Callable[[Any], bool]
 
 
 @dataclass(slots=True, eq=False)

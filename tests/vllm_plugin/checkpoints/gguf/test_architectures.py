@@ -16,6 +16,7 @@ from tests.cases import slow_among
 from tests.vllm_plugin.checkpoints.gguf import models
 from tests.vllm_plugin.checkpoints.gguf.files import FLOAT, convert, convert_checkpoint, rewrite, round_like_file
 from tests.vllm_plugin.checkpoints.gguf.test_gguf import EXPERTS, on_two_ranks
+from tests.vllm_plugin.checkpoints.gguf.test_tokenizer import through_vllm
 from tests.vllm_plugin.engine import assert_logprobs_match, in_engine, run_engine
 
 pytestmark = pytest.mark.usefixtures("float_activations")
@@ -83,6 +84,13 @@ def test_a_file_of_llama_cpps_quantiser_gives_its_tokens_and_logprobs(name, tmp_
     assert result.tokens == tokens
     errors = (torch.tensor(result.logprobs[-len(expected) :]) - expected).abs()
     assert errors.max() < 0.02, errors
+
+
+def test_gemma_4s_tokenizer(tmp_path):
+    texts, path = [topics["types"][:3000], " Où?\n\n\n東京  <eos>"], converted("gemma4", tmp_path)[1]
+    original = transformers.AutoTokenizer.from_pretrained(tmp_path / "checkpoint")
+    expected = [[original.bos_token_id, *original.encode(text, add_special_tokens=False)] for text in texts]
+    assert through_vllm(path, encode=texts)["encode"] == expected
 
 
 def embed(llm, texts):
