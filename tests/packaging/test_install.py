@@ -19,7 +19,7 @@ def test_the_wheel_runs_on_the_oldest_torch_without_vllm(wheel, tmp_path):
     environment = ROOT / "build/oldest-torch"
     if not (environment / "bin/pip").exists():
         run(sys.executable, "-m", "venv", environment)
-    run(environment / "bin/pip", "install", "--quiet", "torch==2.13.0", "rich")
+    run(environment / "bin/pip", "install", "--quiet", "torch==2.13.0", "gguf", "rich")
     run(environment / "bin/pip", "install", "--quiet", "--force-reinstall", "--no-deps", wheel)
     assert run(environment / "bin/cpu-ops", "check", cwd=tmp_path).stdout.endswith(" passed, 0 failed\n")
     info = run(environment / "bin/cpu-ops", "info", cwd=tmp_path).stdout

@@ -49,12 +49,13 @@ linear + residual (packed 96)
 linear + norm + silu + gate (packed 272)
 linear + residual (packed 96)
 linear + norm (packed 192)
-stock: rotary_write split_with_sizes
+stock: index rotary_write split_with_sizes
 paged_attention
+stock: index
 linear + residual (packed 96)
 linear + norm + silu + gate (packed 272)
 linear + residual (packed 96)
-stock: add copy_ mean mul pow rsqrt""",
+stock: add copy_ full index_put mean mul pow rsqrt""",
     )
 
 
@@ -73,12 +74,13 @@ linear + residual (packed 96)
 linear + norm + silu + gate (packed 272)
 linear + residual (packed 96)
 linear + norm (packed 192)
-stock: rotary_write split_with_sizes
+stock: index rotary_write split_with_sizes
 paged_attention
+stock: index
 linear + residual (packed 96)
 linear + norm + silu + gate (packed 272)
 linear + residual (packed 96)
-stock: add copy_ mean mul pow rsqrt""",
+stock: add copy_ full index_put mean mul pow rsqrt""",
     )
 
 
@@ -95,12 +97,13 @@ linear + scale + residual (packed 96)
 linear + norm + silu + gate (packed 272)
 linear + scale + residual (packed 96)
 linear + norm (packed 192)
-stock: rotary_write split_with_sizes
+stock: index rotary_write split_with_sizes
 paged_attention
+stock: index
 linear + scale + residual (packed 96)
 linear + norm + silu + gate (packed 272)
 linear + scale + residual (packed 96)
-stock: add copy_ mean mul pow rsqrt""",
+stock: add copy_ full index_put mean mul pow rsqrt""",
     )
 
 

@@ -1,6 +1,6 @@
 """Serves AutoRound's integer weights as the GPTQ or AWQ weights that they are.
 
-On a CPU, vLLM takes only some of them, asks whether a GPU kernel could run those, and builds plain experts.
+On a CPU, vLLM takes only some of them, and builds plain experts for quantised ones.
 Way out: vLLM's AutoRound method leaves the choice of kernel to its GPTQ and AWQ methods.
 """
 

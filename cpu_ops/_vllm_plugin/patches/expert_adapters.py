@@ -15,7 +15,7 @@ _LAYER = "vllm.lora.layers.fused_moe:FusedMoEWithLoRA"
 
 
 def _without_a_kernel(stock: Callable[..., None], adapters: type) -> Callable[..., None]:
-    @follows(f"{_LAYER}.__init__")
+    @follows("vllm.lora.layers.fused_moe:FusedMoEWithLoRA.__init__")
     def build(self: Any, base_layer: Any) -> None:
         with contextlib.suppress(RuntimeError):  # It looks for the kernel last, once it has set all else.
             stock(self, base_layer)
@@ -24,7 +24,7 @@ def _without_a_kernel(stock: Callable[..., None], adapters: type) -> Callable[..
 
 
 def _handing_over(stock: Callable[..., None], adapters: type) -> Callable[..., None]:
-    @follows(f"{_LAYER}.set_mapping")
+    @follows("vllm.lora.layers.fused_moe:FusedMoEWithLoRA.set_mapping")
     def set_mapping(self: Any, punica_wrapper: Any) -> None:
         self.punica_wrapper = punica_wrapper
         self.base_layer.routed_experts.cpu_ops.adapters = adapters(self)

@@ -18,7 +18,7 @@ _METHOD = "vllm.model_executor.layers.fused_moe.router.cpu_router:CPURouter._com
 
 
 def _on_our_op(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @follows(_METHOD)
+    @follows("vllm.model_executor.layers.fused_moe.router.cpu_router:CPURouter._compute_routing")
     def _compute_routing(self: Any, hidden_states: Tensor, router_logits: Tensor, *args: Any, **kwargs: Any) -> Any:
         has_groups, bias = self.use_grouped_topk, self.e_score_correction_bias
         if self.scoring_func not in ("softmax", "sigmoid") or (self.custom_routing_function and not has_groups):

@@ -56,8 +56,10 @@ GroupedSchedule schedule_experts(const Context& context, const StackedLayer& sta
     share.threads = round_up(ceil_div(wanted_ranges * cost_of(rows, n), total_cost), context.nodes);
     const Tiling tiling = choose_tiling(share, stack.first_expert, rows);
     const Index task_cost = cost_of(tiling.blocking.mc, ceil_div(n, tiling.column_tasks));
-    // Experts differ in size, so their ranges are halved once more, to let the workers finish together.
-    const Index ranges = min(tiling.tasks(), workers == 1 ? 1 : 2 * tiling.workers);
+    // Experts differ in size, so their ranges are cut once more, to let the workers finish together. The more workers
+    // there are, the more of them wait for the last.
+    constexpr Index kManyWorkers = 16;
+    const Index ranges = min(tiling.tasks(), workers == 1 ? 1 : (workers < kManyWorkers ? 2 : 4) * tiling.workers);
     return {.tiling = tiling, .ranges = ranges, .range_cost = task_cost * ceil_div(tiling.tasks(), ranges)};
   };
 

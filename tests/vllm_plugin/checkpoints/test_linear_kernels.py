@@ -20,7 +20,7 @@ def _with_layers(job, folder, *arguments):
     config = VllmConfig(model_config=ModelConfig(str(folder), dtype="bfloat16", skip_tokenizer_init=True))
     torch.set_default_dtype(torch.bfloat16)
     with set_current_vllm_config(config):
-        patching.apply("granite")
+        patching.apply(config)
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
         return job(*arguments)

@@ -91,7 +91,10 @@ def declare(folder, quantization):
 def test_another_kind_of_checkpoint_is_refused_by_its_method(tmp_path):
     build("granite").save_pretrained(tmp_path)
     declare(tmp_path, {"quant_method": "modelopt", "quant_algo": "MXFP8"})
-    assert "cpu-ops does not serve checkpoints quantised with modelopt_mxfp8" in run_engine(None, tmp_path, **EAGER).log
+    assert (
+        "cpu-ops does not serve checkpoints quantised with modelopt_mxfp8"
+        in run_engine(None, tmp_path, **EAGER | {"dtype": "bfloat16"}).log
+    )
 
 
 def write_one_layer(folder, name, bits, group_size):

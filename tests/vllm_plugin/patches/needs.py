@@ -283,11 +283,10 @@ def router(folder):
 
 
 def auto_round(folder):
-    from tests.vllm_plugin.checkpoints import test_checkpoints
+    from vllm.model_executor.layers.quantization.inc.schemes.inc_wna16_moe import INCWNA16MoEScheme
 
-    test_checkpoints.write("AutoRound", folder)
-    with pytest.raises(NotImplementedError, match="Marlin"):
-        _start(folder)
+    with mock.patch("vllm.model_executor.layers.fused_moe.UnquantizedFusedMoEMethod") as plain:
+        assert INCWNA16MoEScheme(mock.Mock()).get_method(mock.Mock()) is plain.return_value
 
 
 def draft_states(folder):

@@ -26,6 +26,7 @@ def test_a_drafter_with_weights_of_its_own(kind, tmp_path):
     heads.assert_same_logits(drafter, result.draft_logits)
 
 
+@pytest.mark.slow
 def test_gemma_4s_drafter_drafts_what_pays(tmp_path):
     drafter, options = heads.Gemma4(tmp_path), {"dtype": "float32", "num_gpu_blocks_override": 24}
     result = serve_streams(

@@ -50,9 +50,11 @@ class QuantizedGemm {
 
   // Unpacking to floats takes so much code that only the types of checkpoints do it in registers for several rows.
   static constexpr bool kIsCommon = kCodes == Codes::k4Bit || kCodes == Codes::k8Bit || kCodes == Codes::kFloat8;
+  // Two planes, a table and widening to int16 take so many registers that AVX2 has none left for a fourth row.
+  static constexpr int kUnpackingRows = kCodes == Codes::kIq2 && Dot::kStepK == 2 ? 3 : 4;
   static constexpr int kInPlaceRows = kIsAlwaysInPlace || InPlace::kInPlaceReach > 0
                                           ? InPlace::kMaxRows
-                                          : min(InPlace::kMaxRows, Dot::kIsInteger || kIsCommon ? 4 : 1);
+                                          : min(InPlace::kMaxRows, Dot::kIsInteger || kIsCommon ? kUnpackingRows : 1);
 
   // A slab takes at most 16 KiB, which leaves half of a small L1 for A, C and the factors.
   static constexpr Index kSlabK =
