@@ -72,9 +72,13 @@ class Layer {
         const Index group = n * scheme_.groups() + j / scheme_.group_size;
         weight[j] = (value_of(codes_[n * k + j]) - zeros_[group]) * scales_[group];
       }
+      // K is padded with the two zero points. Their products cancel in float32, so they are terms too.
+      const Index last = (n + 1) * scheme_.groups() - 1;
+      const Index padding = round_up(k, quantized::kChunk) - k;
+      const double padded = static_cast<double>(padding * scheme_.input_zero_point * zeros_[last]) * scales_[last];
       for (Index r = 0; r < rows_; ++r) {
         double sum = 0;
-        double slack = 0;
+        double slack = std::abs(padded) * roundoff;
         for (Index j = 0; j < k; ++j) {
           sum += x[r * k + j] * weight[j];
           slack += std::abs(x[r * k + j] * weight[j]) * roundoff;
