@@ -8,6 +8,7 @@ from torch import fx
 from inductor_lowerings import _toolchain
 from inductor_lowerings._fx import internals
 from inductor_lowerings._passes.pipeline import CpuOpsPass
+from inductor_lowerings._replayed import ReplayedGraph
 
 
 def _user_passes(options: Mapping[str, Any]) -> list[Any]:
@@ -24,7 +25,10 @@ def compile_graph(
 ) -> Any:
     """The `cpu_ops` back end. It takes the modes and options of the `inductor` back end."""
     _toolchain.prepare()
-    return internals.compile_graph(graph, inputs, with_our_pass(internals.checked_options(mode, options)))
+    options = with_our_pass(internals.checked_options(mode, options))
+    return internals.compile_graph(
+        graph, inputs, options, ReplayedGraph if options.pop(internals.REPLAY, False) else None
+    )
 
 
 def enable() -> None:

@@ -61,14 +61,14 @@ void price_gemm(GemmKernels& kernels) {
   kernels.pack_a = [](Rows<const std::byte> x, Index m, Index k, Rows<std::byte> a) {
     machine.stage(price({m, k}, [&] { real.gemm.pack_a(x, m, k, a); }), m * k * kBytes);
   };
-  kernels.pack_a_scaled = [](Rows<const std::byte> x, Index m, Index k, const Scaling& scaling, Rows<std::byte> a) {
-    machine.stage(price({m, k}, [&] { real.gemm.pack_a_scaled(x, m, k, scaling, a); }), m * k * kBytes);
+  kernels.pack_a_normalized = [](Rows<const std::byte> x, Index m, Index k, const Norm& norm, Rows<std::byte> a) {
+    machine.stage(price({m, k}, [&] { real.gemm.pack_a_normalized(x, m, k, norm, a); }), m * k * kBytes);
   };
 }
 
 void price_rowwise(RowwiseKernels& kernels) {
-  kernels.sum_squares = [](const std::byte* row, Index k) {
-    machine.stage(price({k}, [&] { real.rowwise.sum_squares(row, k); }), k * kBytes);
+  kernels.sum_squares = [](const std::byte* row, Index k, float mean) {
+    machine.stage(price({k}, [&] { real.rowwise.sum_squares(row, k, mean); }), k * kBytes);
     return 1.0F;
   };
   kernels.apply_epilogue = [](const EpilogueBlock& block) {

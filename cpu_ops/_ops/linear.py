@@ -46,12 +46,12 @@ def linear(
         return getattr(ops, format.exported_op).default(x, *_exported_operands(weight), *epilogue)
     op = PROVIDERS[format.provider].linear_op
     if torch.compiler.is_compiling():
-        return op(x, weight._data, format.out_features, *epilogue, fusion_key=_as_integer(weight._fusion_key))
+        return op(x, weight._data, format.out_features, *epilogue, fusion_key=hashed_fusion_key(weight._fusion_key))
     return op(x, weight._data, format.out_features, *epilogue)
 
 
 @constant_in_graphs
-def _as_integer(fusion_key: str) -> int:
+def hashed_fusion_key(fusion_key: str) -> int:
     """Hashes the key that says which weights the compiler may fuse into one gated call.
 
     The op cannot take the string itself, since Inductor's C++ wrapper passes strings only by calling into Python.
@@ -67,10 +67,16 @@ def _exported_operands(weight: PackedWeight) -> tuple[Any, ...]:
 
 
 @fake("_linear")
+@fake("_zentorch_linear")
 def _result(*args: Any, **kwargs: Any) -> Tensor:
     call: LinearArgs[Tensor] = LinearArgs(*args, **kwargs)
     n = call.weight.shape[0] if call.out_features == PLAIN else call.out_features
     return call.x.new_empty((*call.x.shape[:-1], n // 2 if call.gated and call.up is None else n))
+
+
+@fake("_layer_norm")
+def _(x: Tensor, *args: Any) -> Tensor:
+    return x.new_empty(x.shape)
 
 
 @fake("linear")

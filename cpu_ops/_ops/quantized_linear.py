@@ -1,4 +1,4 @@
-"""`cpu_ops::quantized_linear` and `cpu_ops::gguf_linear`, the ops that an exported program calls for quantised weights.
+"""The ops that an exported program calls for quantised weights: `quantized_linear`, `gguf_linear` and `gguf_rows`.
 
 The program holds plain quantised values (codes) and scales, or GGUF blocks. So an op packs them on its first call and
 caches the result. Nothing tells of every write to a tensor, such as one under `inference_mode` or through NumPy, so
@@ -84,3 +84,14 @@ def _gguf_linear(x: Tensor, blocks: Tensor, row_scales: Tensor | None, *args: An
     scheme, epilogue = args[:3], args[3:]
     weight = _packed(ops._pack_gguf.default, blocks, (row_scales,), scheme)
     return ops._linear.default(x, weight, blocks.shape[0], *epilogue)
+
+
+@define(
+    "gguf_rows",
+    "(Tensor blocks, str type_name, int in_features, ScalarType dtype) -> Tensor",
+    lambda blocks, type_name, in_features, dtype: blocks.new_empty(blocks.shape[0], in_features, dtype=dtype),
+)
+def _gguf_rows(blocks: Tensor, type_name: str, in_features: int, dtype: torch.dtype) -> Tensor:
+    """Dequantises rows of blocks, for an embedding that is tied to a quantised layer."""
+    weight = ops._pack_gguf.default(blocks, None, type_name, in_features, True)
+    return ops._unpack_rows.default(weight, torch.arange(len(blocks), device="cpu"), in_features, dtype)

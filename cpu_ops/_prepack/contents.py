@@ -141,10 +141,13 @@ class Contents:
         """Never frees the plain copy, for a caller that takes its address and holds no reference to it."""
         self._stays_plain = True
 
+    def has_plain_copy(self) -> bool:
+        self.settle()
+        return self._plain is not None
+
     def follows_a_plain_copy(self) -> bool:
         """Whether a plain copy may be written to unnoticed, so that every use must read it."""
-        self.settle()
-        return self._plain is not None and not self._is_watched()
+        return self.has_plain_copy() and not self._is_watched()
 
     def _is_watched(self) -> bool:
         return self._plain is not None and torch._C._is_cow_tensor(self._plain)  # type: ignore[attr-defined]

@@ -9,11 +9,19 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from cpu_ops._ops.linear import linear
 from cpu_ops._prepack.contents import Contents, TracedContents
-from cpu_ops._runtime.library import FLOAT_DTYPES, constant_in_graphs
+from cpu_ops._runtime.library import FLOAT_DTYPES, constant_in_graphs, ops
+from cpu_ops._weights.formats.blocks import UnpackedBlockFormat
+from cpu_ops._weights.packed_weight import PackedWeight
 
 
 def try_linear(input: Tensor, weight: Tensor, contents: Contents, bias: Tensor | None) -> Tensor | None:
     """Returns None for a call that our kernels do not cover, which torch then makes on a plain copy."""
+    if (
+        isinstance(contents, TracedContents)
+        and isinstance(held := contents.settle(), PackedWeight)
+        and isinstance(held._format, UnpackedBlockFormat)
+    ):
+        return ops.gguf_linear.default(input, *held._format.export(held._data), bias)
     if torch.compiler.is_exporting() or _is_in_forward_ad(contents) or _is_counting_flops():
         return None
     operand = contents.settle()

@@ -17,8 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from cpu_ops._prepack import direct_access
 from cpu_ops._prepack.contents import HOW_TO_UNDO, Contents, TracedContents, pack_as
 from cpu_ops._prepack.linear import try_linear
+from cpu_ops._providers import NATIVE
 from cpu_ops._runtime.library import FLOAT_DTYPES
-from cpu_ops._weights.formats.blocks import BlockFormat
+from cpu_ops._weights.formats.blocks import BlockFormat, UnpackedBlockFormat
 from cpu_ops._weights.formats.floating import FloatFormat
 from cpu_ops._weights.packed_weight import PackedWeight
 
@@ -132,7 +133,7 @@ class PackedTensor(Tensor):
             # So give it a view, which is an ordinary tensor on the plain copy that autograd still links to the weight.
             args, kwargs = tree_map_only(cls, lambda x: x.view_as(x), (args, kwargs))
             return func(*args, **kwargs)
-        if func is F.linear and (result := _linear(*args, **kwargs)) is not None:
+        if func in (F.linear, aten.linear.default) and (result := _linear(*args, **kwargs)) is not None:
             return result
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
@@ -241,6 +242,9 @@ class PackedTensor(Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._block_type:
+            options = (isinstance(self, nn.Parameter), self.requires_grad, self._user_attributes())
+            return restore_quantized, (self._contents.settle(), *options)
         plain = self._like_self(self._plain)
         vars(plain).update(self._user_attributes())
         return plain.__reduce_ex__(protocol)
@@ -262,28 +266,47 @@ class PackedTensor(Tensor):
         weight = self._contents.settle()
         return weight._format.provider if isinstance(weight, PackedWeight) else None
 
+    @property
+    @_never_traced
+    def _blocks(self) -> Tensor:
+        """What a quantised weight is in an exported program."""
+        weight: Any = self._contents.settle()
+        return weight._format.blocks(weight._data)[0]
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         # `ExportedProgram.run_decompositions` keeps the tensors that are named here, and users save them, so it must
-        # get plain values. A compilation needs the packed buffer. Only the caller's module name distinguishes the two.
+        # get no ISA's layout. A compilation needs the packed buffer. Only the caller's module name distinguishes the two.
         is_saved = sys._getframe(1).f_globals.get("__name__", "").endswith(".subclass_parametrization")
-        return ["_plain" if is_saved else "_data"], (self._provider, self.dtype, self._block_type)
+        name = "_data" if not is_saved else "_blocks" if self._block_type else "_plain"
+        return [name], (self._provider, self.dtype, self._block_type)
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], metadata: Any, shape: Any, strides: Any) -> Tensor:
         if "_plain" in tensors:
             return tensors["_plain"]
-        data, (provider, dtype, block_type) = tensors["_data"], metadata
+        (provider, dtype, block_type), (n, k) = metadata, shape
+        if "_blocks" in tensors:
+            unpacked = PackedWeight(UnpackedBlockFormat(n, k, dtype, NATIVE, block_type, True), tensors["_blocks"])
+            return PackedTensor.wrap(TracedContents(unpacked, block_type), shape, dtype)
+        data = tensors["_data"]
         # A graph returns a weight's `.data` or `.detach()` as its buffer. The result must share the weight's contents.
         if owner := Contents.owning(data):
             return PackedTensor.wrap(owner, shape, dtype)
         kind = Contents if type(data) is Tensor and data.is_cpu else TracedContents
-        n, k = shape
         format = BlockFormat.of(shape, dtype, block_type) if block_type else FloatFormat(n, k, dtype, provider)
         weight = data if provider is None else PackedWeight(format, data)
         return PackedTensor.wrap(kind(weight, block_type), shape, dtype)
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self._provider, self._block_type, self.dtype, self.shape, self._data.shape, self.requires_grad))
+
+
+# The pickle of a quantised weight names this function, so it must stay importable from here.
+def restore_quantized(weight: Any, is_parameter: bool, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
+    tensor: Tensor = PackedTensor.wrap(Contents(weight, weight._format.type_name), weight.shape, weight.dtype)
+    tensor = nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
 
 
 def _refuse_graph_that_returns_a_view() -> None:

@@ -2,27 +2,16 @@
 
 import abc
 import enum
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cpu_ops._runtime.library import FAKES, FLOAT_DTYPES, define, ops
 from cpu_ops._runtime.linear_args import LinearArgs
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-# Each activation as torch computes it, by its name in ACTIVATIONS.
-TORCH_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": F.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-}
 
 
 class Fusion(enum.Enum):

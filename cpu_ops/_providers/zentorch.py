@@ -1,4 +1,4 @@
-"""Linear layers on zentorch.
+"""Linear layers on zentorch. The op that calls it is in csrc/torch/ops/zentorch.cpp.
 
 Some zentorch calls crash or give wrong numbers on a CPU that they were not made for. So `load` tests which dtypes are
 safe here, and a weight reaches zentorch only if it was packed in one of those.
@@ -14,20 +14,17 @@ that is not prepacked is just its N plain rows, so the number of rows tells the 
 import functools
 import importlib.util
 import os
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from cpu_ops._providers.base import TORCH_ACTIVATIONS, Fusion, Provider, check_arguments, op_like, refuse_operands
+from cpu_ops._providers.base import Fusion, Provider
 from cpu_ops._runtime import machine, settings
 from cpu_ops._runtime.forks import serial_after_fork
 from cpu_ops._runtime.library import available_isas, ops
-from cpu_ops._runtime.linear_args import ACTIVATIONS, PLAIN, LinearArgs
 
 _zen = torch.ops.zentorch
-_POST_OPS = ("none", "relu", "silu", "gelu_erf", "gelu_tanh")  # zentorch's names for ACTIVATIONS, in the same order.
 _NEEDED = ("zentorch_linear_unary", "zentorch_linear_unary_binary", "zentorch_linear_binary_binary")
 
 
@@ -79,7 +76,7 @@ def _compare_with_native(dtype: torch.dtype, prepacks: bool) -> None:
     for m, activation, gated in ((1, 0, False), (40, 1, False), (3, 2, True), (40, 3, False), (3, 4, True)):
         x, weight, bias, residual = random(m, 96), random(80, 96) / 8, random(80), random(m, 40 if gated else 80)
         data.copy_(_pack(weight, prepacks))
-        actual = _linear(x, data, 80, bias, activation, gated, 1.0, residual).float()
+        actual = ops._zentorch_linear.default(x, data, 80, bias, activation, gated, 1.0, residual).float()
         expected = ops.linear.default(x.float(), weight.float(), bias.float(), activation, gated, 1.0, residual.float())
         if not (actual - expected).norm() <= max(1e-4, 4 * torch.finfo(dtype).eps) * expected.norm():
             raise RuntimeError(f"its {dtype} linear layer gave wrong numbers")
@@ -98,51 +95,6 @@ def _pack(weight: Tensor, prepacks: bool, keep_values: bool = True) -> Tensor:
     if keep_values:
         data[layout_rows:] = weight
     return data
-
-
-@op_like("_linear", "_zentorch_linear")
-def _linear(*arguments: Any) -> Tensor:
-    call: LinearArgs[Tensor] = LinearArgs(*arguments)
-    refuse_operands(Zentorch.name, call, "norm", "late_scale", "late_eps")
-    n = call.out_features
-    is_prepacked = len(call.weight) > n
-    # Both the native checks and zentorch take the first N rows as if they were a plain weight.
-    call.weight, call.up, call.out_features = call.weight[:n], None if call.up is None else call.up[:n], PLAIN
-    out = check_arguments(ops._linear.default, *call.positional())
-    return out if out.numel() == 0 else _run(call, is_prepacked).view(out.shape).detach()
-
-
-def _run(call: LinearArgs[Tensor], is_prepacked: bool) -> Tensor:
-    """Picks the zentorch op that fuses most of the epilogue, and does the rest in torch."""
-    prepacked = {"is_weight_prepacked": is_prepacked}
-    x, weight, out_scale = call.x.contiguous().view(-1, call.x.shape[-1]), call.weight, call.out_scale
-    bias, up_bias = (None if vector is None else vector.contiguous() for vector in (call.bias, call.up_bias))
-    residual = None if call.residual is None else call.residual.contiguous().view(len(x), -1)
-    post_op = _POST_OPS[call.activation]
-
-    if call.up is not None:
-        up = _zen.zentorch_linear_unary.default(x, call.up, up_bias, **prepacked)
-        y = _zen.zentorch_linear_unary_binary.default(
-            x, weight, up, bias, post_op_1=post_op, post_op_2="mul", **prepacked
-        )
-    elif call.gated:
-        gate, up = _zen.zentorch_linear_unary.default(x, weight, bias, **prepacked).chunk(2, -1)
-        y = TORCH_ACTIVATIONS[ACTIVATIONS[call.activation]](gate) * up
-    elif residual is not None and out_scale == 1:
-        return _zen.zentorch_linear_unary_binary.default(
-            x, weight, residual, bias, post_op_1=post_op, post_op_2="add", **prepacked
-        )
-    elif residual is not None and call.activation == 0 and x.dtype == torch.float32:
-        scales = torch.full_like(residual, out_scale)
-        return _zen.zentorch_linear_binary_binary.default(
-            x, weight, scales, residual, bias, post_op_1="mul", post_op_2="add", **prepacked
-        )
-    else:
-        y = _zen.zentorch_linear_unary.default(x, weight, bias, post_op=post_op, **prepacked)
-
-    if residual is not None:
-        return torch.add(residual, y, alpha=out_scale, out=y)
-    return y if out_scale == 1 else y.mul_(out_scale)
 
 
 class Zentorch(Provider):

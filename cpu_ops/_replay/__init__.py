@@ -6,5 +6,6 @@ docs/internals/replay.md explains how.
 from cpu_ops._replay.pool import BufferPool
 from cpu_ops._replay.recorder import NotReplayable, record
 from cpu_ops._replay.recording import Recording
+from cpu_ops._replay.replayer import Replayer
 
-__all__ = ["BufferPool", "NotReplayable", "Recording", "record"]
+__all__ = ["BufferPool", "NotReplayable", "Recording", "Replayer", "record"]

@@ -6,12 +6,16 @@ Both are globals of the generated module, so they can be replaced while a step i
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 _ALLOCATE = "empty_strided_cpu"
+
+# The replacements are global, so one thread records at a time.
+_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -38,20 +42,30 @@ def _library_of(value: Any) -> str | None:
 
 @contextlib.contextmanager
 def intercepted(allocate: Callable[..., Any], on_kernel: Callable[[Kernel, tuple[Any, ...]], None]) -> Iterator[None]:
-    """Makes all generated code get its buffers from `allocate`, and report each call of a kernel once it is done."""
+    """Makes all generated code get its buffers from `allocate`, and report each call of a kernel once it is done.
+
+    Other threads may run the same code meanwhile, and do neither.
+    """
     from torch._inductor.codecache import PyCodeCache
+
+    thread = threading.get_ident()
+
+    def allocating(usual: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: (allocate if threading.get_ident() == thread else usual)(*arguments)
 
     def reporting(function: Callable[..., None], library: str) -> Callable[..., None]:
         def call(*arguments: Any) -> None:
             function(*arguments)
-            on_kernel(_kernel_in(library), arguments)
+            if threading.get_ident() == thread:
+                on_kernel(_kernel_in(library), arguments)
 
         return call
 
-    with contextlib.ExitStack() as undo:
-        for names in {id(module): vars(module) for module in PyCodeCache.modules if _ALLOCATE in vars(module)}.values():
+    with _lock, contextlib.ExitStack() as undo:
+        modules = list(PyCodeCache.modules)
+        for names in {id(module): vars(module) for module in modules if _ALLOCATE in vars(module)}.values():
             ours = {name: reporting(x, library) for name, x in names.items() if (library := _library_of(x))}
-            ours[_ALLOCATE] = allocate
+            ours[_ALLOCATE] = allocating(names[_ALLOCATE])
             undo.callback(names.update, {name: names[name] for name in ours})
             names.update(ours)
         yield

@@ -10,6 +10,11 @@ from torch import Tensor
 _SMALLEST_BYTES = 256
 
 
+def extent_of(size: Sequence[int], stride: Sequence[int]) -> int:
+    """How many elements there are from a tensor's first to its last."""
+    return 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True) if length)
+
+
 class BufferPool:
     """Lends buffers, which it takes back when the last tensor on them is gone, and never frees.
 
@@ -23,15 +28,19 @@ class BufferPool:
         self._free: dict[int, list[Tensor]] = defaultdict(list)
 
     def empty_strided(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
-        elements = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True) if length)
-        capacity = max(_SMALLEST_BYTES, 1 << (elements * dtype.itemsize - 1).bit_length())
+        capacity = max(_SMALLEST_BYTES, 1 << (extent_of(size, stride) * dtype.itemsize - 1).bit_length())
         free = self._free[capacity]
-        buffer = free.pop() if free else torch.empty(capacity, dtype=torch.uint8)
+        with torch.inference_mode(False):  # A later step may run in any mode.
+            buffer = free.pop() if free else torch.empty(capacity, dtype=torch.uint8, device="cpu")
         self._by_address[buffer.data_ptr()] = buffer
         # The loan gets a storage of its own, which keeps this view of the buffer alive for as long as it lives.
         loan = buffer.numpy().data
         weakref.finalize(loan, free.append, buffer)
         return torch.frombuffer(loan, dtype=dtype).as_strided(size, stride)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self._by_address.values()))
 
     def lends(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._by_address

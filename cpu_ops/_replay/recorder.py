@@ -35,6 +35,7 @@ def record(
     pool: BufferPool,
     *,
     rewind: Callable[[], None] | None = None,
+    may_branch: bool = False,
 ) -> Recording:
     """Runs `step`, whose results are then the recording's `outputs`.
 
@@ -44,8 +45,9 @@ def record(
         pool: The memory for the activations.
         rewind: Undoes whatever would make a second run of the step differ from the first. If it is given, the step is
             replayed at once and the results are compared, which finds any work that bypassed the recorder.
+        may_branch: Lets the step branch on `bool(tensor)`. A replay then raises `Diverged` if it finds the other value.
     """
-    recorder = _Recorder(Recording(inputs, pool))
+    recorder = _Recorder(Recording(inputs, pool), may_branch)
     with inductor.intercepted(recorder.allocate, recorder.add_kernel), recorder:
         outputs = step()
     if not recorder.saw_compiled_code:
@@ -76,8 +78,10 @@ def _tensors_in(tree: Any) -> list[Tensor]:
 def _why_not_replayable(op: Any, operands: list[Tensor], result: Any) -> str | None:
     if op.namespace not in _SELF_CONTAINED:
         return f"it calls {op}, which may depend on more than its arguments"
+    if not all(x.is_cpu and x.layout == torch.strided and not x.is_nested for x in (*operands, *_tensors_in(result))):
+        return f"it calls {op} on a tensor that is not dense, or not on the CPU"
     # Indexing has this tag because of masks, which select a varying number of elements.
-    is_plain_indexing = op is torch.ops.aten.index.Tensor and not any(x.dtype == torch.bool for x in operands)
+    is_plain_indexing = op is torch.ops.aten.index.Tensor and not any(x.dtype == torch.bool for x in operands[1:])
     has_varying_shape = torch.Tag.dynamic_output_shape in op.tags and not is_plain_indexing
     if has_varying_shape or not all(isinstance(leaf, Tensor | None) for leaf in pytree.tree_leaves(result)):
         return f"what it does after {op} depends on the values in a tensor"
@@ -85,11 +89,17 @@ def _why_not_replayable(op: Any, operands: list[Tensor], result: Any) -> str | N
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, may_branch: bool) -> None:
         super().__init__()
+        self._may_branch = may_branch
         self.recording, self._pool = recording, recording.pool
         self.saw_compiled_code = False
         self.obstacle: str | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise Dynamo would run a function uncompiled while this mode is active."""
+        return True
 
     def allocate(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
         self.saw_compiled_code = True
@@ -112,6 +122,8 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.obstacle or op is ops._step_add_kernel.default:
             return op(*args, **kwargs)
+        if set(types) - {Tensor}:
+            return NotImplemented  # A tensor subclass runs first, and the ops that it calls come here.
         if op in graph_ops().values():
             return self._run_prepared(op, args, kwargs)
         if op in graph_ops():
@@ -140,6 +152,10 @@ class _Recorder(TorchDispatchMode):
     def _add_torch_call(self, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
         """Returns the result, with any new tensors moved into the pool."""
         operands = _tensors_in((args, kwargs))
+        if self._may_branch and op is torch.ops.aten._local_scalar_dense.default and isinstance(result, bool):
+            args = (self._pool.lasting(args[0]),)
+            self.recording.torch_calls.append(TorchCall(self.recording.calls, op, args, {}, [None], result))
+            return result
         self.obstacle = _why_not_replayable(op, operands, result)
         if self.obstacle:
             return result

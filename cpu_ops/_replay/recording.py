@@ -1,5 +1,6 @@
 """A recorded step, and how it is run again."""
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,12 @@ from torch.utils import _pytree as pytree
 from cpu_ops._replay.pool import BufferPool
 from cpu_ops._runtime.library import ops
 
+_NO_SCOPE = contextlib.nullcontext()
+
+
+class Diverged(Exception):
+    """A replay has come to a branch that the recorded step took the other way."""
+
 
 @dataclass(frozen=True)
 class TorchCall:
@@ -22,9 +29,13 @@ class TorchCall:
     args: Sequence[Any]
     kwargs: dict[str, Any]
     destinations: list[Tensor | None]  # Where later calls expect each of its results. None if that is an argument.
+    branch: bool | None = None  # What it returned, if the step has branched on that.
 
     def run(self) -> None:
-        results = pytree.tree_leaves(self.op(*self.args, **self.kwargs))
+        result = self.op(*self.args, **self.kwargs)
+        if self.branch is not None and result != self.branch:
+            raise Diverged
+        results = [result] if isinstance(result, Tensor) else pytree.tree_leaves(result)
         for destination, result in zip(self.destinations, results, strict=True):
             if destination is not None:
                 destination.copy_(result)
@@ -66,7 +77,8 @@ class Recording:
         for call in self.torch_calls:
             if check or call.position > begin:
                 ops._replay.default(self.step, begin, call.position, check, profile)
-            call.run()
+            with torch.profiler.record_function("cpu_ops::torch_call") if profile else _NO_SCOPE:
+                call.run()
             begin, check = call.position, False
         if check or self.calls > begin:
             ops._replay.default(self.step, begin, self.calls, check, profile)

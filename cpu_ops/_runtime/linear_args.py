@@ -18,7 +18,7 @@ class LinearArgs(Generic[_Operand]):
 
     Operands are tensors in the fake and in the providers, and graph nodes in the compiler's passes. The op computes
 
-        a = rms_norm(x, norm, norm_eps) if norm is given, else x
+        a = rms_norm(x, norm, norm_eps) + norm_bias if norm is given, else x; with norm_centers, that is a LayerNorm
         y = activation(a @ weight.T + bias)
         y = y * (a @ up.T + up_bias) if gated
         y * out_scale + residual
@@ -43,6 +43,8 @@ class LinearArgs(Generic[_Operand]):
     # which is how Dynamo passes a Python float under dynamic=True.
     late_scale: _Operand | None = None
     late_eps: _Operand | None = None
+    norm_centers: bool = False
+    norm_bias: _Operand | None = None
     # Only the compiler reads this. Two weights can be the gate and `up` of one call if their keys are equal.
     fusion_key: int = 0
 

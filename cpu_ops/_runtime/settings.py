@@ -30,7 +30,7 @@ def compress() -> str:
 
 
 def replay() -> bool:
-    """Whether vLLM's decode steps run from recordings."""
+    """Whether calls run from recordings: vLLM's decode steps, and those of `optimize` and `reduce-overhead`."""
     return _choice("CPU_OPS_REPLAY", "on", "off") == "on"
 
 

@@ -59,10 +59,18 @@ struct Part {
   Index count = 1;
 };
 
-// Factors that multiply A while it is packed. This is how RMSNorm is fused into a linear layer.
-struct Scaling {
-  const float* by_row = nullptr;    // [M]
-  const std::byte* by_k = nullptr;  // [K], in the dtype of the activations.
+// What a norm has to know of a whole row. For RMSNorm, the mean counts as 0.
+struct RowMoments {
+  float mean = 0;
+  float factor = 1;  // 1 / sqrt(variance + eps)
+};
+
+// RMSNorm or LayerNorm, which is applied to A while it is packed: (x - mean) * factor * weight + bias.
+// `weight` and `bias` are in the dtype of the activations.
+struct Norm {
+  const RowMoments* moments = nullptr;  // [M], or null if there is no norm.
+  const std::byte* weight = nullptr;    // [K]
+  const std::byte* bias = nullptr;      // [K], or null.
 };
 
 // A microkernel keeps a block of MR x NR elements of C in registers. NR is a whole number of panels.
@@ -82,7 +90,7 @@ struct GemmKernels {
 
   // Packs x[m, k] as A.
   void (*pack_a)(Rows<const std::byte> x, Index m, Index k, Rows<std::byte> a);
-  void (*pack_a_scaled)(Rows<const std::byte> x, Index m, Index k, const Scaling&, Rows<std::byte> a);
+  void (*pack_a_normalized)(Rows<const std::byte> x, Index m, Index k, const Norm&, Rows<std::byte> a);
 
   // Packs weight[n, k] as the panels of B. The columns that the last panel lacks become zeros.
   void (*pack_b)(const Matrix& weight, Index n, Index k, Rows<std::byte> b, const Prefetch& next);

@@ -1,7 +1,7 @@
 // Kernels that make one pass over rows: the steps before and after a GEMM, and sampling.
 #pragma once
 
-#include "contract/types.h"
+#include "contract/gemm.h"
 
 namespace cpu_ops {
 
@@ -48,8 +48,12 @@ struct RotaryBlock {
 };
 
 struct RowwiseKernels {
-  // The first half of RMSNorm. GemmKernels::pack_a_scaled is the second.
-  float (*sum_squares)(const std::byte* row, Index k);
+  // The first half of a norm: the sum of a row, and that of (row[i] - mean)^2.
+  float (*sum)(const std::byte* row, Index k);
+  float (*sum_squares)(const std::byte* row, Index k, float mean);
+
+  // The second half, for one row. In a linear layer, GemmKernels::pack_a_normalized takes its place.
+  void (*normalize)(const std::byte* row, Index k, const Norm&, std::byte* out);
 
   void (*apply_epilogue)(const EpilogueBlock&);
 

@@ -34,7 +34,7 @@ consteval GemmKernels gemm_kernels() {
       .k_multiple = V::kKMultiple,
       .nr_panels = nr_panels<V>,
       .pack_a = pack_a<V, T>,
-      .pack_a_scaled = pack_a_scaled<V, T>,
+      .pack_a_normalized = pack_a_normalized<V, T>,
       .pack_b = pack_b<V, T>,
       .multiply = multiply<V, T>,
   };
@@ -43,7 +43,9 @@ consteval GemmKernels gemm_kernels() {
 template <class V, class T>
 consteval RowwiseKernels rowwise_kernels() {
   return {
+      .sum = sum<V, T>,
       .sum_squares = sum_squares<V, T>,
+      .normalize = normalize_row<V, T>,
       .apply_epilogue = apply_epilogue<V, T>,
       .rotate = rotate<V, T>,
       .widen = widen<V, T>,

@@ -89,6 +89,12 @@ def insert(before: Node, target: Any, *args: Any, **constants: Any) -> Node:
     return node
 
 
+def sizes_of(before: Node, node: Any) -> list[Any]:
+    """The shape of `node`, as arguments for a new call: a number for each known size, and a node for each other."""
+    shape = enumerate(value(node).shape)
+    return [size if isinstance(size, int) else insert(before, aten.sym_size.int, node, axis) for axis, size in shape]
+
+
 def reshape(before: Node, node: Any, sizes: Sequence[Any]) -> Node:
     """Reshapes `node`. If it is itself a reshape of a tensor with the wanted shape, returns that tensor instead.
 

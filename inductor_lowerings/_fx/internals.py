@@ -11,7 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._inductor import config, cpu_vec_isa
-from torch._inductor.compile_fx import compile_fx, record_original_output_strides
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner, record_original_output_strides
 from torch._inductor.custom_graph_pass import CustomGraphPass as GraphPass
 from torch._inductor.freezing_utils import maybe_set_is_frozen_param
 from torch._inductor.fx_passes import freezing_patterns
@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 __all__ = ["GraphPass"]
 
 JOINT_PASSES = "joint_custom_post_pass"
+REPLAY = "triton.cudagraphs"  # The option that mode="reduce-overhead" sets.
 
 # While the passes run, a call that writes to an argument is wrapped in one of these, and returns the written tensor.
 FUNCTIONALIZED = (torch.ops.higher_order.auto_functionalized, torch.ops.higher_order.auto_functionalized_v2)
@@ -35,8 +36,26 @@ def checked_options(mode: str | None, options: dict[str, Any] | None) -> dict[st
     return torch._TorchCompileInductorWrapper(mode, options, None).config
 
 
-def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
-    return compile_fx(graph, inputs, config_patches=options)
+def compile_graph(
+    graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any], wrap: Callable[..., Any] | None
+) -> Any:
+    """wrap(function, indices) replaces the generated function of a graph that needs no gradients.
+
+    The indices are those of the arguments that are parameters or buffers, or that the graph writes to.
+    """
+    if wrap is None:
+        return compile_fx(graph, inputs, config_patches=options)
+
+    def compile_and_wrap(*args: Any, **kwargs: Any) -> Any:
+        compiled: Any = compile_fx_inner(*args, **kwargs)
+        if kwargs.get("is_inference") and hasattr(compiled, "mutated_input_idxs"):
+            in_place = {*kwargs.get("static_input_idxs", ()), *compiled.mutated_input_idxs}
+            compiled.current_callable = wrap(compiled.current_callable, in_place)
+        return compiled
+
+    # A hit in AOTAutograd's cache would skip `compile_and_wrap`. Inductor's own cache is inside it.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        return compile_fx(graph, inputs, compile_and_wrap, config_patches=options)
 
 
 def joint_passes(options: Mapping[str, Any]) -> list[Any]:

@@ -6,12 +6,13 @@ results are compared with each activation's. Only analytic ops are allowed, whic
 hide between the points.
 """
 
+import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node, map_arg
 
-from cpu_ops._providers.base import TORCH_ACTIVATIONS
 from cpu_ops._runtime.linear_args import ACTIVATIONS
 from inductor_lowerings._fx import internals
 from inductor_lowerings._fx.graph import CONVERT, aten, is_call, value
@@ -22,6 +23,7 @@ _ANALYTIC = (
     *(op.default for op in (aten.silu, aten.gelu)),
 )
 _MAX_OPS = 16
+_SMOOTH = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": functools.partial(F.gelu, approximate="tanh")}
 
 
 def _is_elementwise(node: Any, dtype: torch.dtype) -> bool:
@@ -52,8 +54,8 @@ def find_activation(source: Node) -> tuple[int, Any]:
             values[node] = args[0] if node.target is CONVERT else node.target(*args, **node.kwargs)
             waiting.remove(node)
             if not waiting and value(node).dtype == dtype:
-                for name in ("silu", "gelu", "gelu_tanh"):
-                    if torch.allclose(values[node], TORCH_ACTIVATIONS[name](points), rtol=1e-8, atol=1e-8):
+                for name, function in _SMOOTH.items():
+                    if torch.allclose(values[node], function(points), rtol=1e-8, atol=1e-8):
                         return ACTIVATIONS.index(name), node
             waiting |= set(node.users)
     return 0, None

@@ -31,9 +31,7 @@ def replace_attention(graph: Graph) -> None:
         if reason := _why_not(call, result := only_user(node)):
             log.debug("%s: left to Inductor, since %s", node.name, reason)
             continue
-        keys, values = _before_repeat(call["key"]), _before_repeat(call["value"])
-        if not equal(value(keys).shape[1], value(values).shape[1]):
-            keys, values = call["key"], call["value"]
+        keys, values = without_repeats(call["key"], call["value"])
         operands = (call["query"], keys, values, _boolean_mask(call["attn_mask"]), call["is_causal"], call["scale"])
         new = insert(result, ops.attention.default, *operands, True)
         log.debug("%s: is now %s, with %s KV heads", node.name, new.name, value(keys).shape[1])
@@ -59,6 +57,11 @@ def _why_not(call: dict[str, Any], result: Any) -> str | None:
     return why_not_ours(call["query"], call["key"], call["value"])
 
 
+def without_repeats(keys: Any, values: Any) -> tuple[Any, Any]:
+    fewer = _before_repeat(keys), _before_repeat(values)
+    return fewer if equal(*(value(x).shape[1] for x in fewer)) else (keys, values)
+
+
 def _before_repeat(heads: Any) -> Any:
     """Returns K or V as it was before its H heads were repeated by the GQA ratio R, or else `heads` itself.
 
@@ -75,7 +78,7 @@ def _before_repeat(heads: Any) -> Any:
     return source if equal(value(heads).shape, (batch, kv_heads * value(node).shape[2], length, size)) else heads
 
 
-def _number(node: Any) -> Any:
+def constant_number(node: Any) -> Any:
     """The value of a constant scalar tensor, or None."""
     if is_call(node, aten.full.default) and value(node).dim() == 0:
         return node.args[1]
@@ -84,6 +87,6 @@ def _number(node: Any) -> Any:
 
 def _boolean_mask(mask: Any) -> Any:
     """Undoes where(mask, 0, -inf), which is how torch's kernel is given a boolean mask."""
-    if is_call(mask, aten.where.self) and [_number(operand) for operand in mask.args[1:]] == [0, -torch.inf]:
+    if is_call(mask, aten.where.self) and [constant_number(operand) for operand in mask.args[1:]] == [0, -torch.inf]:
         return mask.args[0]
     return mask

@@ -1,18 +1,32 @@
 """Under freezing: merges the linear ops that share an input, and packs every constant weight, once."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
+from cpu_ops._ops.linear import hashed_fusion_key
+from cpu_ops._providers import NATIVE
 from cpu_ops._providers.base import Fusion
+from cpu_ops._runtime.library import ops
 from cpu_ops._runtime.linear_args import PLAIN
-from cpu_ops._weights.packed_weight import pack
+from cpu_ops._weights.formats.arrays import ArrayFormat, Codes, Scheme
+from cpu_ops._weights.formats.base import Format
+from cpu_ops._weights.formats.blocks import BlockFormat
+from cpu_ops._weights.packed_weight import PackedWeight, pack
 from inductor_lowerings._fx import internals
-from inductor_lowerings._fx.graph import aten, insert, log, replace, value
+from inductor_lowerings._fx.graph import arguments, aten, calls, insert, log, replace, value
 from inductor_lowerings._fx.linear import Linear, linears
 from inductor_lowerings._fx.strides import is_returned, strides_matter
+from inductor_lowerings._passes import epilogue, norm
+
+_PACKERS: dict[Any, Callable[..., tuple[Format, Tensor]]] = {
+    ops.gguf_linear.default: lambda *operands: BlockFormat.pack(*operands, torch.float32),
+    ops.quantized_linear.default: lambda *operands: ArrayFormat.pack(Codes(*operands[:3]), Scheme(*operands[3:])),
+}
 
 
 def _is_constant(linear: Linear) -> bool:
@@ -26,6 +40,9 @@ def _can_merge(node: Node, linear: Linear) -> bool:
 
 
 def pack_constants(graph: Graph) -> None:
+    if _pack_quantized(graph) and internals.patterns_are_wanted():
+        epilogue.fuse_epilogues(graph)
+        norm.fold_norms(graph)
     by_input: dict[Any, list[Node]] = {}
     for node in linears(graph):
         linear = Linear.of(node)
@@ -50,6 +67,34 @@ def pack_constants(graph: Graph) -> None:
             merged.replace(nodes[0])
         else:
             _split(merged.insert(nodes[0]), nodes)
+
+
+def _pack_quantized(graph: Graph) -> bool:
+    """Replaces the ops of an exported program, which pack their weights at run time. Returns whether there were any."""
+
+    @functools.cache
+    def packed(op: Any, *operands: Any) -> dict[str, Any]:
+        with internals.real_tensors():
+            values = [internals.constant_of(x) if isinstance(x, Node) else x for x in operands]
+            weight = PackedWeight(*_PACKERS[op](*values))
+        return {
+            "weight": internals.add_constant(graph, weight._data),
+            "out_features": weight.shape[0],
+            "fusion_key": hashed_fusion_key(weight._fusion_key),
+        }
+
+    for node in calls(graph, *_PACKERS):
+        x, *operands, bias, activation, gated, out_scale, residual = arguments(node).values()
+        if all(operand.op == "get_attr" for operand in operands if isinstance(operand, Node)):
+            options = {
+                "bias": bias,
+                "activation": activation,
+                "gated": gated,
+                "out_scale": out_scale,
+                "residual": residual,
+            }
+            Linear(x, **packed(node.target, *operands), **options, provider=NATIVE).replace(node)
+    return packed.cache_info().currsize > 0
 
 
 def _pack(graph: Graph, *pairs: tuple[Node, Node | None]) -> dict[str, Any]:

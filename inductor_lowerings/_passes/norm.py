@@ -1,4 +1,4 @@
-"""Folds RMSNorm into the linear ops that read it."""
+"""Folds RMSNorm and LayerNorm into the linear ops that read it."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from cpu_ops._providers.base import Fusion
+from cpu_ops._runtime.library import ops
 from inductor_lowerings._fx.graph import (
     CONVERT,
     arguments,
@@ -74,6 +75,12 @@ def match_norm(node: Any) -> dict[str, Any] | None:
     return None
 
 
+def _match_layer_norm(node: Any) -> dict[str, Any] | None:
+    if not is_call(node, ops._layer_norm.default):
+        return None
+    return dict(zip(("x", "norm", "norm_bias", "norm_eps"), node.args, strict=True), norm_centers=True)
+
+
 def _can_absorb(user: Node, normed: Node) -> bool:
     """Whether `user` is a linear op that reads `normed` as x alone, and that can compute the norm itself."""
     if not is_linear(user):
@@ -89,7 +96,7 @@ def _can_absorb(user: Node, normed: Node) -> bool:
 
 def fold_norms(graph: Graph) -> None:
     for normed in dict.fromkeys(Linear.of(node).x for node in linears(graph)):
-        if normed._erased or not (norm := match_norm(normed)):
+        if normed._erased or not (norm := _match_layer_norm(normed) or match_norm(normed)):
             continue
         if not all(_can_absorb(user, normed) for user in normed.users):
             log.debug("%s: not folded, since more than linear ops read it", normed.name)

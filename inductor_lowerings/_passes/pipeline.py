@@ -14,8 +14,11 @@ from inductor_lowerings._passes import (
     attention,
     constants,
     epilogue,
+    layer_norm,
     matmul,
+    matmul_attention,
     norm,
+    patches,
     rotary,
     rotary_write,
     router,
@@ -40,6 +43,10 @@ class CpuOpsPass(internals.GraphPass):
             internals.make_constant(math.pi)  # A GELU that is written out is known by its values.
         internals.keep_output_strides(graph)
         attention.replace_attention(graph)
+        if internals.patterns_are_wanted():
+            matmul_attention.replace_matmul_attention(graph)
+            layer_norm.replace_layer_norms(graph)
+        patches.replace_patch_embeddings(graph)
         matmul.replace_matmuls(graph)
         router.replace_top_k(graph)
         if internals.patterns_are_wanted():

@@ -74,8 +74,8 @@ llama: graph has 7 linear, 5 norm, 2 residual, 1 silu, 1 gate, 1 attention
 qwen2: graph has 7 linear, 5 norm, 3 bias, 2 residual, 1 silu, 1 gate, 1 attention
 gemma2: graph has 7 linear, 1 gelu_tanh, 1 gate, 1 scale
 granite: graph has 7 linear, 5 norm, 3 scale, 2 residual, 1 silu, 1 gate, 1 attention
-gpt2: graph has 5 linear, 4 bias, 2 residual, 1 gelu_tanh, 1 attention
-bert: graph has 8 linear, 8 bias, 2 residual, 2 gelu, 1 attention""",
+gpt2: graph has 5 linear, 3 norm, 4 bias, 2 residual, 1 gelu_tanh, 1 attention
+bert: graph has 8 linear, 8 bias, 2 residual, 2 gelu, 2 norm, 1 attention""",
     )
 
 

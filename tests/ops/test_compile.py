@@ -44,6 +44,8 @@ def samples(dtype):
         "_add_lora": [(torch.randn(3, 10, dtype=dtype), x[0], a, b, adapters, 2)],
         "_all_reduce": [(x, torch.zeros(4096, dtype=torch.uint8), torch.tensor([0, 1, -1], dtype=torch.int32))],
         "gguf_linear": [(x, *blocks), (x, *blocks, *epilogue)],
+        "gguf_rows": [(blocks[0], *blocks[2:4], dtype)],
+        "_layer_norm": [(x, weight[0], weight[1], 1e-5), (x.transpose(0, 1), weight[0], None, 0.5)],
         "_pack_gguf": [blocks],
         "_quantize_weight": [(weight, "ROT4", True)],
         "quantized_linear": [(x, *codes), (x, *codes, *epilogue)],

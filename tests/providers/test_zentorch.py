@@ -128,7 +128,7 @@ def test_it_runs_only_when_asked_for_by_name(cpuinfo, monkeypatch, tmp_path):
 @pytest.mark.parametrize("fault", ["wrong numbers", "lacks the op"])
 def test_a_faulty_one_is_refused(fault, monkeypatch):
     if fault == "wrong numbers":
-        monkeypatch.setattr(provider, "_POST_OPS", ("none",) * 5)
+        monkeypatch.setattr(provider, "_pack", lambda weight, _: weight.flip(0))
     else:
         monkeypatch.setattr(provider, "_NEEDED", ("zentorch_linear_of_the_future",))
     with pytest.raises(ValueError, match=f"CPU_OPS_PROVIDER is 'zentorch', which does not work here .*{fault}"):
@@ -163,13 +163,23 @@ def test_forcing_it_where_it_is_not_installed_is_an_error(monkeypatch):
         kernel()
 
 
+def test_it_is_replayed_with_no_return_to_python():
+    layer, x = cpu_ops.prepack(DecoderLayer(scale=0.22)), torch.randn(2, 7, 64)
+    compiled = torch.compile(layer, backend="cpu_ops", mode="reduce-overhead")
+    results = [compiled(x * i) for i in (1, 2, 3, 1)]
+    assert torch.equal(results[3], results[0])
+    names = calls(lambda: compiled(x))
+    assert {"_replay", "zentorch_linear_unary", "zentorch_linear_binary_binary"} <= names
+    assert not {"torch_call", "_zentorch_linear_out"} & names
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_prepacked_and_frozen_models_compile_onto_it(frozen):
     layer, x = DecoderLayer(scale=0.22) if frozen else cpu_ops.prepack(DecoderLayer(scale=0.22)), torch.randn(2, 7, 64)
     with config.patch(freezing=frozen):
         graph = fused(layer, x)
         torch._dynamo.reset()
-        assert generated(layer, x).count("= torch.ops.cpu_ops._zentorch_linear") == (4 if frozen else 6)
+        assert generated(layer, x).count("torch.ops.cpu_ops._zentorch_linear_out.default(") == (4 if frozen else 6)
     assert_expected_inline(
         graph[graph.index("attention") :],
         """\

@@ -121,3 +121,16 @@ class FlatBlockFormat(BlockFormat):
     """The same for FLAT_TYPES."""
 
     number = 5
+
+
+class UnpackedBlockFormat(BlockFormat):
+    """For a prepacked weight inside an exported program. `data` is its plain blocks, and all ops on it are public."""
+
+    def blocks(self, data: Tensor) -> tuple[Tensor, None]:
+        return data, None
+
+    def unpack(self, data: Tensor, dtype: torch.dtype) -> Tensor:
+        return ops.gguf_rows.default(data, self.type_name, self.in_features, self.dtype).to(dtype)
+
+    def rows(self, data: Tensor, indices: Tensor) -> Tensor:
+        return self.unpack(data.index_select(0, indices), self.dtype)

@@ -275,11 +275,11 @@ struct PackedA {
   Index in_place_rows = 0;      // Tuning::quantized_in_place_rows.
 };
 
-// Packs x[m, k] times `scaling`, whose pointers are both null or neither.
+// Packs x[m, k], after any norm.
 struct PackA {
   PackedA a;
   Rows<const std::byte> x;
-  Scaling scaling;
+  Norm norm;
   Index k = 0;
   bool rotates = false;
   Part part;  // Of the row blocks. Threads that shared a block would write to the same cache lines.
@@ -343,8 +343,8 @@ struct Kernels {
   // How much of K the GEMM decodes at once. It is a multiple of kBlock.
   Index decoded_k;
 
-  // The range of row[k] * by_k[k], where `by_k` may be null.
-  Range (*find_range[kDtypes])(const std::byte* row, const std::byte* by_k, Index k);
+  // The range of a row, after any norm.
+  Range (*find_range[kDtypes])(const std::byte* row, const Norm&, Index k);
 
   // Converts `k` values to float32, pads them with zeros to a multiple of kRotationK, and may rotate them.
   void (*load_row[kDtypes])(const std::byte* row, Index k, bool rotates, float* out);

@@ -1,11 +1,12 @@
 // What a linear layer computes:
 //
-//   y   = x * weight^T + bias, where x may first go through RMSNorm
+//   y   = x * weight^T + bias, where x may first go through RMSNorm or LayerNorm
 //   out = activation(y) * out_scale + residual
 //
 // In a gated layer, activation(y) is replaced by activation(gate part of y) * (up part of y).
 #pragma once
 
+#include "core/linear/norm.h"
 #include "core/weights/weight.h"
 
 namespace cpu_ops {
@@ -19,10 +20,7 @@ struct Projection {
 
 // The steps that are fused before and after the GEMM.
 struct Fusion {
-  // RMSNorm: x / sqrt(mean(x^2) + norm_eps) * norm_weight. There is none if norm_weight is null.
-  const std::byte* norm_weight = nullptr;
-  float norm_eps = 0;
-
+  NormLayer norm;
   Activation activation = Activation::kNone;
   bool gated = false;
   float out_scale = 1;

@@ -1,4 +1,4 @@
-// The pass over whole rows of x that comes before a GEMM, for RMSNorm and for int8 activations. A task cannot do this
+// The pass over whole rows of x that comes before a GEMM, for a norm and for int8 activations. A task cannot do this
 // itself, since it may see only a part of K at a time.
 #pragma once
 
@@ -17,7 +17,7 @@ struct RowScales {
   // The same arrays, without their first `rows` rows.
   [[nodiscard]] RowScales skipping(Index rows) const;
 
-  float* norm = nullptr;  // 1 / sqrt(mean(x^2) + eps)
+  RowMoments* moments = nullptr;
   float* a_scales = nullptr;
   std::int32_t* a_zero_points = nullptr;
 };

@@ -171,11 +171,9 @@ void LinearWorker::execute(const Step& step, const Prefetch& next) {
 }
 
 void LinearWorker::pack_a(Index block_begin) {
-  const std::byte* const norm_weight = layer_.fusion.norm_weight;
-  const Scaling scaling =
-      norm_weight ? Scaling{scales_.norm + rows_.begin, norm_weight + block_begin * bytes_} : Scaling{};
+  const Norm norm = layer_.fusion.norm.with(scales_.skipping(rows_.begin).moments, block_begin * bytes_);
   const Index k = min(tiling_.blocking.kc, layer_.shape.k - block_begin);
-  layer_.projection.weight->pack_a(state_, part_of(buffers_.x, block_begin), k, scaling);
+  layer_.projection.weight->pack_a(state_, part_of(buffers_.x, block_begin), k, norm);
   block_in_a_ = block_begin;
 }
 

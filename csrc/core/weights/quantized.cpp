@@ -72,11 +72,8 @@ class QuantizedWeight final : public Weight {
   }
 
   // A row that is not finite gets the scale NaN, which makes all of its outputs NaN.
-  [[nodiscard]] RowQuantization choose_quantization(const std::byte* row, const Scaling& scaling) const override {
-    const Range range = format_.find_range[static_cast<int>(shape_.dtype)](row, scaling.by_k, shape_.k);
-    const float factor = scaling.by_row ? *scaling.by_row : 1;
-    const float low = range.low * factor;
-    const float high = range.high * factor;
+  [[nodiscard]] RowQuantization choose_quantization(const std::byte* row, const Norm& norm) const override {
+    const auto [low, high] = format_.find_range[static_cast<int>(shape_.dtype)](row, norm, shape_.k);
     if (std::isnan(low)) return {low, 0};
     if (scheme_.input_scale > 0) return {scheme_.input_scale, scheme_.input_zero_point};
     const bool symmetric = scheme_.inputs == Inputs::kInt8;
@@ -85,10 +82,10 @@ class QuantizedWeight final : public Weight {
     return {scale, symmetric ? 0 : static_cast<std::int32_t>(std::nearbyint(-128 - low / scale))};
   }
 
-  void pack_a(const TaskState& task, Rows<const std::byte> x, Index k, const Scaling& scaling) const override {
+  void pack_a(const TaskState& task, Rows<const std::byte> x, Index k, const Norm& norm) const override {
     method_.kernels->pack_a({.a = packed_a(task),
                              .x = x,
-                             .scaling = scaling,
+                             .norm = norm,
                              .k = k,
                              .rotates = scheme_.type().is_rotated,
                              .part = task.rows_to_pack,

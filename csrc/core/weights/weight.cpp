@@ -16,8 +16,8 @@ WeightTraits Weight::traits(const Context& /*context*/, Index /*m*/) const {
   return {.a_bytes = gemm_.a_bytes, .nr_panels = gemm_.nr_panels};
 }
 
-void Weight::pack_a(const TaskState& task, Rows<const std::byte> x, Index k, const Scaling& scaling) const {
-  scaling.by_row ? gemm_.pack_a_scaled(x, task.m, k, scaling, task.a) : gemm_.pack_a(x, task.m, k, task.a);
+void Weight::pack_a(const TaskState& task, Rows<const std::byte> x, Index k, const Norm& norm) const {
+  norm.moments ? gemm_.pack_a_normalized(x, task.m, k, norm, task.a) : gemm_.pack_a(x, task.m, k, task.a);
 }
 
 void Weight::unpack_rows(const Context& /*context*/, std::span<const Index> /*rows*/, std::byte* /*out*/) const {

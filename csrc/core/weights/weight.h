@@ -107,14 +107,13 @@ class Weight {
 
   // Running. These are called from worker threads, and must neither allocate nor throw.
 
-  // Only for a format that quantises A. It is the row times `scaling` that will be rounded.
-  [[nodiscard]] virtual RowQuantization choose_quantization(const std::byte* /*row*/,
-                                                            const Scaling& /*scaling*/) const {
+  // Only for a format that quantises A. It is the row after `norm` that will be rounded.
+  [[nodiscard]] virtual RowQuantization choose_quantization(const std::byte* /*row*/, const Norm& /*norm*/) const {
     return {};
   }
 
-  // Fills task.a from x[task.m, k] times `scaling`, whose pointers are null if there is no norm.
-  virtual void pack_a(const TaskState& task, Rows<const std::byte> x, Index k, const Scaling& scaling) const;
+  // Fills task.a from x[task.m, k], after any norm.
+  virtual void pack_a(const TaskState& task, Rows<const std::byte> x, Index k, const Norm& norm) const;
 
   // The bytes that a slice occupies, so that they can be prefetched.
   [[nodiscard]] virtual Prefetch memory_of(const Slice& slice) const = 0;

@@ -4,6 +4,7 @@
 #include "core/attention/attention.h"
 #include "torch/ops/attention_checks.h"
 #include "torch/support/c_call.h"
+#include "torch/support/recording.h"
 #include "torch/support/registration.h"
 #include "torch/support/runtime.h"
 
@@ -121,7 +122,9 @@ Tensor attention_op(MaybeTensor given, Tensor query_tensor, Tensor key_tensor, T
       .causal = is_causal,
       .mask_is_per_row = mask && stride_of(*mask, -1) == 0,
   };
-  attention(current_context(), layer, requests);
+  run_and_record("cpu_ops::attention", [context = current_context(), layer, requests = std::move(requests)] {
+    attention(context, layer, requests);
+  });
   return out.tensor();
 }
 

@@ -36,6 +36,12 @@ void run_and_record(const char* name, Call call, const Read& first_read = nullpt
   active_recording->step.add_call({.name = name, .run = run, .first_read = first_read});
 }
 
+// The same for a call that starts threads by other means than ours.
+inline void run_and_record_with_own_threads(const char* name, const std::function<void()>& call) {
+  call();
+  if (active_recording) active_recording->step.add_call({.name = name, .run = call, .opens_own_region = true});
+}
+
 // Whether the running op is being recorded, and all of these are inputs of the step.
 inline bool are_recorded_inputs(Argument::Inputs arguments) {
   const auto is_input = [](const Argument* argument) {

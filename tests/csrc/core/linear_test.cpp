@@ -218,28 +218,42 @@ TEST(a_separate_up_weight_gives_the_bits_of_a_merged_one) {
 }
 
 // Against an identity matrix, the layer gives the norm alone.
-TEST(the_norm_is_right_for_every_k) {
+void check_norm(const Context& context, Dtype dtype, Index rows, Index k, bool centers) {
+  const Buffer x = Buffer::random(dtype, rows * k);
+  for (Index i = 0; centers && i < x.size(); ++i) x.set(i, x[i] + 3);
+  const Buffer scale = Buffer::random(dtype, k);
+  const Buffer bias = Buffer::random(dtype, k);
+  const NormLayer norm = {scale.at(), 0.25F, centers, centers ? bias.at() : nullptr};
+  const Buffer identity(dtype, k * k);
+  for (Index i = 0; i < k * k; ++i) identity.set(i, i % (k + 1) == 0 ? 1 : 0);
+  const Buffer fused(dtype, rows * k);
+  const Buffer alone(dtype, rows * k);
+  const std::unique_ptr weight = plain::view(context, {dtype, k, k}, {identity.at(), k, 1});
+  linear(context, {.shape = weight->shape(), .projection = {weight.get()}, .fusion = {norm}}, rows,
+         {.x = {x.at(), k}, .out = {fused.at(), k}});
+  normalize(context, norm, dtype, rows, k, {x.at(), k}, {alone.at(), k});
+  for (Index r = 0; r < rows; ++r) {
+    double mean = 0;
+    double variance = 0;
+    for (Index j = 0; centers && j < k; ++j) mean += x[r * k + j] / static_cast<double>(k);
+    for (Index j = 0; j < k; ++j) variance += std::pow(x[r * k + j] - mean, 2) / static_cast<double>(k);
+    for (Index j = 0; j < k; ++j) {
+      const double value = (x[r * k + j] - mean) / std::sqrt(variance + 0.25) * scale[j] + (centers ? bias[j] : 0);
+      const double slack = (std::abs(value) + mean) * 0x1p-20;
+      for (const Buffer* const out : {&fused, &alone}) {
+        CHECK(std::abs((*out)[r * k + j] - value) <= slack + half_step(dtype, std::abs(value) + slack), k, r, j,
+              centers);
+      }
+    }
+  }
+}
+
+TEST(both_norms_are_right_for_every_k) {
   Context small = with_threads(context, 3);
   small.caches = plausible({16 << 10, 128 << 10});
   for (const Dtype dtype : kAllDtypes) {
     for (const auto& [rows, k] : {std::pair<Index, Index>{1, 1}, {2, 15}, {3, 65}, {quick() ? 17 : 100, 161}}) {
-      const Buffer x = Buffer::random(dtype, rows * k);
-      const Buffer norm = Buffer::random(dtype, k);
-      const Buffer identity(dtype, k * k);
-      for (Index i = 0; i < k * k; ++i) identity.set(i, i % (k + 1) == 0 ? 1 : 0);
-      const Buffer out(dtype, rows * k);
-      const std::unique_ptr weight = plain::view(small, {dtype, k, k}, {identity.at(), k, 1});
-      linear(small, {.shape = weight->shape(), .projection = {weight.get()}, .fusion = {norm.at(), 0.25F}}, rows,
-             {.x = {x.at(), k}, .out = {out.at(), k}});
-      for (Index r = 0; r < rows; ++r) {
-        double mean_square = 0;
-        for (Index j = 0; j < k; ++j) mean_square += std::pow(x[r * k + j], 2) / static_cast<double>(k);
-        for (Index j = 0; j < k; ++j) {
-          const double value = x[r * k + j] / std::sqrt(mean_square + 0.25) * norm[j];
-          const double slack = std::abs(value) * 0x1p-20;
-          CHECK(std::abs(out[r * k + j] - value) <= slack + half_step(dtype, std::abs(value) + slack), k, r, j);
-        }
-      }
+      for (const bool centers : {false, true}) check_norm(small, dtype, rows, k, centers);
     }
   }
 }

@@ -56,7 +56,7 @@ TEST(a_new_format_runs_a_fused_linear_layer) {
   const auto run = [&](const Weight* weight) {
     const Buffer out(kDtype, kM * 80);
     const LinearLayer layer = {
-        .shape = signs.shape(), .projection = {weight}, .fusion = {norm.at(), 1, Activation::kGelu, true}};
+        .shape = signs.shape(), .projection = {weight}, .fusion = {{norm.at(), 1}, Activation::kGelu, true}};
     linear(with_threads(context, 2), layer, kM, {.x = {x.at(), 150}, .out = {out.at(), 80}});
     return out;
   };

@@ -79,7 +79,7 @@ TEST(a_linear_plan_runs_many_times_with_no_allocation_in_every_format) {
        {static_cast<const Weight*>(plain.get()), packed.get(), compressed.get(), int8.get()}) {
     const Index m = 3;
     const LinearLayer layer = {
-        .shape = shape, .projection = {weight}, .fusion = {norm.at(), 1e-5F, Activation::kSilu, true}};
+        .shape = shape, .projection = {weight}, .fusion = {{norm.at(), 1e-5F}, Activation::kSilu, true}};
     const LinearPlan plan(for_plans(context), layer, m);
     const Guarded workspace(plan.workspace_bytes());
     for (Index run = 0; run < runs(); ++run) {

@@ -5,6 +5,7 @@
 
 #include "kernels/formats/quantized/rotation.h"
 #include "kernels/formats/quantized/winograd.h"
+#include "kernels/rowwise/norm.h"
 
 namespace cpu_ops::quantized {
 namespace {
@@ -13,7 +14,7 @@ template <class Tiles>
 using RowBlocksFor = RowBlocks<Tiles::kMaxRows, Tiles::kRowMultiple>;
 
 template <class V, class T>
-Range find_range(const std::byte* row, const std::byte* by_k, Index k_size) {
+Range find_range(const std::byte* row, const Norm& norm, Index k_size) {
   typename V::Floats high = {};
   typename V::Floats negated_low = {};   // Negated, because the vector type has max() but no min().
   typename V::Floats nan_or_zeros = {};  // Infinity and NaN give NaN when they are multiplied by zero.
@@ -23,13 +24,13 @@ Range find_range(const std::byte* row, const std::byte* by_k, Index k_size) {
     nan_or_zeros = V::fma(x, typename V::Floats{}, nan_or_zeros);
   };
   Index k = 0;
-  for (; !by_k && k + kChunk <= k_size; k += kChunk) {
+  for (; !norm.moments && k + kChunk <= k_size; k += kChunk) {
     CPU_OPS_UNROLL
     for (int i = 0; i < kChunk; i += V::kLanes) include(V::load(as<T>(row) + k + i));
   }
   for (; k < k_size; k += V::kLanes) {
-    const auto x = load_some<V>(as<T>(row) + k, k_size - k);
-    include(by_k ? x * load_some<V>(as<T>(by_k) + k, k_size - k) : x);
+    include(norm.moments ? NormalizedRow<V, T>(as<T>(row), norm, 0)(k, k_size - k)
+                         : load_some<V>(as<T>(row) + k, k_size - k));
   }
   const float nan_or_zero = V::reduce_sum(nan_or_zeros);
   return {nan_or_zero - V::reduce_max(negated_low), nan_or_zero + V::reduce_max(high)};
@@ -249,9 +250,11 @@ using LoadRow = void (*)(const PackA&, Index row, Index k, Index k_size, float* 
 
 template <class V, class T>
 void load_row_of_x(const PackA& task, Index row, Index k, Index k_size, float* out) {
-  const T* const by_k = as<T>(task.scaling.by_k);
-  load_scaled_row<V>(as<T>(task.x.data) + row * task.x.stride + k, by_k ? by_k + k : nullptr,
-                     by_k ? task.scaling.by_row[row] : 1, k_size, task.rotates, out);
+  const T* const x = as<T>(task.x.data) + row * task.x.stride;
+  if (!task.norm.moments) return load_row<V, T>(reinterpret_cast<const std::byte*>(x + k), k_size, task.rotates, out);
+  const NormalizedRow<V, T> normalized(x, task.norm, row);
+  load_row_with<V>([=](Index at, Index count) CPU_OPS_INLINE_LAMBDA { return normalized(k + at, count); }, k_size,
+                   task.rotates, out);
 }
 
 // A row passes through a buffer of floats, so that this is compiled once for all dtypes.

@@ -64,37 +64,34 @@ CPU_OPS_INLINE void rotate_values(typename V::Floats (&x)[kRotationK / V::kLanes
   if constexpr (kBack) apply_signs();
 }
 
-// Writes row[k] * by_row * by_k[k] to `out` as float32, padded with zeros to a multiple of kRotationK, and rotated if
-// that is asked for. `by_k` may be null, and `by_row` is then not used.
-template <class V, class T>
-void load_scaled_row(const T* row, const T* by_k, float by_row, Index k_size, bool rotates, float* out) {
+// Writes a row to `out` as float32, padded with zeros to a multiple of kRotationK, and rotated if that is asked for.
+// load(k, count) gives a vector of it, as load_some() does.
+template <class V, class Load>
+CPU_OPS_INLINE void load_row_with(const Load load, Index k_size, bool rotates, float* out) {
   constexpr int kVectors = kRotationK / V::kLanes;
-  const auto load_values = [&](Index k, auto load) CPU_OPS_INLINE_LAMBDA {
+  const auto put = [&](Index k, auto vector_at) CPU_OPS_INLINE_LAMBDA {
     typename V::Floats x[kVectors];
     CPU_OPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) x[v] = load(row + k, v * V::kLanes);
-    if (by_k) {
-      CPU_OPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) x[v] = x[v] * by_row * load(by_k + k, v * V::kLanes);
-    }
+    for (int v = 0; v < kVectors; ++v) x[v] = vector_at(k + v * V::kLanes);
     if (rotates) rotate_values<V>(x);
     CPU_OPS_UNROLL
     for (int v = 0; v < kVectors; ++v) V::store(out + k + v * V::kLanes, x[v]);
   };
   Index k = 0;
-  for (; k + kRotationK <= k_size; k += kRotationK) {
-    load_values(k, [](const T* from, int i) CPU_OPS_INLINE_LAMBDA { return V::load(from + i); });
-  }
+  for (; k + kRotationK <= k_size; k += kRotationK)
+    put(k, [&](Index at) CPU_OPS_INLINE_LAMBDA { return load(at, V::kLanes); });
   if (k == k_size) return;
-  T tails[2][kRotationK] = {};
-  copy(tails[0], row + k, k_size - k);
-  if (by_k) copy(tails[1], by_k + k, k_size - k);
-  load_scaled_row<V>(tails[0], by_k ? tails[1] : nullptr, by_row, kRotationK, rotates, out + k);
+  CPU_OPS_ROLLED
+  for (Index at = k; at < k + kRotationK; at += V::kLanes) {
+    V::store(out + at, at < k_size ? load(at, k_size - at) : typename V::Floats{});
+  }
+  put(k, [&](Index at) CPU_OPS_INLINE_LAMBDA { return V::load(out + at); });
 }
 
 template <class V, class T>
-void load_row(const std::byte* row, Index k, bool rotates, float* out) {
-  load_scaled_row<V, T>(as<T>(row), nullptr, 1, k, rotates, out);
+void load_row(const std::byte* row, Index k_size, bool rotates, float* out) {
+  load_row_with<V>([=](Index k, Index count) CPU_OPS_INLINE_LAMBDA { return load_some<V>(as<T>(row) + k, count); },
+                   k_size, rotates, out);
 }
 
 template <class V>
