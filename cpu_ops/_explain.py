@@ -75,9 +75,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
         raise TypeError(f"cpu_ops.explain: function is a {type(function).__name__}, but must be callable")
     if torch.autograd.profiler._is_profiler_enabled:
         raise RuntimeError("cpu_ops.explain: torch's profiler is already running, and cannot be nested")
-    with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as profile:
-        with torch.profiler.record_function(_CALL):
-            result = function(*args, **kwargs)
+    profile = torch.autograd.profiler.profile(record_shapes=True, use_kineto=True)
+    with profile, torch.profiler.record_function(_CALL):
+        result = function(*args, **kwargs)
     call = next(event for event in profile.function_events if event.name == _CALL)
 
     compiling = ours = 0.0

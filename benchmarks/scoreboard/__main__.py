@@ -3,13 +3,14 @@
 python -m benchmarks.scoreboard --stock 'source STOCK/env.sh; vllm' --llama-cpp CHECKOUT --ik-llama-cpp CHECKOUT \\
   --openvino PYTHON
 
-A board is one model in 16 bits or in 4, or the embedding model. One that is timed again replaces the saved one.
-`python -m benchmarks.scoreboard.publish` then rewrites the docs.
+A board is one model in 16 bits or in 4, or one encoder, or the library against the server. One that is timed
+again replaces the saved one. `python -m benchmarks.scoreboard.publish` then rewrites the docs.
 """
 
 import argparse
 import contextlib
 import functools
+import itertools
 from pathlib import Path
 
 import torch
@@ -17,13 +18,23 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from benchmarks import gguf_files
-from benchmarks.scoreboard import contestants, embeddings, llama_cpp, random_models, report, vllm_server, workloads
+from benchmarks.scoreboard import (
+    contestants,
+    embeddings,
+    library,
+    llama_cpp,
+    random_models,
+    report,
+    vllm_server,
+    workloads,
+)
 from cpu_ops import active_isa, pack_weight
 from cpu_ops._cli.timing.roofline import Roofline, claim_cores
 from cpu_ops._cli.timing.rounds import Contestant, Figures, settle, take_turns
 from cpu_ops._runtime import machine
 from cpu_ops._runtime.library import ops
 
+_BOARDS = ("16", "4", "generate", "float32", "int8", "served")
 _WORKLOADS = ("prefill", "decode", "batch", "long")
 
 
@@ -78,7 +89,14 @@ def _parse() -> argparse.Namespace:
         default=["HuggingFaceTB/SmolLM2-360M-Instruct"],
         help=f"also {', '.join(random_models.CONFIGS)}",
     )
-    add("--boards", nargs="+", choices=("16", "4", "embeddings"), default=["16", "4", "embeddings"])
+    add("--encoder", nargs="+", choices=embeddings.MODELS, default=list(embeddings.MODELS))
+    add(
+        "--boards",
+        nargs="+",
+        choices=_BOARDS,
+        default=_BOARDS,
+        help="the first three are for --model, the rest for --encoder",
+    )
     add("--workloads", nargs="+", choices=_WORKLOADS, default=_WORKLOADS)
     add("--rounds", type=int, default=5, help="of each workload, for each engine")
     add("--seconds", type=float, default=30, help="after which a workload gets no more rounds")
@@ -87,13 +105,13 @@ def _parse() -> argparse.Namespace:
     add("--llama-cpp", type=Path, metavar="CHECKOUT", help=f"its source, with {llama_cpp.PROGRAM} and llama-quantize")
     add("--ik-llama-cpp", type=Path, metavar="CHECKOUT", help="likewise; it runs the same files")
     add("--gguf", nargs="+", default=["Q4_K_M", "Q4_0"], metavar="TYPE", help="the files of 4 bits; we run the first")
-    add("--openvino", type=Path, metavar="PYTHON", help="one with openvino-genai and onnxruntime")
+    add("--openvino", type=Path, metavar="PYTHON", help="one with openvino-genai, nncf, onnx and onnxruntime")
     add("--results", type=Path, metavar="JSON", help="by default, this CPU's file in benchmarks/scoreboard/results")
     arguments = parser.parse_args()
     for checkout in filter(None, (arguments.llama_cpp, arguments.ik_llama_cpp)):
         if not (checkout / llama_cpp.PROGRAM).is_file():
             parser.error(f"there is no {checkout / llama_cpp.PROGRAM}; build that target first")
-    if (arguments.ik_llama_cpp or arguments.openvino) and not arguments.llama_cpp:
+    if (arguments.ik_llama_cpp or arguments.openvino) and not arguments.llama_cpp and {"16", "4"} & {*arguments.boards}:
         parser.error("--ik-llama-cpp and --openvino need --llama-cpp, whose converter makes the files")
     return arguments
 
@@ -109,8 +127,14 @@ def main() -> None:
         for bits in arguments.boards
         if bits.isdigit()
     }
-    if "embeddings" in arguments.boards:
-        boards[embeddings.TITLE] = functools.partial(embeddings.measure, arguments.openvino, arguments.rounds)
+    for model in arguments.model if "generate" in arguments.boards else ():
+        boards[f"{Path(model).name}, generate"] = functools.partial(library.measure_generating, model, arguments.rounds)
+    for model, kind in itertools.product(arguments.encoder, arguments.boards):
+        title = f"{Path(model).name}, {kind}"
+        if kind in ("float32", "int8"):
+            boards[title] = functools.partial(embeddings.measure, model, kind, arguments.openvino, arguments.rounds)
+        elif kind == "served" and "MiniLM" in model:
+            boards[title] = functools.partial(library.measure_serving, model, arguments.rounds)
     for title, run in boards.items():
         board = run()
         report.save(path, host, title, board)

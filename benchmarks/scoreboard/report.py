@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import median
 from typing import TypedDict
 
+from benchmarks.scoreboard.encoders import ERROR
 from benchmarks.scoreboard.workloads import PEAK
 from cpu_ops._cli.timing.report import markdown_table
 from cpu_ops._cli.timing.rounds import Samples
@@ -60,7 +61,7 @@ def over_best_peer(board: Board, name: str, figure: str) -> float | None:
         for peer, samples in board.items()
         if peer not in (*ours_in(board), LIMIT) and (peer.endswith(kind) or not kind.isupper())
     ]
-    if figure == PEAK or not (peers and all(peers) and board[name].get(figure)):
+    if figure in (PEAK, ERROR) or not (peers and all(peers) and board[name].get(figure)):
         return None
     return median(board[name][figure]) / max(map(median, peers))
 

@@ -37,7 +37,7 @@ class Forward:
 
     def is_for_inference(self, args: Any, kwargs: Any) -> bool:
         """It is not if the caller traces the module, trains it, or wants the gradient of an input."""
-        if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or torch._C._is_tracing():
             return False
         if self.module.training:
             return False

@@ -17,11 +17,8 @@ from torch import nn
 from cpu_ops._optimize.forward import Forward
 from cpu_ops._optimize.whole_call import unwatched
 
-# Dynamo's default of 8 suits one function and one model. Here each of several kinds of block may meet a few kinds of batch.
+# Dynamo's default is 8. But T5's blocks alone need that many, and twice as many if they see single inputs and batches.
 _MOST_GRAPHS = 64
-
-# Blocks of Transformers differ in this attribute, and Dynamo would take it for a constant.
-_DYNAMIC_SOURCES = r".*\.layer_idx"
 
 _numbers = itertools.count()
 _uncompiled = contextvars.ContextVar("cpu_ops_uncompiled", default=False)
@@ -67,6 +64,18 @@ def _call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
+@contextlib.contextmanager
+def _dynamo_settings() -> Iterator[None]:
+    configs: Any = torch._dynamo.config, torch.fx.experimental._config, torch.compiler.config
+    dynamo, shapes, compiler = configs
+    with (
+        dynamo.patch(recompile_limit=_MOST_GRAPHS, specialize_float=True, skip_nnmodule_hook_guards=False),
+        shapes.patch(use_duck_shape=False),  # Or two sizes that are equal by chance would have to stay equal.
+        compiler.patch(dynamic_sources=r".*\.layer_idx"),  # Blocks of Transformers differ in that attribute.
+    ):
+        yield
+
+
 class Compiler:
     """Compiles the `forward` of all modules of one class.
 
@@ -85,18 +94,12 @@ class Compiler:
         return torch.compile(types.FunctionType(code, globals()), backend="cpu_ops", fullgraph=True, **self._options)
 
     def __call__(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        from torch._dynamo import config, exc
-        from torch.fx.experimental import _config as shapes
+        from torch._dynamo import exc
 
         if self.failure or is_uncompiled():
             return forward(*args, **kwargs)
         try:
-            with (
-                config.patch(recompile_limit=_MOST_GRAPHS, specialize_float=True, skip_nnmodule_hook_guards=False),
-                shapes.patch(use_duck_shape=False),  # Or two sizes that are equal by chance would have to stay equal.
-                torch.compiler.config.patch(dynamic_sources=_DYNAMIC_SOURCES),
-                unwatched(),
-            ):
+            with _dynamo_settings(), unwatched():
                 return self._compiled(forward, args, kwargs)
         except exc.FailOnRecompileLimitHit:
             failure = f"it has needed more than {_MOST_GRAPHS} graphs; TORCH_LOGS=recompiles shows why"

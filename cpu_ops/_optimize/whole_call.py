@@ -77,7 +77,8 @@ class WholeCalls:
             return function(arguments)
         if not all(x is Tensor or x is _PASSED_THROUGH or isinstance(x, _CONSTANTS) for x in others):
             return function(arguments)
-        watcher, returned = _Watcher(), []
+        watcher = _Watcher()
+        returned: list[Any] = []
 
         def run(inputs: Sequence[Tensor]) -> list[Any]:
             given = iter(inputs)

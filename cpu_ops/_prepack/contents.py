@@ -48,7 +48,10 @@ _OWN_REFERENCES = 2
 def _changing_state() -> Iterator[None]:
     """What is made here outlives the caller's modes, so it must not be fake, wrapped or an inference tensor."""
     with _lock, _disable_current_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
-        yield
+        try:
+            yield
+        finally:
+            Contents.changes += 1
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -79,6 +82,8 @@ def pack_as(plain: Tensor, block_type: str | None, before: PackedWeight | Tensor
 
 class Contents:
     """Shared by a prepacked weight and its `.data` and `.detach()`, as a storage is by plain tensors."""
+
+    changes = 0  # Rises whenever any weight may have changed its state, or its contents.
 
     def __init__(self, weight: PackedWeight | Tensor, block_type: str | None, before: "Contents | None" = None) -> None:
         """A plain `weight` is not copied, so later writes to it are seen.

@@ -104,7 +104,11 @@ class PackedTensor(Tensor):
         """Packs a weight that has had to stay plain, or is to get another type. Its aliases keep the old values."""
         block_type = block_type or self._block_type
         if self._contents.follows_a_plain_copy() or block_type != self._block_type:
-            self._contents = self._packed_anew(self._plain, block_type)
+            self._hold(self._packed_anew(self._plain, block_type))
+
+    def _hold(self, contents: Contents) -> None:
+        self._contents = contents
+        Contents.changes += 1
 
     def _packed_anew(self, plain: Tensor, block_type: str | None) -> Contents:
         return Contents(pack_as(plain, block_type, self._contents.settle() if block_type else None), block_type)
@@ -163,7 +167,7 @@ class PackedTensor(Tensor):
         plain = self._plain
         func(plain, *args, **kwargs)
         _check_shape(self, plain)
-        self._contents = Contents(plain.contiguous(), self._block_type, self._contents)
+        self._hold(Contents(plain.contiguous(), self._block_type, self._contents))
         return self
 
     @property
@@ -190,7 +194,7 @@ class PackedTensor(Tensor):
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             with torch.inference_mode(self.is_inference()):
                 Tensor.data.__set__(self, PackedTensor.wrap(contents, value.shape, value.dtype))  # type: ignore[attr-defined]
-        self._contents = contents
+        self._hold(contents)
 
     def _become_plain(self, plain: Tensor) -> None:
         """Turns this very object into an ordinary tensor, so that layers that share it stay tied."""
@@ -198,6 +202,7 @@ class PackedTensor(Tensor):
         vars(plain).update(self._user_attributes())
         try:
             torch.utils.swap_tensors(self, plain)
+            Contents.changes += 1
         except RuntimeError as error:
             raise RuntimeError(
                 f"a prepacked weight that is in use elsewhere cannot become {plain.dtype} {list(plain.shape)}; "
@@ -275,7 +280,7 @@ class PackedTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         # `ExportedProgram.run_decompositions` keeps the tensors that are named here, and users save them, so it must
-        # get no ISA's layout. A compilation needs the packed buffer. Only the caller's module name distinguishes the two.
+        # get no ISA's layout. A compilation needs the packed buffer. Only the caller's module tells the two apart.
         is_saved = sys._getframe(1).f_globals.get("__name__", "").endswith(".subclass_parametrization")
         name = "_data" if not is_saved else "_blocks" if self._block_type else "_plain"
         return [name], (self._provider, self.dtype, self._block_type)

@@ -18,8 +18,7 @@ log = logging.getLogger("cpu_ops.replay")
 
 Function = Callable[[Sequence[Tensor]], Sequence[Any]]
 
-# Past these sizes a call's arithmetic hides its Python, and copying its inputs or holding its activations is the greater
-# cost.
+# Past these sizes a call's arithmetic hides its Python, and copying its inputs or holding its activations costs more.
 _MOST_INPUT_BYTES = 4 << 20
 _MOST_POOL_BYTES = 64 << 20
 
@@ -30,7 +29,7 @@ _MOST_RECORDINGS = 512
 @dataclass(frozen=True)
 class _Entry:
     recording: Recording
-    inputs: list[Tensor]  # The memory of the recorded inputs, as `_memory_of` gives it.
+    inputs: list[Tensor]  # The copies that it was recorded with.
     results: Sequence[Any]  # `_OUTPUT` stands for the recording's next output.
 
 
@@ -108,8 +107,7 @@ class Replayer:
         why_not: Callable[[], str | None],
     ) -> Sequence[Any]:
         with torch.inference_mode(False), torch.no_grad():
-            memory = [_memory_of(x).clone() for x in inputs]
-            copies = [flat.as_strided(x.shape, x.stride()) for flat, x in zip(memory, inputs, strict=True)]
+            copies = [_memory_of(x).clone().as_strided(x.shape, x.stride()) for x in inputs]
         others: list[Any] = []
 
         def step() -> tuple[Tensor, ...]:
@@ -126,14 +124,14 @@ class Replayer:
             log.info("a call is not replayed, since %s", reason)
             entries[key] = None
             return _merged(others, _own_copies(reason.outputs))
-        entries[key] = _Entry(recording, memory, others)
+        entries[key] = _Entry(recording, copies, others)
         if self._pool.nbytes > _MOST_POOL_BYTES:
             entries[key], self._pool = None, BufferPool()
         return _merged(others, _own_copies(recording.outputs))
 
     def _replay(self, entry: _Entry, inputs: Sequence[Tensor]) -> Sequence[Any]:
-        for memory, x in zip(entry.inputs, inputs, strict=True):
-            memory.copy_(_memory_of(x))
+        for copy, x in zip(entry.inputs, inputs, strict=True):
+            copy.copy_(x) if x.is_contiguous() else _memory_of(copy).copy_(_memory_of(x))
         return _merged(entry.results, _own_copies(entry.recording.replay()))
 
 
@@ -152,9 +150,12 @@ def _memory_of(tensor: Tensor) -> Tensor:
 
 def _own_copies(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Copies with the same strides. Those of outputs that share memory share it too."""
+    addresses = [x.untyped_storage().data_ptr() for x in outputs]
+    if len(set(addresses)) == len(outputs) and all(x.is_contiguous() for x in outputs):
+        return [x.clone() for x in outputs]
     ends: dict[int, int] = {}
     for x in outputs:
-        address, end = x.untyped_storage().data_ptr(), (x.storage_offset() + len(_memory_of(x))) * x.itemsize
+        address, end = x.untyped_storage().data_ptr(), (int(x.storage_offset()) + len(_memory_of(x))) * x.itemsize
         ends[address] = max(ends.get(address, 0), end)
     copies: dict[int, torch.UntypedStorage] = {}
     results = []

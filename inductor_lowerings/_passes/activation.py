@@ -23,7 +23,7 @@ _ANALYTIC = (
     *(op.default for op in (aten.silu, aten.gelu)),
 )
 _MAX_OPS = 16
-_SMOOTH = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": functools.partial(F.gelu, approximate="tanh")}
+_SMOOTH: dict[str, Any] = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": functools.partial(F.gelu, approximate="tanh")}
 
 
 def _is_elementwise(node: Any, dtype: torch.dtype) -> bool:

@@ -24,7 +24,7 @@ from inductor_lowerings._fx.strides import is_returned, strides_matter
 from inductor_lowerings._passes import epilogue, norm
 
 _PACKERS: dict[Any, Callable[..., tuple[Format, Tensor]]] = {
-    ops.gguf_linear.default: lambda *operands: BlockFormat.pack(*operands, torch.float32),
+    ops.gguf_linear.default: functools.partial(BlockFormat.pack, dtype=torch.float32),
     ops.quantized_linear.default: lambda *operands: ArrayFormat.pack(Codes(*operands[:3]), Scheme(*operands[3:])),
 }
 

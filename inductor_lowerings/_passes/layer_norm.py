@@ -40,7 +40,7 @@ def _normalized(moments: Node) -> tuple[Node, float] | None:
     x, axes, correction, keepdim = arguments(moments).values()
     if correction != 0 or not keepdim or list(axes or ()) not in ([-1], [value(x).dim() - 1]):
         return None
-    readers = {part.args[1]: only_user(part) for part in moments.users if is_call(part, operator.getitem)}
+    readers: Any = {part.args[1]: only_user(part) for part in moments.users if is_call(part, operator.getitem)}
     total, centered = readers.get(0), readers.get(1)
     if not is_call(total, aten.add.Tensor) or not is_call(centered, aten.sub.Tensor):
         return None

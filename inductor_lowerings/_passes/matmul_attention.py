@@ -105,7 +105,7 @@ def _is_test_for_finite_rows(node: Any) -> bool:
         if not is_call(node, *ops_here):
             return False
         node = node.args[0]
-    differs = node.args[1] if is_call(node, aten.mul.Tensor) else None
+    differs: Any = node.args[1] if is_call(node, aten.mul.Tensor) else None
     return is_call(differs, aten.ne.Scalar) and differs.args[1] == math.inf
 
 
@@ -119,7 +119,8 @@ def _scores(node: Any) -> _Scores | None:
         is_as_large = isinstance(value(operand), Tensor) and equal(value(operand).shape, value(node).shape)
         return _scores(operand) if is_as_large else None
 
-    first, *others = node.args
+    operands: Any = node.args
+    first, *others = operands
     if is_call(node, *RESHAPES) and is_call(first, aten.bmm.default):
         return _Scores(first) if equal(value(node).shape[-2:], value(first).shape[-2:]) else None
     if is_call(node, CONVERT, aten.clone.default) and value(node).is_floating_point():
@@ -130,7 +131,7 @@ def _scores(node: Any) -> _Scores | None:
             scores.scale *= factor
             return scores
     if is_call(node, aten.add.Tensor) and not node.kwargs and isinstance(value(others[0]), Tensor):
-        for term, bias in (node.args, node.args[::-1]):
+        for term, bias in (operands, operands[::-1]):
             if scores := inner(term):
                 scores.biases.append(bias)
                 return scores

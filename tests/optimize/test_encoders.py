@@ -28,7 +28,7 @@ def check(models, inputs, **options):
 
 def test_any_batch_runs_on_the_same_graphs_without_its_padding(bert):
     before = graphs()
-    for lengths in ([1], [14], [3, 3], [9, 2, 5], [2, 5, 9], [200, 31] * 4):
+    for lengths in ([200, 31] * 4, [1], [14], [3, 3], [9, 2, 5], [2, 5, 9]):
         for _ in range(4):  # As usual, recorded, and replayed.
             check(bert, batch(*lengths))
     assert graphs() == before
@@ -65,8 +65,23 @@ def double(_module, _inputs, output):
         lambda model: model.encoder.layer[2].register_forward_hook(double),
         lambda model: model.encoder.layer[2].intermediate.register_forward_hook(double),
         lambda model: model.encoder.layer.__delitem__(1),
+        lambda model: setattr(model.pooler.dense, "forward", torch.neg),
+        lambda model: setattr(model.pooler.dense.weight, "data", model.encoder.layer[0].attention.self.key.weight),
     ],
-    ids=["packed", "state_dict", "plain", "data", "attribute", "module", "hook", "block hook", "inner hook", "layer"],
+    ids=[
+        "packed",
+        "state_dict",
+        "plain",
+        "data",
+        "attribute",
+        "module",
+        "hook",
+        "block hook",
+        "inner hook",
+        "layer",
+        "forward",
+        "shared",
+    ],
 )
 def test_a_change_to_the_model_is_seen(change):
     models, inputs = twins("bert"), batch(6, 2)

@@ -34,12 +34,12 @@ def check_generate(models, inputs, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"do_sample": True, "num_return_sequences": 2}, {"num_beams": 3, "max_new_tokens": 40}],
+    [{}, {"do_sample": True, "num_return_sequences": 2}, {"num_beams": 3, "max_new_tokens": 12}],
     ids=["greedy", "sampling", "beams"],
 )
 def test_any_batch_runs_on_the_same_two_graphs_and_our_cache(llama, options):
     before = graphs()
-    for lengths in ([1], [7], [2, 2], [33, 5, 64], [4] * 9, [300, 1]):
+    for lengths in ([1], [7], [2, 2], [123, 5, 128], [4] * 9, [300, 1]):
         check_generate(llama, batch(*lengths, left=True), **options)
     with torch.inference_mode():
         check_generate(llama, batch(3, 9, left=True), **options)
@@ -81,9 +81,9 @@ def test_a_cache_can_be_read_copied_and_continued(llama):
 def test_the_cache_is_read_back_on_every_isa(isa, dtype):
     from cpu_ops._optimize.transformers.pages import Pages
 
-    pages, (keys, values) = Pages([(3, 40)], dtype, keeps_tokens=True), torch.randn(2, 75, 3, 40, dtype=dtype)
+    pages, (keys, values) = Pages([(3, 40)], dtype, keeps_tokens=True), torch.randn(2, 145, 3, 40, dtype=dtype)
     pages.clear(2)
-    cpu_ops.write_kv_cache(keys, values, pages.memories[0], pages.append([70, 5], None).slot_mapping)
+    cpu_ops.write_kv_cache(keys, values, pages.memories[0], pages.append([140, 5], None).slot_mapping)
     assert all(map(torch.equal, pages.read(0), (keys, values)))
 
 

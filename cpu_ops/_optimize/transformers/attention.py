@@ -54,9 +54,9 @@ class PagedAttention:
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, **kwargs: Any) -> Any:
         """Takes [1, heads, tokens, head_size], and gives [1, tokens, heads, head_size]."""
         query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-        slots, *batch, _ = self.layout
+        slots, batch = self.layout.slot_mapping, self.layout[1:4]
         write_kv_cache(key, value, self.memory, slots)
-        options = {"scale": kwargs.get("scaling"), "sliding_window": kwargs.get("sliding_window")}
+        options: Any = {"scale": kwargs.get("scaling"), "sliding_window": kwargs.get("sliding_window")}
         return paged_attention(query, self.memory, *batch, causal=is_causal(module, kwargs), **options)[None], None
 
 

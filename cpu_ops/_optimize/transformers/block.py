@@ -1,7 +1,7 @@
 """Calls a block of a Transformers model in such a way that one graph serves every layer.
 
-A block finds its layer of the cache by its number, and Dynamo would compile it again for each. So it gets a stand-in for
-the cache, which has that layer at every index.
+A block finds its layer of the cache by its number, and Dynamo would compile it again for each. So it gets a stand-in
+for the cache, which has that layer at every index.
 """
 
 from typing import Any

@@ -32,7 +32,8 @@ class PagedState:
         if is_real.any():
             slots = pages.append(is_real.sum(1).tolist(), None).slot_mapping
             for layer, memory in zip(cache.layers, pages.memories, strict=True):
-                write_kv_cache(*(x.transpose(1, 2)[is_real] for x in (layer.keys, layer.values)), memory, slots)
+                keys, values = (x.transpose(1, 2)[is_real] for x in (layer.keys, layer.values))
+                write_kv_cache(keys, values, memory, slots)
 
         # The references are weak so that the pages are given back as soon as the cache is gone.
         self._layers = [weakref.ref(layer) for layer in cache.layers]

@@ -14,10 +14,8 @@ from cpu_ops._optimize.transformers.cache import PagedState
 from cpu_ops._optimize.transformers.pages import HeadShape, Pages
 
 # A call with any other argument, such as an image or labels, is left as it is.
-_ARGUMENTS = frozenset(
-    ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
-    + ("cache", "use_cache", "logits_to_keep", "return_dict", "output_hidden_states")
-)
+_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"}
+_ARGUMENTS = _INPUTS | {"cache", "use_cache", "logits_to_keep", "return_dict", "output_hidden_states"}
 
 # A larger cache is freed after use, and the next one is recorded anew.
 _MOST_SPARE_BYTES = 1 << 30

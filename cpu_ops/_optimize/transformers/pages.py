@@ -1,5 +1,6 @@
 """The memory of a paged KV cache, and which of its blocks each row of a batch has."""
 
+import array
 import collections
 import itertools
 from collections.abc import Sequence
@@ -11,8 +12,8 @@ from cpu_ops._ops.attention import allocate_kv_cache, write_kv_cache
 from cpu_ops._optimize.transformers.attention import Layout
 from cpu_ops._replay import Replayer
 
-BLOCK_SIZE = 32
-_FEWEST_BLOCKS = 32
+BLOCK_SIZE = 128  # A whole tile of attention.
+_FEWEST_BLOCKS = 8
 
 HeadShape = tuple[int, int]  # The KV heads of a layer, and their size.
 
@@ -69,10 +70,10 @@ class Pages:
         # An empty request at the end keeps all sizes above 1, which Dynamo would compile again for. The table's width
         # seldom changes, since each needs a recording.
         width = _power_of_two(max(_FEWEST_BLOCKS, *map(len, self._tables)))
-        padded = [table + [0] * (width - len(table)) for table in (*self._tables, [])]
-        batch = (padded, list(itertools.accumulate([*counts, 0], initial=0)), [*lengths, 0])
-        table, query_starts, seq_lens = (torch.tensor(x, dtype=torch.int32, device="cpu") for x in batch)
-        return Layout(self._slots(starts), table, query_starts, seq_lens, places)
+        padded = itertools.chain.from_iterable(x + [0] * (width - len(x)) for x in (*self._tables, []))
+        batch = (padded, itertools.accumulate([*counts, 0], initial=0), [*lengths, 0])
+        block_table, query_starts, seq_lens = (torch.frombuffer(array.array("i", x), dtype=torch.int32) for x in batch)
+        return Layout(self._slots(starts), block_table.view(-1, width), query_starts, seq_lens, places)
 
     def _slots(self, starts: list[int]) -> Tensor:
         """Of each row's tokens from its start on."""
@@ -121,8 +122,10 @@ def _places_in_a_block(head_size: int, dtype: torch.dtype) -> Tensor:
     That depends on the ISA. So this writes numbers to a block, a byte at a time, and looks where they have gone.
     """
     numbers = torch.arange(BLOCK_SIZE * 2 * head_size, device="cpu").view(BLOCK_SIZE, 1, -1)
-    block, found = allocate_kv_cache(1, BLOCK_SIZE, 1, head_size, dtype), []
-    for digits in (numbers // 256, numbers % 256):
-        write_kv_cache(*digits.to(dtype).chunk(2, -1), block, torch.arange(BLOCK_SIZE, device="cpu"))
-        found.append(block.flatten().long())
-    return (found[0] * 256 + found[1]).argsort().view(BLOCK_SIZE, -1)
+    block = allocate_kv_cache(1, BLOCK_SIZE, 1, head_size, dtype)
+    found = torch.zeros(block.numel(), dtype=torch.long, device="cpu")
+    for shift in (0, 8, 16):
+        keys, values = (numbers >> shift & 0xFF).to(dtype).chunk(2, -1)
+        write_kv_cache(keys, values, block, torch.arange(BLOCK_SIZE, device="cpu"))
+        found += block.flatten().long() << shift
+    return found.argsort().view(BLOCK_SIZE, -1)

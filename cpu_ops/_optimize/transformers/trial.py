@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from cpu_ops._optimize.regions import uncompiled
 from cpu_ops._optimize.transformers import attention
@@ -46,7 +47,7 @@ def _compare(model: Any, forward: Callable[..., Any]) -> Packer:
         if kwargs.get("position_bias") is not None:
             raise NotPackable("its attention has a position bias")
         layers.append(((key.shape[1], key.shape[3]), attention.is_causal(module, kwargs), kwargs.get("sliding_window")))
-        return attention.sdpa_attention_forward(module, query, key, *args, **kwargs)
+        return sdpa_attention_forward(module, query, key, *args, **kwargs)
 
     tokens = torch.arange(12, device="cpu").view(2, 6) * 7 % 11 + 3
     is_real = torch.tensor([[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]], dtype=torch.bool, device="cpu")

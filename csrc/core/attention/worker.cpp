@@ -77,6 +77,10 @@ void AttentionWorker::load_queries(const QueryBlock& block) {
     const auto [request, query, head] = locate(layer_, block, i);
     kernels_.pack_queries({request.query.at(query, head, bytes_), 0}, 1, layer_.head_size,
                           {queries_ + i * stride_ * kernels_.query_bytes, 0});
+    // The rows of one head lie too far apart for the CPU to fetch them ahead of store().
+    for (Index at = 0; at < layer_.value_size() * bytes_; at += kCacheLine) {
+      __builtin_prefetch(request.out.at(query, head, bytes_) + at, 1);
+    }
     // The kernel needs bounds that never decrease from row to row. The contexts of a stack may end in any order.
     const Interval visible = block.stacked > 0 ? block.tokens : layer_.visible(request, query);
     row_info_[i] = {

@@ -107,6 +107,10 @@ class ScoreRow {
 
   // Makes `largest` the state's maximum, and scales its sums to match.
   CPU_OPS_INLINE void rescale_state(float largest, Index head_size) const {
+    if (state_[kStateMax] == -kInfinity) {  // Its sums are still zeros.
+      state_[kStateMax] = largest;
+      return;
+    }
     const float factor = rescale_factor<V>(state_[kStateMax], largest);
     float* const values = state_ + kStateValues;
     for (Index d = 0; d < head_size; d += V::kLanes) V::store(values + d, V::load(values + d) * factor);

@@ -48,11 +48,17 @@ CPU_OPS_INLINE void apply_epilogue_to(const EpilogueBlock& e, Index r, Index n, 
 // and load its fields again.
 template <class V, class T, Activation kActivation>
 void apply_epilogue_with(const EpilogueBlock e) {
+  constexpr Index kRowsAhead = 4;
   for (Index r = 0; r < e.m; ++r) {
     const float row_scale = e.row_scales ? e.row_scales[r] : 1;
     Index n = 0;
     // A panel at a time, so that its vectors share the tests for which operands there are.
     for (; n + kPanel <= e.n; n += kPanel) {
+      // A block's rows are too short for the CPU to learn that the next one follows.
+      if (const Index ahead = r + kRowsAhead; ahead < e.m) {
+        __builtin_prefetch(as<T>(e.out.data) + ahead * e.out.stride + n, 1);
+        if (e.residual.data) __builtin_prefetch(as<T>(e.residual.data) + ahead * e.residual.stride + n);
+      }
       apply_epilogue_to<V, T, kActivation, kPanel / V::kLanes>(e, r, n, V::kLanes, row_scale);
     }
     CPU_OPS_ROLLED
