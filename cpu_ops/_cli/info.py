@@ -11,7 +11,7 @@ import cpu_ops
 from cpu_ops import _providers
 from cpu_ops._cli.output import print_json, print_table
 from cpu_ops._runtime import machine, threads
-from cpu_ops._runtime.library import ops
+from cpu_ops._runtime.library import commit, ops
 from cpu_ops._vllm_plugin.platform import activation
 
 
@@ -36,6 +36,7 @@ def _report() -> dict[str, Any]:
         "available_isas": cpu_ops.available_isas(),
         "tuning": ops._tuning_name(),
         "provider": _providers.active(),
+        "commit": commit(),
         "versions": {"python": platform.python_version()}
         | {name: _version(name) for name in ("cpu-ops", "torch", "vllm", "zentorch")},
         "vllm": {"active": reason is None, "reason": reason},
@@ -56,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
             ("ISA", f"{report['isa']} (of {', '.join(report['available_isas'])})"),
             ("Tuning", report["tuning"]),
             ("Provider", report["provider"]),
+            ("Commit", report["commit"]),
             (
                 "Versions",
                 ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version),

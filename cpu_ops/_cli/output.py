@@ -1,6 +1,8 @@
 """What the commands print. Results go to standard output, and progress to standard error."""
 
 import json
+import sys
+import time
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -11,6 +13,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 _T = TypeVar("_T")
+_SECONDS_BETWEEN_LINES = 15
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -18,12 +21,18 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def progress(items: Iterable[_T], total: int, description: str) -> Iterable[_T]:
-    """Shows a progress bar. It is redrawn only between items, since a refresh thread would disturb the timing."""
-    console = Console(stderr=True)
+    """Shows a progress bar. It is redrawn only between items, since a refresh thread would disturb the timing.
+
+    Where the output is no terminal, it prints a line now and then instead.
+    """
+    console, last_line = Console(stderr=True), time.monotonic()
     with Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(description, total=total)
-        for item in items:
+        for done, item in enumerate(items, 1):
             yield item
+            if not console.is_terminal and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
+                print(f"{description}: {done} of {max(done, total)}", file=sys.stderr)
+                last_line = time.monotonic()
             bar.update(task, advance=1, refresh=True)
 
 

@@ -45,6 +45,11 @@ if _requested := settings.isa():
     ops._select_isa(_requested)
 
 
+def commit() -> str:
+    """The commit that the library was built from, with "-dirty" if that had changes, or "unknown"."""
+    return PATH.with_name("COMMIT").read_text().strip()
+
+
 def constant_in_graphs(function: _Function) -> _Function:
     """Makes Dynamo call the function while tracing, and keep the result as a constant.
 

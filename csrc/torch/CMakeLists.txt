@@ -30,4 +30,16 @@ string(SUBSTRING ${release} 0 12 release)
 file(CONFIGURE OUTPUT release.h CONTENT "inline constexpr const char* kRelease = \"${release}\";\n")
 target_include_directories(cpu_ops SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
+# For `cpu-ops info`. A build that has no repository, as in a container, can name it in the environment.
+set(commit "$ENV{CPU_OPS_COMMIT}")
+if(NOT commit AND EXISTS ${PROJECT_SOURCE_DIR}/.git)
+  execute_process(COMMAND git describe --always --dirty --exclude=* WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+                  OUTPUT_VARIABLE commit OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+if(NOT commit)
+  set(commit unknown)
+endif()
+file(CONFIGURE OUTPUT COMMIT CONTENT "${commit}\n")
+
 install(TARGETS cpu_ops DESTINATION cpu_ops)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/COMMIT DESTINATION cpu_ops)

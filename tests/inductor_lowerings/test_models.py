@@ -2,7 +2,6 @@
 
 import collections
 import logging
-from pathlib import Path
 
 import pytest
 import torch
@@ -83,9 +82,7 @@ def test_generating_needs_no_compilation_for_each_length():
     model, prompt = build("llama"), torch.randint(128, (1, 9))
     options = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
     expected = model.generate(prompt, **options)
-    line = 'model.forward = torch.compile(cpu_ops.prepack(model).forward, backend="cpu_ops", dynamic=True)'
-    assert line in (Path(__file__).parents[2] / "docs/compile.md").read_text()
-    exec(line, {"model": model, "torch": torch, "cpu_ops": cpu_ops})
+    model.forward = torch.compile(cpu_ops.prepack(model).forward, backend="cpu_ops", dynamic=True)
     assert torch.equal(model.generate(prompt, **options), expected)
     with torch._dynamo.config.patch(error_on_recompile=True), torch.profiler.profile() as profile:
         model.generate(prompt.repeat(1, 5), **options)

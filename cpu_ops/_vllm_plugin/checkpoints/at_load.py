@@ -1,7 +1,9 @@
 """`--quantization cpu_int12`, `cpu_int8` and `cpu_int4`, which quantise each layer of a checkpoint once it is read."""
 
+import contextlib
 import functools
 import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +13,9 @@ from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from cpu_ops._ops.pack import pack_blocks
 from cpu_ops._runtime import settings
+from cpu_ops._vllm_plugin.checkpoints.saved import reading
 from cpu_ops._vllm_plugin.layers import linear, moe
 from cpu_ops._vllm_plugin.layers.base import free
 from cpu_ops._weights import recipes
@@ -19,9 +23,38 @@ from cpu_ops._weights.formats.blocks import BlockFormat
 from cpu_ops._weights.packed_weight import PackedWeight
 
 
-def _quantize(weight: Tensor, type_name: str) -> PackedWeight:
-    takes_integers = type_name == "INT12" or settings.blocks_take_int8()  # The setting is about 8 bits, and not 16.
-    return PackedWeight(*BlockFormat.quantize(weight, type_name, takes_integers))
+_watcher: Callable[[Tensor, str], None] | None = None
+
+
+@contextlib.contextmanager
+def only_watching(watcher: Callable[[Tensor, str], None]) -> Iterator[None]:
+    """Tells `watcher` of each weight and its type, and quantises next to nothing. The model is then of no use."""
+    global _watcher
+    _watcher = watcher
+    try:
+        yield
+    finally:
+        _watcher = None
+
+
+def _quantize(weight: Tensor, type_name: str) -> list[PackedWeight]:
+    """Gives one weight, unless a saved checkpoint has these rows in several types."""
+
+    def takes_integers(kind: str) -> bool:
+        return kind == "INT12" or settings.blocks_take_int8()  # The setting is about 8 bits, and not 16.
+
+    if _watcher:
+        _watcher(weight, type_name)
+        weight = weight.new_zeros(1, weight.shape[1])
+    if runs := reading.stored_blocks(weight):
+        options: Any = {"in_features": weight.shape[1], "dtype": weight.dtype}
+        return [pack_blocks(blocks, kind, int8_activations=takes_integers(kind), **options) for kind, blocks in runs]
+    return [PackedWeight(*BlockFormat.quantize(weight, type_name, takes_integers(type_name)))]
+
+
+def _quantize_whole(weight: Tensor, type_name: str) -> PackedWeight:
+    [packed] = _quantize(weight, type_name)
+    return packed
 
 
 class LinearAtLoad(OnlineLinearBase):
@@ -48,7 +81,7 @@ class LinearAtLoad(OnlineLinearBase):
             for x, run in itertools.groupby(zip(types, widths, strict=True), lambda pair: pair[0])
         ]
         parts = layer.weight.data.split([width for _, width in runs])
-        weights = tuple(_quantize(part, type_name) for part, (type_name, _) in zip(parts, runs, strict=True))
+        weights = [x for part, (type_name, _) in zip(parts, runs, strict=True) for x in _quantize(part, type_name)]
         del parts
         linear.attach([layer], *weights)
         free(layer.weight)
@@ -67,7 +100,9 @@ class ExpertsAtLoad(OnlineMoEMethodBase):
     def packer(self, projection: str) -> Any:
         # The width of the model decides, since experts are narrow even in a large one.
         name = "down_proj" if projection == "w2" else "up_proj"
-        return functools.partial(_quantize, type_name=recipes.type_of_layer(self._quantize, name, self.moe.hidden_dim))
+        return functools.partial(
+            _quantize_whole, type_name=recipes.type_of_layer(self._quantize, name, self.moe.hidden_dim)
+        )
 
     def process_weights_after_loading(self, layer: Any) -> None:
         raise NotImplementedError
@@ -87,5 +122,5 @@ def quantize_embeddings(model: nn.Module, quantize: str) -> None:
     for owners in linear.owners_of_weights(model):
         if all(isinstance(x, VocabParallelEmbedding) and linear.is_unquantized(x) for x in owners):
             weight = owners[0].weight
-            linear.attach(owners, _quantize(weight, recipes.type_of_layer(quantize, "lm_head", weight.shape[1])))
+            linear.attach(owners, _quantize_whole(weight, recipes.type_of_layer(quantize, "lm_head", weight.shape[1])))
             free(weight)

@@ -2,10 +2,11 @@
 
 import importlib
 import logging
+import sys
 
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import logger
-from cpu_ops._vllm_plugin.patches import gguf_model, hidden_gpus, misleading_lines, request_checks
+from cpu_ops._vllm_plugin.patches import gguf_model, hidden_gpus, misleading_lines, request_checks, server_events
 from cpu_ops._vllm_plugin.platform import activation, log
 from cpu_ops._vllm_plugin.refusal import Refusal
 
@@ -50,6 +51,8 @@ def register() -> None:
 
     gguf_model.PATCH.apply(arguments)
     request_checks.PATCH.apply(requests.check)
+    if server_events.SERVER_MODULE in sys.modules:  # An engine or an offline program has no need to import it.
+        server_events.PATCH.apply(importlib.import_module("cpu_ops._vllm_plugin.platform.front_end"))
     for name in _PATCHES:
         importlib.import_module(f"cpu_ops._vllm_plugin.patches.{name}").PATCH.apply()
     for registering in ("checkpoints.configs", "speculation.config"):

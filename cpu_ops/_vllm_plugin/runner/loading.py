@@ -14,6 +14,7 @@ import cpu_ops
 from cpu_ops import _providers
 from cpu_ops._vllm_plugin import dtype_of, logger
 from cpu_ops._vllm_plugin.checkpoints import at_load, configs, linear_kernels
+from cpu_ops._vllm_plugin.checkpoints.saved import reading
 from cpu_ops._vllm_plugin.layers import base, linear, recurrent
 from cpu_ops._vllm_plugin.layers.attention import backend
 from cpu_ops._vllm_plugin.layers.recurrent.state import Recurrent
@@ -47,6 +48,7 @@ def take_over(model: nn.Module, config: VllmConfig) -> None:
     # Layers on another pipeline rank, or in a draft model, can make vLLM give equal ones different block tables.
     sees_every_layer = config.parallel_config.pipeline_parallel_size == 1 and not has_draft_checkpoint(config)
     backend.attach(config, may_share_step=sees_every_layer)
+    reading.finish(model)
     finish_weights(model)
     _summarise(model, config)
 

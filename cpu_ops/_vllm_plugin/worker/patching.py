@@ -6,6 +6,7 @@ from vllm.config import VllmConfig
 
 from cpu_ops._vllm_plugin.checkpoints import experts
 from cpu_ops._vllm_plugin.checkpoints.linear_kernels import Float4Kernel, Float8Kernel, Int8Kernel, MixedPrecisionKernel
+from cpu_ops._vllm_plugin.checkpoints.saved import reading
 from cpu_ops._vllm_plugin.layers.lora import ExpertAdapters
 from cpu_ops._vllm_plugin.layers.recurrent import has_state
 from cpu_ops._vllm_plugin.patches import (
@@ -16,15 +17,16 @@ from cpu_ops._vllm_plugin.patches import (
     linear_kernels,
     moe_method,
     runner_classes,
+    saved_checkpoints,
     scalar_tails,
 )
 from cpu_ops._vllm_plugin.runner.model_runner import ModelRunner
 from cpu_ops._vllm_plugin.runner.sampler import Sampler, WatermarkSampler
 
 _FOR_EVERY_MODEL = (
-    *("batch_invariance", "cut_libraries", "encoder_attention", "fp8_scales", "kv_cache_allocation"),
+    *("batch_invariance", "cut_libraries", "encoder_attention", "fp8_scales", "graph_key"),
     *("latent_attention", "logprobs", "quantized_embedding", "router", "saved_transformers_graph"),
-    "stock_packing",
+    *("kv_cache_allocation", "stock_packing"),
 )
 # Each of these imports its model's code.
 _BY_MODEL_TYPE = {
@@ -46,6 +48,7 @@ def apply(config: VllmConfig) -> None:
         expert_adapters.PATCH.apply(ExpertAdapters)
     if has_state(model):
         draft_states.PATCH.apply()
+    saved_checkpoints.PATCH.apply(reading.with_stand_ins)
     scalar_tails.apply()
     float4_kernels.PATCH.apply(Float4Kernel)
     linear_kernels.PATCH.apply(MixedPrecisionKernel, Int8Kernel, Float8Kernel)

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 from cpu_ops._cache_key import cache_key
 from cpu_ops._vllm_plugin.checkpoints.gguf import architectures, defaults, files, tokenizer
-from cpu_ops._vllm_plugin.checkpoints.gguf.header import StoredTensor
+from cpu_ops._vllm_plugin.checkpoints.gguf.header import MOST_BYTES, StoredTensor
 from cpu_ops._vllm_plugin.checkpoints.gguf.sources import Source
 from cpu_ops._vllm_plugin.checkpoints.gguf.vocabulary import Vocabulary
 
 TOKENIZER, _INDEX, _CHECKSUM = "tokenizer", "gguf_index.json", "checksum"
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 class Wanted(NamedTuple):
@@ -40,7 +41,7 @@ class Index(NamedTuple):
 
 def prepare(paths: list[Path], cache: Path, wanted: Wanted) -> Path:
     """Returns the folder for these files, and writes it unless an earlier start has left it whole."""
-    stamps = [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
+    stamps = [(str(path), _digest(path)) for path in paths]
     key = hashlib.sha256(repr((stamps, wanted, cache_key())).encode()).hexdigest()[:16]
     folder = cache / f"{paths[0].stem[:100]}-{key}"
     if _is_whole(folder):
@@ -62,6 +63,22 @@ def prepare(paths: list[Path], cache: Path, wanted: Wanted) -> Path:
             reason = f"{cache} cannot be written ({error.strerror}); VLLM_CACHE_ROOT moves it"
             raise files.refusal(paths[0], reason) from None
     return folder
+
+
+def _digest(path: Path) -> str:
+    """Tells files apart by their contents, since a copy in a new container has new times.
+
+    It covers the longest header that we read, and samples of the rest. The weights themselves are never cached.
+    """
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        digest = hashlib.sha256(repr(size).encode())
+        for _ in range(MOST_BYTES >> 20):
+            digest.update(file.read(1 << 20))
+        for sample in range(1, _SAMPLES + 1) if size > MOST_BYTES else ():
+            file.seek(size * sample // _SAMPLES - _SAMPLE_BYTES)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def _checksum(folder: Path) -> bytes:
