@@ -111,6 +111,11 @@ def update_value(node: fx.Node) -> None:
         node.meta.pop(stale, None)
 
 
+def try_vector_isas() -> None:
+    """Has Inductor find out now which vector ISAs the compiler can build for. It remembers the answer."""
+    cpu_vec_isa.pick_vec_isa()
+
+
 def reduction_lanes(dtype: torch.dtype) -> int:
     """How many partial sums Inductor's loop keeps, as it adds up values that it loads in this dtype."""
     isa = cpu_vec_isa.pick_vec_isa()

@@ -8,15 +8,19 @@ from pathlib import Path
 import cpu_ops
 from tests.vllm_plugin import process
 from tests.vllm_plugin.engine import generate_each, in_engine
+from tests.vllm_plugin.speculation.streams import install_random_pace
 
 
 def _together_and_alone(llm, prompts, samplings):
     from vllm.platforms import current_platform
 
+    llm.collective_rpc(install_random_pace)  # An emulated step is too slow for a burst by the clock.
     together = generate_each(llm, prompts, samplings)
     alone = [generate_each(llm, [x], [y])["steps"][0] for x, y in zip(prompts, samplings, strict=True)]
     return together | {
         "alone": alone,
+        "bursts": llm.collective_rpc(lambda worker: worker.model_runner._pace.lengths)[0],
+        "drafts": sum(x.value for x in llm.get_metrics() if x.name == "vllm:spec_decode_num_draft_tokens"),
         "machine": platform.machine(),
         "vllm_architecture": current_platform.get_cpu_architecture().name,
         "isa": cpu_ops.active_isa(),

@@ -22,8 +22,9 @@ def results(cpu, models, tmp_path_factory):
     torch.manual_seed(0)
     prompts = crowd_of_prompts()
     # With a prefix cache, a request that runs again alone would read what it computed in the crowd.
+    options = {"enable_prefix_caching": False, "disable_log_stats": False}
     jobs = [
-        (str(folder / name), str(x.folder), prompts, SAMPLINGS, {"dtype": x.dtype, "enable_prefix_caching": False})
+        (str(folder / name), str(x.folder), prompts, SAMPLINGS, options | x.options | {"dtype": x.dtype})
         for name, x in models.items()
     ]
     (folder / "jobs").write_bytes(pickle.dumps(jobs))
@@ -53,8 +54,14 @@ def test_top_k_and_top_p_are_obeyed(models, results, name):
 
 def test_the_graph_holds_our_fused_ops(models, results, name):
     graph = results[name].graph
-    assert [line for line in graph.splitlines() if not line.startswith("stock:")] == models[name].ops
+    ours = [line for line in graph.splitlines() if not line.startswith("stock:")]
+    assert ours == models[name].ops if models[name].ops else "paged_attention" in ours
     assert not {"mm", "addmm", "bmm"} & set(graph.split())
+
+
+def test_it_ran_in_bursts_and_drafted_if_asked_to(models, results, name):
+    assert max(results[name].bursts) > 1
+    assert results[name].drafts > 0 or "speculative_config" not in models[name].options
 
 
 def test_a_request_has_the_same_bits_alone_and_in_a_crowd(results, name):

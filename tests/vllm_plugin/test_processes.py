@@ -76,9 +76,15 @@ def test_two_ranks_start_in_dockers_shared_memory_and_leave_no_sockets(model, tm
     assert [x for x in temporary.rglob("*") if not x.is_dir()] == []
 
 
+def only_lscpu(folder):
+    (programs := folder / "bin").mkdir()
+    (programs / "lscpu").symlink_to(shutil.which("lscpu"))
+    return str(programs)
+
+
 @pytest.mark.usefixtures("model")
 @pytest.mark.skipif(sys.platform != "linux", reason="its libraries are ELF files")
-def test_a_warm_cache_with_cut_libraries_or_that_is_read_only(tmp_path):
+def test_a_warm_cache_that_has_cut_libraries_or_no_compiler_or_is_read_only(tmp_path):
     cache, prompts = tmp_path / "cache", some_prompts()
     how = {"env": {"VLLM_CACHE_ROOT": str(cache)}, "dtype": "float32", "compilation_config": {}}
     expected = in_engine(generate, tmp_path, prompts, **how).steps
@@ -87,6 +93,12 @@ def test_a_warm_cache_with_cut_libraries_or_that_is_read_only(tmp_path):
     for library, size in zip(libraries, [4096, 0, 20, *[8192] * len(libraries)], strict=False):
         library.write_bytes(library.read_bytes()[:size])
     assert in_engine(generate, tmp_path, prompts, **how).steps == expected
+
+    # As in a new container: the model is elsewhere, and there is no compiler.
+    elsewhere = shutil.copytree(tmp_path, tmp_path / "copy", ignore=shutil.ignore_patterns("cache", "copy"))
+    result = in_engine(generate, elsewhere, prompts, **how | {"env": how["env"] | {"PATH": only_lscpu(tmp_path)}})
+    assert result.steps == expected
+    assert "Compiling" not in result.log
 
     if not needs_mounts.args[0]:
         launcher = after_mounting(f"mount --bind -o ro {cache} {cache}")

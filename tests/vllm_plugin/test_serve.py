@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -55,12 +56,24 @@ def test_the_log_names_int12_once_where_it_is_faster(server):
 
 def test_the_log_says_what_was_chosen_and_has_no_useless_warning(server):
     text = server.log.read_text()
-    steps = ["cpu-ops runs this model", "Resolved architecture", "cpu-ops: ISA", "The KV cache may grow", "Compiling"]
+    steps = ["cpu-ops runs this model", "Resolved architecture", "cpu-ops: ISA", "The KV cache may grow"]
+    steps += ["Directly load" if "Directly load" in text else "Compiling", "Ready. Try"]
     assert re.findall("|".join(steps), text) == steps
     warnings = re.findall(r".*(?:WARNING|Warning|^W\d{4} ).*", text, re.MULTILINE)
     # These are about the machine, or this test's profiler, and each says what to do.
     assert [line for line in warnings if not re.search("ulimit|has AMX|HF_TOKEN|[Pp]rofiler", line)] == []
     assert float(re.search(r"Model loading took (\S+) GiB", text)[1]) < 0.6  # The checkpoint has 0.25 GiB.
+
+
+def test_the_log_ends_with_a_request_that_works(server):
+    words = shlex.split(re.search(r"startup complete.\n.*Ready\. Try: (.*)", server.log.read_text())[1])
+    route = words[1].removeprefix(f"http://127.0.0.1:{server.port}")
+    assert server.post(route, **json.loads(words[-1]))["choices"][0]["message"]["content"]
+
+
+def test_a_metric_names_the_release_the_isa_and_the_provider(server):
+    [line] = re.findall(r"^cpu_ops_info.*", server.open("/metrics").read().decode(), re.MULTILINE)
+    assert line.endswith(f'isa="{cpu_ops.active_isa()}",provider="native",version="{cpu_ops.__version__}"}} 1.0')
 
 
 def test_it_answers_a_chat(server):

@@ -22,7 +22,6 @@ from cpu_ops._weights import recipes
 from cpu_ops._weights.formats.blocks import BlockFormat
 from cpu_ops._weights.packed_weight import PackedWeight
 
-
 _watcher: Callable[[Tensor, str], None] | None = None
 
 

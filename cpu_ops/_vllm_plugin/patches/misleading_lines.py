@@ -17,6 +17,8 @@ LINES = (
     ("vllm.config.vllm", "This may lead to suboptimal"),
     # vLLM has itself chosen the dtype, and said so once. It repeats that for each tensor of a float32 checkpoint.
     ("vllm.model_executor.models.utils", "Attempted to load weight"),
+    # It says this also when it loads a saved graph. We say when it compiles.
+    ("vllm.v1.worker.cpu.standalone_model_runner", "Warming up model for the compilation"),
     # Our worker needs nothing preloaded.
     ("vllm.v1.worker.cpu_worker", "not found in LD_PRELOAD"),
     ("vllm.v1.worker.cpu_worker", "without Intel OpenMP in"),

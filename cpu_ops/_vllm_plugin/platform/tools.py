@@ -18,7 +18,7 @@ _MARKS = {
     "lfm2": ("<|tool_call_start|>",),
     "llama3_json": ("<|start_header_id|>ipython", '"parameters": '),
     "mistral": ("[TOOL_CALLS]",),
-    "openai": ("<|channel|>", "to=functions."),
+    "openai": ("<|channel|>", "functions."),
 }
 _A_TOOL = {"type": "function", "function": {"name": "tool"}}
 

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,8 +16,10 @@ from vllm.config import CompilationConfig, CompilationMode, VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from cpu_ops._vllm_plugin import Wrapper, logger
+from cpu_ops._vllm_plugin.patches import built_kernels, compile_progress, saved_graph
 from inductor_lowerings import _toolchain
 from inductor_lowerings._backend import with_our_pass
+from inductor_lowerings._fx import internals
 
 # What Dynamo raises for code that it cannot trace. A fault of Inductor or of the C++ compiler is none of these.
 TRACING_ERRORS = (exc.Unsupported, exc.TorchRuntimeError, exc.UserError, ConstraintViolationError)
@@ -102,6 +105,21 @@ def is_one_graph(model: Any) -> bool:
 def give_up(model: Any) -> None:
     for module in _graphs(model):
         module.do_not_compile = True
+
+
+@contextlib.contextmanager
+def starting() -> Iterator[None]:
+    """For the warm-up, in which the model is compiled or its saved graph is loaded."""
+    with saved_graph.PATCH.applied(), built_kernels.PATCH.applied(), compile_progress.PATCH.applied(_compiling):
+        yield
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    # Tracing keeps one core busy. Meanwhile another can make Inductor's trial builds, which take seconds.
+    with progress(), ThreadPoolExecutor(1) as pool:
+        pool.submit(internals.try_vector_isas)
+        yield
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ def _constants(value: object) -> Iterator[object]:
         yield type(value).__qualname__
         yield from _constants(vars(value))
     elif isinstance(value, dict):
-        for key in sorted(key for key in value if isinstance(key, str)):
+        for key in sorted(key for key in value if isinstance(key, str) and key != "name_or_path"):
             yield key
             yield from _constants(value[key])
     elif isinstance(value, tuple | list):
@@ -36,5 +36,11 @@ def _constants(value: object) -> Iterator[object]:
 
 
 def of(model: nn.Module) -> str:
-    constants = [torch.backends.cpu.get_cpu_capability(), *_constants([vars(module) for module in model.modules()])]
+    """Inductor builds its kernels for the CPU at hand, so this has that CPU's features too."""
+    features = sorted(name for name, is_present in torch.cpu.get_capabilities().items() if is_present is True)
+    constants = [
+        torch.backends.cpu.get_cpu_capability(),
+        features,
+        *_constants([vars(module) for module in model.modules()]),
+    ]
     return hashlib.sha256(repr(constants).encode()).hexdigest()[:16]

@@ -24,7 +24,6 @@ from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import decisions, follows, logger
 from cpu_ops._vllm_plugin.layers.attention.builder import MetadataBuilder
 from cpu_ops._vllm_plugin.layers.recurrent import has_state, state
-from cpu_ops._vllm_plugin.patches import saved_graph
 from cpu_ops._vllm_plugin.patches.bursts import stop_tokens
 from cpu_ops._vllm_plugin.runner import compilation, fingerprint, loading, logits_processors, prompt_embeddings
 from cpu_ops._vllm_plugin.runner.burst import Burst, Pace
@@ -119,14 +118,13 @@ class ModelRunner(StandaloneCPUModelRunner):
         small = _WARM_UP_TOKENS, _WARM_UP_REQUESTS, _WARM_UP_REQUESTS
         self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = map(min, limits, small)
         try:
-            with saved_graph.PATCH.applied(), self._obeying_enforce_eager():
+            with compilation.starting(), self._obeying_enforce_eager():
                 yield
         finally:
             self.max_num_tokens, self.max_num_reqs, scheduler.max_num_seqs = limits
 
     def warming_up_model(self) -> None:
-        compiles = compilation.is_compiled(self._called_model)
-        with self.warming_up(), compilation.progress() if compiles else contextlib.nullcontext():
+        with self.warming_up():
             try:
                 super().warming_up_model()
             except compilation.TRACING_ERRORS as error:

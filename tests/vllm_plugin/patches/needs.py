@@ -7,6 +7,7 @@ import dataclasses
 import importlib
 import inspect
 import os
+import re
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -362,3 +363,30 @@ def zen_platform(folder):
 
 def zero_experts(folder):
     assert "vLLM's model calls" in _outcome("LongcatFlashForCausalLM")["detail"]
+
+
+def built_kernels(folder):
+    from torch._inductor import codecache, config, exc
+
+    with config.patch({"cpp.cxx": (str(folder / "g++"),)}), pytest.raises(exc.InvalidCxxCompiler):
+        codecache.CppPythonBindingsCodeCache.load_async("")  # It asks the compiler before it looks in its cache.
+
+
+def compile_progress(folder):
+    from vllm.compilation import monitor
+
+    assert not re.search(r"Thread|Timer|tqdm", inspect.getsource(monitor.monitor_torch_compile))
+
+
+def graph_key(folder):
+    assert _arguments(folder).create_model_config().compile_factors()["model"] == str(folder)
+
+
+def saved_checkpoints(folder):
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    assert "quant" not in inspect.getsource(DefaultModelLoader.get_all_weights)
+
+
+def server_events(folder):
+    assert not [name for name in dir(Platform) if re.search("http|server|frontend|app_state", name)]
