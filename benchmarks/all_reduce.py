@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
-from benchmarks.server import LOOPBACK_ONLY
+from cpu_ops._cli.timing.server import LOOPBACK_ONLY
 from cpu_ops._ops.all_reduce import SharedAllReduce
 from cpu_ops._runtime import machine
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.server import LOOPBACK_ONLY, NO_SPECULATION
+from cpu_ops._cli.timing.server import LOOPBACK_ONLY, NO_SPECULATION
 
 _KERNELS = {f"cpu_ops::{x}" for op in ("linear", "moe", "paged_attention") for x in (op, f"_{op}", f"_{op}_out")}
 WHOLE, KERNELS, OUTSIDE = "Step, ms", "In the kernels, ms", "Outside the kernels, ms"

@@ -16,7 +16,7 @@ from typing import Any
 import transformers
 
 from benchmarks.scoreboard.random_models import QWEN35
-from benchmarks.server import LOOPBACK_ONLY
+from cpu_ops._cli.timing.server import LOOPBACK_ONLY
 
 ACCEPTANCE, PROMPT, TOKENS = 0.75, 32, 96
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.server import Server, serve
+from cpu_ops._cli.timing.server import Server, serve
 
 CLIENTS = 100
 COMPARED = 25

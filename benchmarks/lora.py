@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.engine import prefill
-from benchmarks.server import LOOPBACK_ONLY, NO_SPECULATION
 from benchmarks.turns import answer_turns, compare
+from cpu_ops._cli.timing.server import LOOPBACK_ONLY, NO_SPECULATION
 
 RANK, ADAPTERS, STEPS = 16, 4, 24
 

@@ -20,7 +20,7 @@ import torch
 from tokenizers import Tokenizer
 
 from benchmarks import gguf_files, quantize
-from benchmarks.server import LOOPBACK_ONLY
+from cpu_ops._cli.timing.server import LOOPBACK_ONLY
 
 WINDOW = 512
 TEXT = "\n".join(topics[name][:1500] for name in sorted(topics))

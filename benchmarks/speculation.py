@@ -23,9 +23,9 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks import gguf_files
-from benchmarks.server import Server, run, serve
 from cpu_ops._cli.timing.roofline import claim_cores
 from cpu_ops._cli.timing.rounds import settle
+from cpu_ops._cli.timing.server import Server, run, serve
 
 CHAT = ("writing", "roleplay", "stem", "humanities")
 EDIT = "This program has a bug in one line. Write out the whole program with that line corrected.\n\n```python\n{}\n```"

@@ -12,9 +12,9 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from benchmarks.scoreboard.vllm_server import FLAGS, stock_flags
-from benchmarks.server import OUR_VLLM, serve
 from cpu_ops._cli.timing.report import markdown_table
 from cpu_ops._cli.timing.rounds import Figures, take_turns
+from cpu_ops._cli.timing.server import OUR_VLLM, serve
 
 
 def two_starts(model: str, command: str, flags: list[str]) -> Figures:

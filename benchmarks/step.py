@@ -13,8 +13,9 @@ import functools
 import tempfile
 from pathlib import Path
 
-from benchmarks import engine, server
+from benchmarks import engine
 from benchmarks.scoreboard import vllm_server
+from cpu_ops._cli.timing import server
 from cpu_ops._cli.timing.report import markdown_table
 from cpu_ops._cli.timing.rounds import Contestant, Figures, settle, take_turns
 

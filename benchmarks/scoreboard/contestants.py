@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from benchmarks import gguf_files
 from benchmarks.scoreboard import llama_cpp, openvino_genai, streaming, vllm_server
 from benchmarks.scoreboard.report import OURS
-from benchmarks.server import NO_SPECULATION, OUR_VLLM, serve
+from cpu_ops._cli.timing.server import NO_SPECULATION, OUR_VLLM, serve
 from cpu_ops._runtime.library import ops
 
 Engine = streaming.Engine | llama_cpp.Engine

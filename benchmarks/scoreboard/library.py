@@ -14,8 +14,8 @@ import cpu_ops
 from benchmarks.scoreboard import vllm_server
 from benchmarks.scoreboard.embeddings import passages
 from benchmarks.scoreboard.report import OURS, Board
-from benchmarks.server import NO_SPECULATION, serve
 from cpu_ops._cli.timing.rounds import Figures, settle, take_turns
+from cpu_ops._cli.timing.server import NO_SPECULATION, serve
 
 _PROMPT, _OUTPUT = 32, 128
 _TEXTS, _CLIENTS = 256, 16

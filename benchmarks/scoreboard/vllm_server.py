@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.scoreboard import streaming
-from benchmarks.server import Server
+from cpu_ops._cli.timing.server import Server
 
 FLAGS = ["--no-enable-prefix-caching", "--kv-cache-memory-bytes", str(1 << 30), "--max-model-len", "4096"]
 FLAGS += ["--max-num-seqs", "256"]

@@ -11,7 +11,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.server import LOOPBACK_ONLY
+from cpu_ops._cli.timing.server import LOOPBACK_ONLY
 from tests.foreign.wheels import build_wheel, folder_of, foreign_path, foreign_python
 from tests.isas.targets import ROOT, TARGETS, output
 

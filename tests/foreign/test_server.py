@@ -7,7 +7,7 @@ from urllib.error import HTTPError
 
 import pytest
 
-from benchmarks.server import serve
+from cpu_ops._cli.timing.server import serve
 from tests.vllm_plugin.engine import (
     SAMPLINGS,
     STEPS,

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.server import LOOPBACK_ONLY
+from cpu_ops._cli.timing.server import LOOPBACK_ONLY
 from cpu_ops._ops.all_reduce import SharedAllReduce
 from cpu_ops._runtime.library import FLOAT_DTYPES, ops
 

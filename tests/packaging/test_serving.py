@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from benchmarks.server import serve
+from cpu_ops._cli.timing.server import serve
 from tests.packaging.commands import ROOT, run
 
 SCRIPT = ROOT / "scripts/install-serving"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.server import serve
+from cpu_ops._cli.timing.server import serve
 from tests.vllm_plugin.engine import STEPS, assert_logprobs_match, some_prompts
 from tests.vllm_plugin.test_models import build
 

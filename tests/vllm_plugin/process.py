@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
-from benchmarks import server
+from cpu_ops._cli.timing import server
 
 _ENGINE_IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
 _PRELOAD = "tests.vllm_plugin.preload"
@@ -59,7 +59,7 @@ def in_process(job, *arguments, env=None, afresh=False, launcher=()):
 
 
 def serve(model, flags, log, env=None, ready=server.VLLM_IS_READY):
-    """As `benchmarks.server.serve`, which is for what only the real command and its real processes show."""
+    """As `cpu_ops._cli.timing.server.serve`, which is for what only the real command and its real processes show."""
 
     def start(address):
         environment = os.environ | server.LOOPBACK_ONLY | (env or {})

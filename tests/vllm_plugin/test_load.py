@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from benchmarks import load
-from benchmarks.server import serve
+from cpu_ops._cli.timing.server import serve
 from tests.cases import slow_among
 from tests.vllm_plugin.test_models import build
 

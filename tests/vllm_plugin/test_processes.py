@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from benchmarks import server as real
+from cpu_ops._cli.timing import server as real
 from tests.vllm_plugin import process
 from tests.vllm_plugin.engine import generate, in_engine, some_prompts
 from tests.vllm_plugin.test_models import build

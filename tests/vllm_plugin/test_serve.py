@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cpu_ops
-from benchmarks.server import serve
+from cpu_ops._cli.timing.server import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = 30

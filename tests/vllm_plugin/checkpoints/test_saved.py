@@ -79,9 +79,7 @@ def test_ranks_share_whole_blocks_or_refuse(tmp_path):
     options, batch = EAGER | {"tensor_parallel_size": 2, "env": {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}}, prompts()
     expected = in_engine(generate, tmp_path / "wide", batch, quantization="cpu_int4", **options)
     assert in_engine(generate, tmp_path / "wide-saved", batch, **options).steps == expected.steps
-    assert (
-        "but each rank needs 48 of its columns" in in_engine(generate, tmp_path / "narrow-saved", batch, **options).log
-    )
+    assert "columns, but each rank needs" in in_engine(generate, tmp_path / "narrow-saved", batch, **options).log
 
 
 def test_it_never_overwrites_and_leaves_nothing_behind(tmp_path, capsys):

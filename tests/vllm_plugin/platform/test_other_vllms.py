@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.server import LOOPBACK_ONLY
+from cpu_ops._cli.timing.server import LOOPBACK_ONLY
 from tests.packaging.commands import ROOT, run
 from tests.vllm_plugin.engine import OPTIONS, assert_logprobs_match, generate, some_prompts
 from tests.vllm_plugin.process import in_process

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import cpu_ops
-from benchmarks import server
+from cpu_ops._cli.timing import server
 from tests.vllm_plugin.engine import assert_logprobs_match, generate, in_engine, run_engine
 from tests.vllm_plugin.platform.test_platform_class import build_config
 from tests.vllm_plugin.process import in_process, serve

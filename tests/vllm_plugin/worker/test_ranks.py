@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.server import serve
+from cpu_ops._cli.timing.server import serve
 from tests.vllm_plugin import process
 from tests.vllm_plugin.engine import assert_logprobs_match, crowd_of_prompts, generate, in_engine
 from tests.vllm_plugin.test_models import build

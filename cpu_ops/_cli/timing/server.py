@@ -1,4 +1,4 @@
-"""Runs `vllm serve` on the loopback interface for the length of a `with` block. The tests use it too."""
+"""Runs `vllm serve` on the loopback interface for the length of a `with` block. Benchmarks and tests use it too."""
 
 import contextlib
 import json
