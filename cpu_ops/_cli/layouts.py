@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def layouts_of(cpus: list[int], nodes: int, parts: int) -> Iterator[Layout]:
-    """One worker, and each way to make the parts into replicas of several ranks. `cpus` are in the order of the nodes."""
+    """One worker, and each way to make the parts into replicas of several ranks. `cpus` are sorted by node."""
     if len(cpus) % parts != 0:
         raise ValueError(f"{len(cpus)} cores cannot be cut into {parts} equal parts")
     yield Layout("One worker", [], {})

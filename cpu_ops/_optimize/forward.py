@@ -8,6 +8,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 
+# A pickle of a whole model names this class, so it must stay importable from here.
+class ClassForward(functools.partial[Any]):
+    """The `forward` of a module's class. A pickle of the bound method opens only if its function has that name."""
+
+    def __new__(cls, module: nn.Module) -> "ClassForward":
+        return super().__new__(cls, type(module).forward, module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ClassForward, self.args
+
+
 class Forward:
     """Installs itself on a module, in front of the `forward` that it had. That is `__wrapped__`, as for a decorator."""
 
@@ -33,7 +44,14 @@ class Forward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the module gets the original `forward`."""
-        return functools.partial, (self.__wrapped__,)
+        original = self._to_pickle()
+        if isinstance(original, Forward | ClassForward):
+            return original.__reduce__()
+        return functools.partial, (original,)
+
+    def _to_pickle(self) -> Any:
+        is_of_class = getattr(self.__wrapped__, "__func__", None) is type(self.module).forward
+        return ClassForward(self.module) if is_of_class else self.__wrapped__
 
     def is_for_inference(self, args: Any, kwargs: Any) -> bool:
         """It is not if the caller traces the module, trains it, or wants the gradient of an input."""

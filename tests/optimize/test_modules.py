@@ -1,6 +1,7 @@
 """Modules of a user's own, and `explain`."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -113,3 +114,16 @@ def test_explain_gives_a_reason_for_each_matmul_that_is_not_ours():
     }
     assert "cpu-ops ran 2 of 6 matmuls" in str(report)
     assert "1 x aten::addmm on [8, 8] and [8, 8]: it runs uncompiled, and is not prepacked" in str(report)
+
+
+class Decorated(nn.Linear):
+    forward = (lambda inner: lambda self, x: inner(self, x))(nn.Linear.forward)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, Decorated])
+def test_a_pickle_opens_again_and_again_whatever_forward_is_called(kind):
+    plain, x = kind(8, 8), torch.randn(2, 8)
+    model = cpu_ops.optimize(copy.deepcopy(plain))
+    for _ in range(2):
+        model = pickle.loads(pickle.dumps(model))
+        assert_close(model(x).detach(), plain(x).detach())

@@ -4,6 +4,7 @@ Never regenerate these files: their worth is that older code wrote them. For a n
 """
 
 import math
+import pkgutil
 import re
 from pathlib import Path
 
@@ -138,6 +139,33 @@ def test_a_quantised_prepacked_module_opens_with_the_values_of_its_state_dict(is
     assert 0.01 < (weight - pattern(4, 256, period=13)).abs().max() < 0.03
     assert torch.equal(module[0].weight.clone(), weight)
     torch.testing.assert_close(module(torch.eye(256)), weight.T, rtol=1e-3, atol=0)
+
+
+@torch.no_grad()
+def test_an_optimised_module_opens_and_is_still_quantised(isa):
+    module, weight = torch.load(FOLDER / "optimized_int4_module.pt", weights_only=False)
+    assert 0.01 < (weight - pattern(4, 256, period=13)).abs().max() < 0.13
+    assert torch.equal(module.linear.weight.clone(), weight)
+    torch.testing.assert_close(module.linear(torch.eye(256)), weight.T, rtol=1e-3, atol=0.02)
+    assert module.attention(*3 * [pattern(3, 8, period=9)])[0].shape == (3, 8)
+
+
+@pytest.mark.parametrize("name", ["conv1d:transpose_weight", "model:original_forward"])
+def test_what_a_pickled_model_of_transformers_names_is_still_there(name):
+    """Such a pickle opens only on the Transformers that wrote it, so none is kept here."""
+    pytest.importorskip("transformers")
+    assert callable(pkgutil.resolve_name(f"cpu_ops._optimize.transformers.{name}"))
+
+
+@pytest.mark.native
+def test_a_quantised_checkpoint_of_format_1_is_served():
+    """It is a Phi-3 in cpu_int4. These are the results of the release that saved it."""
+    from tests.vllm_plugin.engine import generate, in_engine
+
+    result = in_engine(generate, FOLDER / "quantized_checkpoint", [[3, 1, 4, 1, 5]], enforce_eager=True)
+    tokens, logprobs = zip(*result.steps[0], strict=True)
+    assert tokens == (5,) * 6
+    assert logprobs == pytest.approx([-1.5063, -1.4424, -1.3950, -1.4008, -1.4162, -1.3558], abs=0.02)
 
 
 @pytest.mark.native

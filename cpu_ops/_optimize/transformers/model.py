@@ -45,7 +45,7 @@ class Model(Forward):
             log.info("%s keeps its padding and its own cache, since %s", type(module).__name__, reason)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return original_forward, (self.__wrapped__,)
+        return original_forward, (self._to_pickle(),)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_for_inference(args, kwargs) or _is_inside.get() or is_uncompiled():

@@ -19,7 +19,7 @@ from cpu_ops._vllm_plugin.patches.mechanism import Patch
 
 
 def _keeping_copies(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def load_async(cls: Any, code: str, *args: Any, submit_fn: Any = None, **options: Any) -> Callable[[], Any]:
+    def load_async(cls: Any, /, code: str, *args: Any, submit_fn: Any = None, **options: Any) -> Callable[[], Any]:
         from torch._inductor.runtime.cache_dir_utils import cache_dir
 
         key = hashlib.sha256(repr((torch.__version__, code, args, options)).encode()).hexdigest()[:32]

@@ -41,7 +41,7 @@ def _encode(addresses: Addresses, width: int, dtype: torch.dtype) -> Tensor:
         return values[:, None] >> _SHIFTS & 0xFF
 
     of_rows = torch.zeros(len(addresses.rows), 1, RUN, dtype=dtype, device="cpu")
-    of_rows[:, 0, 0], of_rows[:, 0, 1:4], of_rows[:, 0, 4:7] = torch.nan, *map(digits, addresses[:2])  # type: ignore[arg-type]
+    of_rows[:, 0, 0], of_rows[:, 0, 1:4], of_rows[:, 0, 4:7] = torch.nan, *map(digits, addresses[:2])
     of_runs = torch.zeros(width // RUN, RUN, dtype=dtype, device="cpu")
     of_runs[:, 7:10] = digits(torch.arange(width // RUN, device="cpu") + addresses.first_column // RUN)
     matrix = (of_rows + of_runs).flatten(1)
