@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import re
 import shlex
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from cpu_ops._runtime import machine, threads
 from cpu_ops._vllm_plugin.platform import activation
 
 _MAX_START_SECONDS = 3600
+_CAUSE = re.compile("cpu-ops cannot|Value error|ValueError:")  # In the log of a server that did not start
 
 
 class Layout(NamedTuple):
@@ -51,8 +53,12 @@ def layouts_of(cpus: list[int], nodes: int, parts: int) -> Iterator[Layout]:
         raise ValueError(f"{len(cpus)} cores cannot be cut into {parts} equal parts")
     yield Layout("One worker", [], {})
     size = len(cpus) // parts
-    lists = "|".join(",".join(map(str, cpus[first : first + size])) for first in range(0, len(cpus), size))
-    env = {} if parts == nodes else {"VLLM_CPU_OMP_THREADS_BIND": lists}  # vLLM gives each rank a node by itself.
+    groups = [cpus[first : first + size] for first in range(0, len(cpus), size)]
+    placed = {
+        "VLLM_CPU_OMP_THREADS_BIND": "|".join(",".join(map(str, group)) for group in groups),
+        "CPU_VISIBLE_MEMORY_NODES": ",".join(str(machine.numa_node(group[0])) for group in groups),
+    }
+    env = {} if parts == nodes else placed  # vLLM gives each worker a node by itself.
     for ranks in (count for count in range(parts, 0, -1) if parts > 1 and parts % count == 0):
         counts = {"replicas": ("--data-parallel-size", parts // ranks), "ranks": ("--tensor-parallel-size", ranks)}
         used = {kind: (flag, count) for kind, (flag, count) in counts.items() if count > 1}
@@ -88,9 +94,7 @@ def _measure(layout: Layout, arguments: argparse.Namespace) -> dict[str, Any]:
                 _, *speeds = (_tokens_a_second(server, arguments, draw) for _ in range(1 + arguments.rounds))
         except (RuntimeError, OSError) as error:
             lines = str(error).strip().splitlines()
-            return row | {
-                "error": next((x for x in lines if "cpu-ops cannot" in x or "Value error" in x), lines[-1]).strip()
-            }
+            return row | {"error": next(filter(_CAUSE.search, lines), lines[-1]).strip()}
     return row | {"tokens_a_second": median(speeds), "range": [min(speeds), max(speeds)]}
 
 

@@ -17,9 +17,10 @@ def test_nodes_become_ranks_or_replicas():
     assert [x.name for x in layouts_of([0, 1], nodes=1, parts=1)] == ["One worker"]
 
 
-def test_parts_that_are_not_nodes_get_their_cores_by_number():
+def test_parts_that_are_not_nodes_get_their_cores_by_number(monkeypatch):
+    monkeypatch.setattr(machine, "numa_node", lambda cpu: 0)
     *_, replicas = layouts_of([0, 2, 1, 3], nodes=1, parts=2)
-    assert replicas.env == {"VLLM_CPU_OMP_THREADS_BIND": "0,2|1,3"}
+    assert replicas.env == {"VLLM_CPU_OMP_THREADS_BIND": "0,2|1,3", "CPU_VISIBLE_MEMORY_NODES": "0,0"}
     with pytest.raises(ValueError, match="4 cores cannot be cut into 3"):
         list(layouts_of([0, 1, 2, 3], nodes=1, parts=3))
 
