@@ -35,4 +35,4 @@ def test_no_shared_code_knows_a_format(name):
     users = {path for path, headers in INCLUDES.items() if any(own_header.match(header) for header in headers)}
     assert f"core/weights/{name}.cpp" in users
     others = {path for path in users if not any_format.match(path) and not path.startswith(("torch/ops/pack_", "isa/"))}
-    assert others == ({"torch/ops/linear.cpp"} if name == "plain" else set())
+    assert others == ({"torch/ops/linear_call.cpp"} if name == "plain" else set())

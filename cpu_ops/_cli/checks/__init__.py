@@ -27,6 +27,7 @@ NATIVE_CHECKS = {
     "linear, own types": Check(linear.own_types),
     "linear, fused norm": Check(linear.fused_norm),
     "linear, separate up": Check(linear.separate_up),
+    "LayerNorm": Check(linear.layer_norm),
     "embedding": Check(linear.embedding),
     "moe": Check(moe.moe_layers),
     "router": Check(moe.router),

@@ -184,6 +184,22 @@ def fused_norm(dtype: torch.dtype) -> Iterator[float]:
         yield reference.Expected(both.value.chunk(2, dim=1)[0], both.slack.chunk(2, dim=1)[0]).error(out)
 
 
+def layer_norm(dtype: torch.dtype) -> Iterator[float]:
+    """The op of its own, and then the prologue. That may skip the rounding of the normalised x."""
+    scale, shift = torch.randn(2, K).to(dtype)
+    weight = _random(dtype, N, K)
+    data = cpu_ops.pack_weight(weight)._data
+    for m in (1, 19):
+        x = (torch.randn(m, K) + 3).to(dtype)
+        exact = torch.layer_norm(x.double(), (K,), scale.double(), shift.double(), 0.25)
+        normed = ops._layer_norm.default(x, scale, shift, 0.25)
+        yield reference.Expected(exact, torch.full_like(exact, 2e-5)).error(normed)
+        fused = ops._linear.default(x, data, N, norm=scale, norm_bias=shift, norm_eps=0.25, norm_centers=True)
+        product, tolerance = exact @ weight.double().T, max(1e-5, torch.finfo(dtype).eps)
+        slack = 2 * tolerance * (exact.square() @ weight.double().square().T).sqrt()
+        yield reference.Expected(product, slack).error(fused)
+
+
 def embedding(dtype: torch.dtype) -> Iterator[float]:
     """An embedding that is tied to the LM head looks its rows up in the packed weight."""
     weight, tokens = compressible_weight(N, K).to(dtype), torch.randperm(2 * N) % N
