@@ -144,10 +144,10 @@ void simulate_step(const Context& context, const Workload& work) {
   const Index m = work.requests;
   const std::byte* const norm = allocate(work.hidden * kBytes);
   const Index qkv = (work.heads + 2 * work.kv_heads) * work.head_size;
-  simulate("qkv", Linear(context, m, qkv, work.hidden, {norm, 1}));
+  simulate("qkv", Linear(context, m, qkv, work.hidden, {{norm, 1}}));
   simulate("attention", Attention(context, work));
   simulate("output", Linear(context, m, work.hidden, work.heads * work.head_size, {}, true));
-  simulate("gate_up", Linear(context, m, 2 * work.intermediate, work.hidden, {norm, 1, Activation::kSilu, true}));
+  simulate("gate_up", Linear(context, m, 2 * work.intermediate, work.hidden, {{norm, 1}, Activation::kSilu, true}));
   simulate("down", Linear(context, m, work.hidden, work.intermediate, {}, true));
   simulate("head", Linear(context, m, work.vocabulary, work.hidden, {}));
 }

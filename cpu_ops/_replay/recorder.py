@@ -122,7 +122,7 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.obstacle or op is ops._step_add_kernel.default:
             return op(*args, **kwargs)
-        if set(types) - {Tensor}:
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A tensor subclass runs first, and the ops that it calls come here.
         if op in graph_ops().values():
             return self._run_prepared(op, args, kwargs)

@@ -142,9 +142,9 @@ def test_a_vision_model_runs_wholly_on_our_ops():
     assert is_replayed(model, images)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["roberta", "mpnet"])
+@pytest.mark.parametrize("name", [pytest.param("roberta", marks=pytest.mark.slow), "mpnet"])
 def test_other_encoders_run_wholly_on_our_ops(name):
+    """MPNet compiles a graph while a call is being recorded, and that graph's first run reads `Parameter.data`."""
     models = twins(name)
     for lengths in [(7, 3), (7, 7)] * 3:
         check(models, batch(*lengths))
