@@ -29,7 +29,7 @@ def check(name, path, head):
     result = serve_streams(path, "auto", **OPTIONS)
     assert "Speculation drafts from n-grams and the model's MTP head" in result.log
     assert "Decode steps are replayed" in result.log
-    assert ("Draft steps are replayed" in result.log) == (name != "glm4moe")  # vLLM does not compile its head.
+    assert "Draft steps are replayed" in result.log
     assert_same_answers(result, serve_streams(path, "off", **OPTIONS))
     heads.assert_same_logits(head, result.draft_logits)
 

@@ -22,7 +22,7 @@ def test_a_drafter_with_weights_of_its_own(kind, tmp_path):
     assert_same_answers(result, serve_streams(tmp_path, "off", dtype="float32"))
     assert result.preemptions > 0
     assert result.cached > 0
-    assert ("Draft steps are replayed" in result.log) == (kind is not heads.Mtp)  # vLLM does not compile that head.
+    assert "Draft steps are replayed" in result.log
     heads.assert_same_logits(drafter, result.draft_logits)
 
 
