@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import cpu_ops
+from cpu_ops._cli.options import positive
 from cpu_ops._cli.output import dtype_name, print_json, print_table, progress
 from cpu_ops._cli.timing import cases
 from cpu_ops._cli.timing.measure import Case, Result, by_table, mean_shares, measure
@@ -21,12 +22,6 @@ from cpu_ops._testing.samples import FORMATS
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 
 
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only",
@@ -35,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", nargs="+", choices=_DTYPES, default=["bfloat16"], help="default: bfloat16")
     parser.add_argument(
-        "--rows", nargs="+", type=_positive, default=cases.ROWS, metavar="M", help="rows of linear layers"
+        "--rows", nargs="+", type=positive, default=cases.ROWS, metavar="M", help="rows of linear layers"
     )
-    parser.add_argument("--rounds", type=_positive, default=5, help="samples of each case (default: 5)")
+    parser.add_argument("--rounds", type=positive, default=5, help="samples of each case (default: 5)")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="also draw the results, to a new .png, .svg or .pdf file"
     )

@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+from cpu_ops._cli.options import positive
 from cpu_ops._cli.output import print_json, print_table
 from cpu_ops._runtime import machine, threads
 from cpu_ops._vllm_plugin.platform import activation
@@ -27,24 +28,18 @@ class Layout(NamedTuple):
     env: dict[str, str]
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="as for `vllm serve`")
     parser.add_argument(
         "--flags", type=shlex.split, default=[], help="for every server, as in --flags='--dtype float32'"
     )
-    parser.add_argument("--requests", type=_positive, default=16, help="how many run at once (default: 16)")
-    parser.add_argument("--prompt", type=_positive, default=256, help="the tokens of each prompt (default: 256)")
-    parser.add_argument("--output", type=_positive, default=64, help="the tokens of each answer (default: 64)")
+    parser.add_argument("--requests", type=positive, default=16, help="how many run at once (default: 16)")
+    parser.add_argument("--prompt", type=positive, default=256, help="the tokens of each prompt (default: 256)")
+    parser.add_argument("--output", type=positive, default=64, help="the tokens of each answer (default: 64)")
     parser.add_argument(
-        "--parts", type=_positive, help="into how many to cut the cores (default: one for each NUMA node)"
+        "--parts", type=positive, help="into how many to cut the cores (default: one for each NUMA node)"
     )
-    parser.add_argument("--rounds", type=_positive, default=3)
+    parser.add_argument("--rounds", type=positive, default=3)
 
 
 def layouts_of(cpus: list[int], nodes: int, parts: int) -> Iterator[Layout]:
