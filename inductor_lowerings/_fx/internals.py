@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
-from torch._inductor import config, cpu_vec_isa
+from torch._inductor import codecache, config, cpu_vec_isa
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner, record_original_output_strides
 from torch._inductor.custom_graph_pass import CustomGraphPass as GraphPass
 from torch._inductor.freezing_utils import maybe_set_is_frozen_param
@@ -111,9 +111,12 @@ def update_value(node: fx.Node) -> None:
         node.meta.pop(stale, None)
 
 
-def try_vector_isas() -> None:
-    """Has Inductor find out now which vector ISAs the compiler can build for. It remembers the answer."""
-    cpu_vec_isa.pick_vec_isa()
+def prepare_cpp_builds() -> None:
+    """Has Inductor try which vector ISAs the compiler can build for, and precompile its header. It keeps both.
+
+    The empty kernel is not built, since nothing waits for it.
+    """
+    codecache.CppPythonBindingsCodeCache.load_async("")
 
 
 def reduction_lanes(dtype: torch.dtype) -> int:

@@ -1,13 +1,13 @@
 """The all-reduce through shared memory, between real processes."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from cpu_ops._cli.timing.server import LOOPBACK_ONLY
 from cpu_ops._ops.all_reduce import SharedAllReduce
 from cpu_ops._runtime.library import FLOAT_DTYPES, ops
 
@@ -19,7 +19,7 @@ def part_of(rank, size, dtype):
 
 
 def be_a_rank(rank, store):
-    os.environ.update(LOOPBACK_ONLY)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
     all_reduce = SharedAllReduce(dist.group.WORLD)

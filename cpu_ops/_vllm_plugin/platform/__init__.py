@@ -7,7 +7,7 @@ import sys
 from cpu_ops._runtime import settings
 from cpu_ops._vllm_plugin import logger
 from cpu_ops._vllm_plugin.patches import gguf_model, hidden_gpus, misleading_lines, request_checks, server_events
-from cpu_ops._vllm_plugin.platform import activation, log
+from cpu_ops._vllm_plugin.platform import activation, garbage, log
 from cpu_ops._vllm_plugin.refusal import Refusal
 
 # Those for the front end and the engine. worker/patching.py has the rest.
@@ -26,6 +26,7 @@ def choose() -> str | None:
     except settings.SettingError:  # vLLM would swallow this and then find no platform, so `register` raises it.
         if host.version_mismatch:
             return None
+    garbage.pause()
     misleading_lines.apply()
     hidden_gpus.apply()
     return "cpu_ops._vllm_plugin.platform.platform_class.CpuOpsPlatform"

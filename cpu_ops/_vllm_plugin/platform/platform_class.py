@@ -10,7 +10,7 @@ from vllm.platforms.cpu import CpuPlatform
 
 from cpu_ops._vllm_plugin import logger
 from cpu_ops._vllm_plugin.patches import engine_fork, missing_ops, runner_features
-from cpu_ops._vllm_plugin.platform import activation, log
+from cpu_ops._vllm_plugin.platform import activation, garbage, log
 from cpu_ops._vllm_plugin.refusal import not_served
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class CpuOpsPlatform(CpuPlatform):
         if parser is None:
             log.announce(activation.this_host())
             return
+        garbage.resume()
         log.shorten_refusals()
         if parser.prog == "vllm serve":
             engine_fork.allow()

@@ -16,7 +16,7 @@ from vllm.config import CompilationConfig, CompilationMode, VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from cpu_ops._vllm_plugin import Wrapper, logger
-from cpu_ops._vllm_plugin.patches import built_kernels, compile_progress, saved_graph
+from cpu_ops._vllm_plugin.patches import built_kernels, compile_progress, saved_graph, traced_sources
 from inductor_lowerings import _toolchain
 from inductor_lowerings._backend import with_our_pass
 from inductor_lowerings._fx import internals
@@ -116,9 +116,9 @@ def starting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _compiling() -> Iterator[None]:
-    # Tracing keeps one core busy. Meanwhile another can make Inductor's trial builds, which take seconds.
-    with progress(), ThreadPoolExecutor(1) as pool:
-        pool.submit(internals.try_vector_isas)
+    # Tracing keeps one core busy. Meanwhile another can run the C++ compiler, which takes seconds.
+    with progress(), traced_sources.PATCH.applied(), ThreadPoolExecutor(1) as pool:
+        pool.submit(internals.prepare_cpp_builds)
         yield
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.utils.cpu_resource_utils import get_visible_memory_node
+from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -50,6 +51,7 @@ class Worker(CPUWorker):
         # Bind before packing, so that the weights are spread over the NUMA nodes on which the threads will run.
         threads.bind(self._placement.cpus, explicit=self._placement.explicit)
         importlib.import_module("cpu_ops._vllm_plugin.checkpoints.gguf.loader")  # It registers itself.
+        freeze_gc_heap()  # Loading collects garbage five times, and need not visit what is already there.
         super().load_model(load_dummy_weights=load_dummy_weights)
         spoken_for = self.cache_config.kv_cache_memory_bytes or 0
         self.model_runner.start_speculating(max(0, memory.available(self._memory_nodes()) - spoken_for))

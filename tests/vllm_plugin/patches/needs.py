@@ -378,6 +378,16 @@ def compile_progress(folder):
     assert not re.search(r"Thread|Timer|tqdm", inspect.getsource(monitor.monitor_torch_compile))
 
 
+def traced_sources(folder):
+    from torch._dynamo.package import SourceInfo
+
+    sources = SourceInfo(set())
+    with mock.patch("inspect.getsourcelines", wraps=inspect.getsourcelines) as reads:
+        sources.add_code(graph_key.__code__)
+        sources.add_code(graph_key.__code__)
+    assert reads.call_args_list.count(mock.call(graph_key.__code__)) == 2
+
+
 def graph_key(folder):
     assert _arguments(folder).create_model_config().compile_factors()["model"] == str(folder)
 
