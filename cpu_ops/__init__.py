@@ -9,7 +9,7 @@ from cpu_ops._prepack import prepack
 from cpu_ops._runtime.library import active_isa, available_isas
 from cpu_ops._weights.packed_weight import PackedWeight
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "PackedWeight",
