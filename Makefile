@@ -26,7 +26,7 @@ serve: $(SERVE_VENV)/.installed
 wheel:
 	$(PYTHON) -m venv build/wheel-venv
 	build/wheel-venv/bin/pip install --quiet cmake ninja 'scikit-build-core>=0.11'
-	build/wheel-venv/bin/pip install --quiet --no-compile --no-deps torch==2.13.0
+	build/wheel-venv/bin/pip install --no-compile --no-deps torch==2.13.0
 	. build/wheel-venv/bin/activate && pip wheel --no-deps --no-build-isolation --wheel-dir dist .
 
 test: install

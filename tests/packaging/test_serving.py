@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import re
 import shlex
 import shutil
@@ -66,6 +67,15 @@ def test_bad_input_is_refused_before_anything_is_written(arguments, variables, m
     (tmp_path / "notes.txt").write_text("mine")
     assert message in run(SCRIPT, *arguments, cwd=tmp_path, status=2, **variables).stderr
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"notes.txt": "mine"}
+
+
+def test_a_silent_step_shows_progress(tmp_path):
+    real_sleep = shutil.which("sleep")
+    for name, body in {"sleep": f"{real_sleep} 0.1", "uv": f"{real_sleep} 1; exit 3"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "UV": str(tmp_path / "uv")}
+    assert "cpu-ops: still installing, after " in run(SCRIPT, tmp_path / "new", status=3, **variables).stderr
 
 
 @pytest.mark.parametrize(
