@@ -50,6 +50,7 @@ def test_an_exported_program(decompose, strict):
     assert torch.equal(loaded.module()(TOKENS), model(TOKENS))
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("frozen", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_an_aotinductor_package(frozen, tmp_path):
     model = model_of("int8")
