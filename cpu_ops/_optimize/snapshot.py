@@ -36,7 +36,8 @@ class Snapshot:
     """The attributes, hooks and tensors of all modules. The values in a plain tensor are no part of it.
 
     It is compared at each step of `generate`, after the weights have pushed everything else out of the CPU's caches. So
-    it reads as few objects as it can, and leaves its loops to Python's built-in functions.
+    it reads as few objects as it can, and leaves its loops to Python's built-in functions. Dynamo's `dict_version`
+    would be quicker, but the watchers that it rests on miss writes to attributes in Python 3.13.0.
 
     Attributes:
         allows_replay: Whether a replay would leave out nothing that the model does.
