@@ -1,4 +1,4 @@
-"""Rewrites the tables of README.md and docs/performance.md, and the picture, from the saved results."""
+"""Rewrites the tables of README.md and of the pages on performance, and the picture, from the saved results."""
 
 import re
 from pathlib import Path
@@ -13,15 +13,20 @@ _HEADLINE = report.RESULTS / "zen5.json"
 _MARKED = re.compile(r"(<!-- scoreboard -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
+def _boards(results: report.Results, *, of_server: bool) -> dict[str, report.Board]:
+    """The other boards are the library's."""
+    return {title: board for title, board in sorted(results["boards"].items()) if title.endswith(" bits") == of_server}
+
+
 def _served_boards() -> dict[str, report.Board]:
-    boards = report.load(_HEADLINE)["boards"]
-    return {title: board for title, board in sorted(boards.items()) if title.endswith(" bits")}
+    return _boards(report.load(_HEADLINE), of_server=True)
 
 
-def _all_tables() -> str:
+def _all_tables(*, of_server: bool) -> str:
     parts = []
     for results in map(report.load, sorted(report.RESULTS.glob("*.json"))):
-        parts += [f"On {results['host']}:", *(report.table(*board) for board in sorted(results["boards"].items()))]
+        if boards := _boards(results, of_server=of_server):
+            parts += [f"On {results['host']}:", *(report.table(*board) for board in boards.items())]
     return "\n\n".join(parts)
 
 
@@ -35,7 +40,11 @@ def _headline_table() -> str:
 
 def pages() -> dict[Path, str]:
     """What each page should hold."""
-    tables = {ROOT / "README.md": _headline_table(), ROOT / "docs/performance.md": _all_tables()}
+    tables = {
+        ROOT / "README.md": _headline_table(),
+        ROOT / "docs/performance.md": _all_tables(of_server=True),
+        ROOT / "docs/performance-library.md": _all_tables(of_server=False),
+    }
     return {
         page: _MARKED.sub(lambda mark, table=table: f"{mark[1]}\n{table}\n\n{mark[2]}", page.read_text())  # type: ignore[misc]
         for page, table in tables.items()
