@@ -82,11 +82,7 @@ RENAMES = {
 }
 
 # vLLM's own refusals, which name their reason.
-REFUSALS = (
-    "Custom model state from Qwen4ExpForCausalLM is not supported",
-    "Ergo normalizes every route before the top-k sum",
-    "Flint requires FlashInfer attention",
-)
+REFUSALS = ("Flint requires FlashInfer attention",)
 
 # Options of the engine. Ergo takes only a tokenizer of its own. vLLM does not build the other two in float32, and
 # Transformers cannot write Inkling's published layout. Both are refused, so their weights do not matter.

@@ -28,7 +28,7 @@ def test_a_mended_architecture_is_right(architecture, runner):
     ("architecture", "reason"),
     [
         ("DeepseekV32ForCausalLM", "sparse latent attention"),
-        ("KimiLinearForCausalLM", "recurrent layers of the class"),
+        ("ZayaForCausalLM", "whose model state vLLM has only for GPUs"),
     ],
 )
 def test_a_refusal_names_its_reason(architecture, reason):

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.model_loader import get_model_cls
 
 import cpu_ops
 from cpu_ops import _providers
-from cpu_ops._vllm_plugin import dtype_of, logger
+from cpu_ops._vllm_plugin import dtype_of, follows, logger
 from cpu_ops._vllm_plugin.checkpoints import at_load, configs, linear_kernels
 from cpu_ops._vllm_plugin.checkpoints.saved import reading
 from cpu_ops._vllm_plugin.layers import base, linear, recurrent
@@ -26,6 +27,7 @@ _INT12_IS_FASTER = ("avx2", "avx2_vnni", "avx512_vnni")
 
 
 @contextlib.contextmanager
+@follows("vllm.v1.worker.cpu.model_states:resolve_model_state_cls")
 def building(config: VllmConfig) -> Iterator[None]:
     """While it lasts, vLLM builds our recurrent layers. Any other is refused before a weight is read."""
 
@@ -33,6 +35,9 @@ def building(config: VllmConfig) -> Iterator[None]:
         if isinstance(module, MambaBase) and not base.ours(module):
             raise not_served(f"recurrent layers of the class {type(module).__name__}")
 
+    # vLLM refuses these only once they are loaded. Before that, some complain of the speculation that we turned on.
+    if hasattr(get_model_cls(config.model_config), "get_model_state_cls"):
+        raise not_served("this architecture, whose model state vLLM has only for GPUs")
     if recurrent.has_state(config.model_config):  # Importing vLLM's layers would slow every other start.
         importlib.import_module("cpu_ops._vllm_plugin.layers.recurrent.layers")
     with nn.modules.module.register_module_module_registration_hook(check):

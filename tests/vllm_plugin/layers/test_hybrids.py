@@ -18,6 +18,7 @@ from tests.vllm_plugin.engine import (
     logprob_errors,
     run_engine,
 )
+from tests.vllm_plugin.process import in_process
 from tests.vllm_plugin.test_models import FAMILIES
 
 DENSE = SHAPE | HEADS
@@ -229,3 +230,24 @@ def test_the_4_bit_copy_is_refused_if_it_is_asked_for(tmp_path, monkeypatch):
 def test_a_state_in_float16_is_refused_with_the_way_out(tmp_path):
     log = run_engine(build("mamba2"), tmp_path, dtype="float32", mamba_ssm_cache_dtype="float16").log
     assert "does not serve a recurrent state in float16 (--mamba-ssm-cache-dtype float32 is served); if you" in log
+
+
+def add_an_unknown_recurrent_layer(folder):
+    from vllm import EngineArgs
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+    from cpu_ops._vllm_plugin.refusal import Refusal
+    from cpu_ops._vllm_plugin.runner import loading
+
+    class Unknown(torch.nn.Module, MambaBase):
+        pass
+
+    Unknown.__abstractmethods__ = frozenset()
+    with loading.building(EngineArgs(str(folder)).create_engine_config()), pytest.raises(Refusal) as refusal:
+        torch.nn.Sequential(Unknown())
+    return {"refusal": str(refusal.value)}
+
+
+def test_another_kind_of_recurrent_layer_is_refused_as_it_is_built(tmp_path):
+    build("mamba2").save_pretrained(tmp_path)
+    assert "recurrent layers of the class Unknown" in in_process(add_an_unknown_recurrent_layer, tmp_path).refusal
